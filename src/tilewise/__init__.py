@@ -1,0 +1,1 @@
+"""Exact attention, a tile at a time."""
