@@ -1,1 +1,26 @@
-"""Exact attention, a tile at a time."""
+"""Exact attention, a tile at a time, on CPUs and GPUs."""
+
+import importlib
+from typing import Any
+
+from tilewise.api import attention, cached_attention, merge, varlen_attention
+from tilewise.cpu.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+__all__ = [
+    "attention",
+    "cached_attention",
+    "get_num_threads",
+    "merge",
+    "set_num_threads",
+    "varlen_attention",
+]
+
+_SUBMODULES = ("distributed", "flash_attn", "jax", "reference", "torch", "transformers")
+
+
+def __getattr__(name: str) -> Any:
+    """Load a submodule on first use, so that importing tilewise imports no framework."""
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,257 @@
+"""The public functions. Each sorts its arguments into a `Call` and hands it to q's framework."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tilewise.arrays import framework_of
+from tilewise.arrays.accept import accept_inputs, accept_parts, accept_range
+from tilewise.arrays.merge import check_parts, merge_parts
+from tilewise.arrays.plans import NO_INDICES
+from tilewise.problem.call import Array, Call, Indices, Inputs, Options, check_options, flag
+
+Window = int | tuple[int | None, int | None] | None
+Range = tuple[Any, Any] | None
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    window: Window = None,
+    mask: Array = None,
+    q_range: Range = None,
+    k_range: Range = None,
+    q_offset: Any = None,
+    k_offset: Any = 0,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array = None,
+    bias: Array = None,
+    sinks: Array = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+    lse_base: float = math.e,
+    check_finite: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Exact attention, without ever building the score matrix.
+
+    Query i stands at position `p = q_offset + i` and key j at `t = k_offset + j`. A key is visible
+    when every rule that is given allows it. A row that sees no key gives zeros.
+
+    Args:
+        q: `(..., Hq, Sq, D)`, or `(Sq, D)` for one head. NumPy, torch or JAX; any strides.
+        k: `(..., Hkv, Sk, D)`, where Hkv divides Hq. Leading axes broadcast.
+        v: `(..., Hkv, Sk, Dv)`.
+        causal: see only `t <= p`.
+        window: `(left, right)` sees `p - left <= t <= p + right`, with None for no bound.
+            With `causal`, an int W sees the last W keys, the query's own included.
+        mask: booleans that broadcast to `(..., Hq, Sq, Sk)`; True is visible.
+        q_range, k_range: `(start, stop)`, the rows that are not padding. Each bound is an int,
+            None, or one per batch entry.
+        q_offset: by default the last query stands on the last key; 0 aligns the first ones.
+        k_offset: needs `q_offset`.
+        scale: multiplies `q . k`; by default `1 / sqrt(D)`.
+        softcap: turns a score s into `softcap * tanh(s / softcap)`.
+        alibi_slopes: broadcasts to `(..., Hq)`; a score loses `slope * |p - t|`.
+        bias: broadcasts to `(..., Hq, Sq, Sk)` and is added last; -inf hides a key.
+        sinks: broadcasts to `(..., Hq)`; a score that joins the softmax and has no value.
+        dropout: the probability of dropping a weight.
+        seed: fixes the dropout pattern; by default drawn from the framework's generator.
+        layout: "bshd" swaps the head and sequence axes of q, k, v and the results.
+        return_lse: also return each row's log-sum-exp, in float32 (float64 for float64).
+        lse_base: `math.e` or 2.
+        check_finite: raise ValueError for non-finite q, k or v, or scores that overflow.
+        backend: "cpu" or "triton"; by default it follows the device.
+
+    Returns:
+        `out` of shape `(..., Hq, Sq, Dv)`, or `(out, lse)` with `lse` of shape `(..., Hq, Sq)`.
+
+    >>> import numpy as np
+    >>> q = k = np.zeros((3, 8))
+    >>> attention(q, k, np.array([[1.0], [2.0], [3.0]]), causal=True, window=2).ravel()
+    array([1. , 1.5, 2.5])
+    """
+    options = check_options(
+        "dense", layout, causal, window, scale, softcap, dropout, check_finite, backend
+    )
+    indices = NO_INDICES
+    default_offsets = q_offset is None and type(k_offset) is int and k_offset == 0
+    if not default_offsets or q_range is not None or k_range is not None:
+        ranges = *accept_range("q_range", q_range), *accept_range("k_range", k_range)
+        indices = Indices(q_offset, k_offset, *ranges)
+    inputs = Inputs(q, k, v, mask, bias, sinks, alibi_slopes)
+    return _attend(options, inputs, indices, seed, return_lse, lse_base)
+
+
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any = None,
+    *,
+    causal: bool = False,
+    window: Window = None,
+    q_offset: Any = None,
+    k_offset: Any = 0,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array = None,
+    sinks: Array = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    return_lse: bool = False,
+    lse_base: float = math.e,
+    check_finite: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Attention within each of n sequences that are packed end to end.
+
+    Args:
+        q: `(total_q, Hq, D)`, or `(total_q, D)` for one head.
+        k: `(total_k, Hkv, D)`.
+        v: `(total_k, Hkv, Dv)`.
+        cu_seqlens_q: the n + 1 row offsets, from 0. Rows past the last offset give zeros.
+        cu_seqlens_k: the same for the keys; by default `cu_seqlens_q`.
+
+    The options are those of `attention`, and positions restart in each sequence. The offsets are an
+    int or one per sequence; `sinks` and `alibi_slopes` broadcast to `(n, Hq)`.
+
+    Returns:
+        `out` of shape `(total_q, Hq, Dv)`, or `(out, lse)` with `lse` of shape `(total_q, Hq)`.
+
+    >>> import numpy as np
+    >>> q = k = np.zeros((3, 8))
+    >>> varlen_attention(q, k, np.array([[1.0], [3.0], [7.0]]), [0, 2, 3]).ravel()
+    array([2., 2., 7.])
+    """
+    options = check_options(
+        "packed", "bshd", causal, window, scale, softcap, dropout, check_finite, backend
+    )
+    if cu_seqlens_q is None:
+        raise TypeError("cu_seqlens_q must list the sequences' row offsets, got None")
+    indices = Indices(q_offset, k_offset, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    inputs = Inputs(q, k, v, None, None, sinks, alibi_slopes)
+    return _attend(options, inputs, indices, seed, return_lse, lse_base)
+
+
+def cached_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    cache_lens: Any,
+    *,
+    k_new: Array = None,
+    v_new: Array = None,
+    block_table: Any = None,
+    cu_seqlens_q: Any = None,
+    k_scale: Array = None,
+    v_scale: Array = None,
+    causal: bool = True,
+    window: Window = None,
+    mask: Array = None,
+    k_range: Range = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Array = None,
+    bias: Array = None,
+    sinks: Array = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+    lse_base: float = math.e,
+    check_finite: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Append to a preallocated KV cache and attend to it, for inference.
+
+    Args:
+        q: `(B, Hq, Sq, D)`: each sequence's last positions, after the append.
+        k_cache: `(B, Hkv, capacity, D)`, or with `block_table` `(pages, Hkv, page_size, D)`.
+            It has the dtype of q, or is int8 or float8 (e4m3).
+        v_cache: likewise, with Dv.
+        cache_lens: the tokens already stored; an int or one per sequence. It is not changed.
+        k_new, v_new: `(B, Hkv, S_new, D or Dv)`, written in place after the stored tokens.
+        block_table: `(B, max_pages)`, each sequence's pages in order.
+        cu_seqlens_q: packs q, `k_new` and `v_new` as in `varlen_attention`, so that one call can
+            mix prefill and decode. `layout` then describes only the caches.
+        k_scale, v_scale: a quantised cache stores `value / scale`. A number, one per KV head, or
+            one per token and head (the cache's shape less its last axis), which an append fills.
+
+    The other options are those of `attention`. The last axis of `mask` and `bias` is the capacity.
+
+    >>> import numpy as np
+    >>> k_cache, v_cache = np.zeros((4, 8)), np.ones((4, 1))
+    >>> q = k = np.zeros((1, 8))
+    >>> cached_attention(q, k_cache, v_cache, 1, k_new=k, v_new=np.array([[5.0]]))
+    array([[3.]])
+    """
+    options = check_options(
+        "cached", layout, causal, window, scale, softcap, 0.0, check_finite, backend
+    )
+    if cache_lens is None:
+        raise TypeError("cache_lens must be an int or one per sequence, got None")
+    k_start, k_stop = accept_range("k_range", k_range)
+    indices = Indices(
+        None, None, None, None, k_start, k_stop, cu_seqlens_q, None, cache_lens, block_table
+    )
+    inputs = Inputs(
+        q, k_cache, v_cache, mask, bias, sinks, alibi_slopes, None, k_new, v_new, k_scale, v_scale
+    )
+    return _attend(options, inputs, indices, None, return_lse, lse_base)
+
+
+def merge(
+    outs: Sequence[Array], lses: Sequence[Array], *, lse_base: float = math.e
+) -> tuple[Array, Array]:
+    """Combine results over disjoint sets of keys into the result over their union.
+
+    Args:
+        outs: the parts' outputs, each `(..., Dv)`. A sink must belong to exactly one part.
+        lses: their log-sum-exps, each `(...)`; -inf marks an empty part.
+        lse_base: the base of `lses` and of the result, `math.e` or 2.
+
+    >>> import numpy as np
+    >>> merge([np.array([[1.0]]), np.array([[3.0]])], [np.zeros(1), np.zeros(1)], lse_base=2)
+    (array([[2.]]), array([1.]))
+    """
+    unit = _lse_unit(lse_base)
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, (list, tuple)):
+            raise TypeError(f"{name} must be a list of arrays, got {type(parts).__name__}")
+    if not outs or len(outs) != len(lses):
+        raise ValueError(
+            f"outs and lses must be equally long and not empty, got {len(outs)} and {len(lses)}"
+        )
+    framework = framework_of(outs[0])
+    outs, lses = accept_parts(framework, "outs", outs), accept_parts(framework, "lses", lses)
+    check_parts(framework, outs, lses)
+    out, lse = merge_parts(framework, outs, lses if unit == 1 else [lse / unit for lse in lses])
+    return out, lse if unit == 1 else lse * unit
+
+
+def _attend(
+    options: Options, inputs: Inputs, indices: Indices, seed: Any, return_lse: Any, lse_base: Any
+) -> Any:
+    unit = 1.0 if lse_base is math.e else _lse_unit(lse_base)
+    return_lse = flag("return_lse", return_lse)
+    framework = framework_of(inputs.q)
+    inputs = accept_inputs(framework, inputs, options.kind)
+    if options.dropout:
+        inputs = inputs._replace(seed=framework.seed(seed, inputs.q))
+    out, lse = framework.attend(Call(options, inputs, indices), return_lse)
+    if not return_lse:
+        return out
+    return out, lse if unit == 1 else lse * unit
+
+
+def _lse_unit(lse_base: Any) -> float:
+    """The factor that takes a natural logarithm to this base."""
+    if getattr(lse_base, "ndim", 0) != 0 or lse_base not in (math.e, 2):
+        raise ValueError(f"lse_base must be math.e or 2, got {lse_base!r}")
+    return 1 / math.log(2) if lse_base == 2 else 1.0

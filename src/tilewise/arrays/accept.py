@@ -1,0 +1,111 @@
+"""Lists, numbers and arrays in other forms, turned into what a back end takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.arrays.framework import Framework
+from tilewise.problem.call import Array, Indices, Inputs, integer
+from tilewise.problem.shapes import argument
+from tilewise.problem.visibility import MAX_OFFSET
+
+_PYTHON = (list, tuple, int, float)
+_HOST = (*_PYTHON, np.ndarray, np.generic)
+
+
+def accept_inputs(framework: Framework, inputs: Inputs, kind: str) -> Inputs:
+    """`inputs` with every one an array of `framework`."""
+    owns = framework.owns
+    for x in inputs:
+        if x is not None and not owns(x):
+            break
+    else:
+        if inputs.q is not None and inputs.k is not None and inputs.v is not None:
+            return inputs
+    q = inputs.q if owns(inputs.q) else _as_numpy("q", inputs.q, "float64")
+    accepted = [q]
+    for name, x in zip(Inputs._fields[1:], inputs[1:], strict=True):
+        if name in ("k", "v") if x is None else not owns(x):
+            x = _adopt(framework, name, x, q, kind, appending=inputs.k_new is not None)
+        accepted.append(x)
+    return Inputs(*accepted)
+
+
+def accept_parts(framework: Framework, name: str, parts: Sequence[Any]) -> list[Array]:
+    """An argument of `merge`."""
+    for x in parts:
+        if not framework.owns(x) and not (framework.namespace is np and isinstance(x, _HOST)):
+            raise TypeError(f"{name} must hold {framework.name} arrays, got {type(x).__name__}")
+    return [x if framework.owns(x) else _as_numpy(name, x, "float64") for x in parts]
+
+
+def accept_range(name: str, bounds: Any) -> tuple[Any, Any]:
+    if bounds is None:
+        return None, None
+    if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
+        raise TypeError(f"{name} must be a pair (start, stop), got {bounds!r}")
+    return bounds[0], bounds[1]
+
+
+def host_index(name: str, x: Any) -> Any:
+    """An index that lies on the host, as an int or a private int64 NumPy array."""
+    if type(x) is not int:
+        values = _as_numpy(argument(name), x, None)
+        if values.dtype.kind not in "iu" and values.size:
+            raise TypeError(f"{argument(name)} must hold integers of 64 bits at most, got {x!r}")
+        x = values.astype(np.int64, order="C")
+        if values.itemsize < 8 or name == "block_table" or not values.size:
+            return x
+        extreme = max(int(values.max()), -int(values.min()))
+    else:
+        extreme = abs(x)
+    if extreme <= MAX_OFFSET:
+        return x
+    if name in Indices._fields[2:6]:  # a range's bound may lie any distance beyond the rows
+        return _clip(x)
+    raise ValueError(f"{name} must lie within +-2**59, got a magnitude of {extreme}")
+
+
+def seed_bits(seed: Any) -> int:
+    """The low 64 bits of a user's seed, as an int64."""
+    return (integer("seed", seed, "an int or None") + 2**63) % 2**64 - 2**63
+
+
+def _clip(x: Any) -> Any:
+    if type(x) is int:
+        return max(-MAX_OFFSET, min(x, MAX_OFFSET))
+    return x.clip(-MAX_OFFSET, MAX_OFFSET)
+
+
+def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, appending: bool) -> Array:
+    shown = argument(name, kind)
+    like_q = name in ("k", "v", "k_new", "v_new")
+    foreign_rows = like_q and framework.namespace is not np and not isinstance(x, _PYTHON)
+    if foreign_rows or not isinstance(x, _HOST):
+        raise TypeError(f"{shown} must be a {framework.name} array like q, got {type(x).__name__}")
+    values = _as_numpy(shown, x, None if name == "mask" else "float64")
+    written = appending and (name in ("k", "v") or (name.endswith("_scale") and values.ndim > 1))
+    in_place = framework.namespace is np and isinstance(x, np.ndarray) and x.dtype.isnative
+    if written and not in_place:
+        raise TypeError(
+            f"an append writes to {shown}, so it must be a {framework.name} array "
+            f"in native byte order, got {type(x).__name__}"
+        )
+    adopted = framework.adopt(values, q)
+    if like_q and isinstance(x, _PYTHON):
+        return framework.cast(adopted, framework.spec(q).dtype)
+    return adopted
+
+
+def _as_numpy(name: str, x: Any, dtype: str | None) -> np.ndarray[Any, Any]:
+    """`x` as a plain NumPy array. Python's own numbers, which have no dtype, get `dtype`."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{name} must not be a masked array, whose mask would be lost")
+    try:
+        values = np.asarray(x)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} must be an array or a regular list of numbers: {error}") from None
+    if dtype is not None and isinstance(x, _PYTHON) and values.dtype.kind in "iuf":
+        return values.astype(dtype)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)

@@ -1,0 +1,38 @@
+"""`check_finite=True`."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tilewise.problem.call import Array, Call
+
+
+def check_inputs(call: Call) -> None:
+    """A cache's unused slots may hold anything, so its contents are judged by the result."""
+    for name in ("q", "k_new", "v_new") if call.options.kind == "cached" else "qkv":
+        x = getattr(call.inputs, name)
+        if x is not None and not _all_below_infinity(abs(x)):
+            raise ValueError(f"{name} holds a NaN or an infinity, and check_finite is set")
+
+
+def check_scores(call: Call, out: Array, lse_of: Callable[[Call], Array]) -> None:
+    """Raise if a visible score has overflowed, given the result of `call`.
+
+    An overflow to +inf makes `out` NaN. One to -inf would pass for a hidden key and one under a
+    softcap for the cap, so the bare scores are run as well, with either sign.
+    """
+    options, inputs, indices = call
+    finite = _all_below_infinity(abs(out))
+    scale = 1 / math.sqrt(inputs.q.shape[-1]) if options.scale is None else options.scale
+    for signed in (-scale, scale) if options.softcap else (-scale,):
+        bare = options._replace(scale=signed, softcap=None, check_finite=False)
+        finite = finite and _all_below_infinity(lse_of(Call(bare, inputs, indices)))
+    if not finite:
+        cause = " or the cache is not finite" if options.kind == "cached" else ""
+        raise ValueError(f"the scores of q and k overflow{cause}, and check_finite is set")
+
+
+def _all_below_infinity(x: Array) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool((x < math.inf).all())

@@ -1,0 +1,93 @@
+"""The forward and backward pass on arrays that have contents: allocate, then run the plan.
+
+Autodiff, `torch.compile`, `jax.jit` and ring attention are all built on this pair.
+"""
+
+from collections.abc import Collection
+from typing import Literal
+
+from tilewise.arrays import finite
+from tilewise.arrays.framework import Eager
+from tilewise.arrays.plans import prepare
+from tilewise.problem.call import Array, Call, Gradients, Outputs
+from tilewise.problem.shapes import Problem, argument
+
+Keep = Literal["out", "lse", "all"]  # each includes the one before; a backward pass needs "all"
+
+
+def forward(framework: Eager, call: Call, keep: Keep, outputs: Outputs | None = None) -> Outputs:
+    """Run the forward pass, into `outputs` if given."""
+    (problem, plan, shape, dtype, wide), call = prepare(framework, call)
+    q = call.inputs.q
+    if outputs is None:
+        out = framework.empty(shape, dtype, q)
+        if keep == "out":
+            outputs = Outputs(out)
+        elif keep == "lse":
+            outputs = Outputs(out, framework.empty(shape[:-1], wide, q))
+        else:
+            lse, row_max, row_sum = (framework.empty(shape[:-1], wide, q) for _ in range(3))
+            unrounded = None if dtype == wide else framework.empty(shape, wide, q)
+            outputs = Outputs(out, lse, row_max, row_sum, unrounded)
+    if call.options.check_finite:
+        finite.check_inputs(call)
+    if call.inputs.k_new is not None:
+        _claim_cache(framework, problem, call)
+    plan.forward(call, outputs)
+    if call.options.check_finite:
+        finite.check_scores(call, outputs.out, lambda probe: forward(framework, probe, "lse").lse)
+    return outputs
+
+
+def backward(
+    framework: Eager,
+    call: Call,
+    saved: Outputs,
+    d_out: Array,
+    d_lse: Array,
+    wanted: Collection[str],
+    rounded: bool = True,
+) -> Gradients:
+    """The gradients of the inputs named in `wanted`, each of its input's shape.
+
+    `saved` is a forward pass's "all", over these keys or over more. `d_lse` is contiguous, or None
+    for zeros. With `rounded` a gradient has its input's dtype, and otherwise the accumulator's.
+    """
+    (problem, plan, _, dtype, wide), call = prepare(framework, call)
+    shapes = {name: problem.gradient_shape(name) for name in wanted}
+    # Where broadcast axes remain to be summed, round after the sum.
+    direct = rounded and all(
+        shape == problem.specs[name].shape for name, shape in shapes.items() if name in "qkv"
+    )
+    full = {
+        name: framework.empty(shape, dtype if direct and name in "qkv" else wide, call.inputs.q)
+        for name, shape in shapes.items()
+    }
+    if saved.unrounded is None:
+        saved = saved._replace(unrounded=saved.out)
+    plan.backward(call, saved, d_out, d_lse, Gradients(**full))
+    for name, gradient in full.items():
+        gradient = _sum_to_input(problem, name, gradient)
+        full[name] = framework.cast(gradient, problem.specs[name].dtype) if rounded else gradient
+    return Gradients(**full)
+
+
+def _sum_to_input(problem: Problem, name: str, gradient: Array) -> Array:
+    shape = aligned = problem.specs[name].shape
+    if tuple(gradient.shape) == shape:
+        return gradient
+    if problem.axes[name] == "sd" and problem.axes["out"] == "shd":
+        aligned = (shape[0], 1, shape[1])  # a matrix among arrays that have heads
+    aligned = (1,) * (gradient.ndim - len(aligned)) + aligned
+    axes = tuple(axis for axis, size in enumerate(aligned) if size != gradient.shape[axis])
+    return (gradient.sum(axes) if axes else gradient).reshape(shape)
+
+
+def _claim_cache(framework: Eager, problem: Problem, call: Call) -> None:
+    for name in ("k", "v", "k_scale", "v_scale"):
+        if "s" in problem.axes.get(name, ""):
+            x, shown = getattr(call.inputs, name), argument(name, "cached")
+            steps = zip(x.shape, framework.byte_strides(x), strict=True)
+            if 0 not in x.shape and any(size > 1 and step == 0 for size, step in steps):
+                raise ValueError(f"{shown} is a broadcast view, so it cannot be appended to")
+            framework.claim(shown, x)

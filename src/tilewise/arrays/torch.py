@@ -1,0 +1,78 @@
+"""torch tensors."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tilewise.arrays import passes
+from tilewise.arrays.accept import seed_bits
+from tilewise.arrays.framework import Eager
+from tilewise.problem.call import Array, Call, Inputs
+from tilewise.problem.shapes import Shape, Spec
+
+# Types that torch and NumPy exchange only as integers of the same width.
+_FOREIGN = {
+    "bfloat16": (ml_dtypes.bfloat16, "int16"),
+    "float8_e4m3fn": (ml_dtypes.float8_e4m3fn, "int8"),
+}
+
+
+class Torch(Eager):
+    name = "torch"
+    namespace = torch
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor)
+
+    def adopt(self, x: np.ndarray[Any, Any], like: Array) -> Array:
+        name = x.dtype.name
+        if x.ndim == 0 and name not in _FOREIGN:  # a fill needs no copy from the host
+            return like.new_full((), x.item(), dtype=getattr(torch, name))
+        bits = x.view(_FOREIGN[name][1]) if name in _FOREIGN else x
+        return torch.from_numpy(bits.copy()).view(getattr(torch, name)).to(like.device)
+
+    def spec(self, x: Array) -> Spec:
+        return Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."))
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.to(getattr(torch, dtype))
+
+    def seed(self, seed: Any, like: Array) -> Array:
+        if seed is None:
+            return torch.randint(2**63 - 1, (), device=like.device)
+        return torch.full((), seed_bits(seed), dtype=torch.int64, device=like.device)
+
+    def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call.inputs):
+            raise ValueError("tilewise cannot yet give gradients; detach the inputs")
+        return passes.forward(self, call, "lse" if with_lse else "out")[:2]
+
+    def signature(self, inputs: Inputs) -> tuple[Hashable, ...]:
+        return tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in inputs])
+
+    def device(self, x: Array) -> str:
+        return str(x.device)
+
+    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
+        return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
+
+    def byte_strides(self, x: Array) -> tuple[int, ...]:
+        return tuple(stride * x.itemsize for stride in x.stride())
+
+    def numpy(self, x: Array) -> np.ndarray[Any, Any]:
+        name = self.spec(x).dtype
+        if name not in _FOREIGN:
+            return np.asarray(x.detach().numpy())
+        dtype, bits = _FOREIGN[name]
+        return np.asarray(x.detach().view(getattr(torch, bits)).numpy().view(dtype))
+
+    def claim(self, name: str, x: Array) -> None:
+        torch.autograd.graph.increment_version(x)
+
+
+TORCH = Torch()

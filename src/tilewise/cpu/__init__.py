@@ -1,0 +1,1 @@
+"""The CPU back end: kernels traced from Python into LLVM vector code on first use."""

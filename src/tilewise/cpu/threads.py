@@ -1,0 +1,123 @@
+"""How many threads a call uses, and where they come from."""
+
+import ctypes
+import functools
+import math
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tilewise.problem.call import integer
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
+
+MAX_THREADS = 1024
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # "quota period" or "max period"
+CPU_QUOTA_V1 = [Path(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
+
+_chosen: int | None = None
+_forked = False
+
+
+def set_num_threads(n: int | None) -> None:
+    """Run CPU calls on up to `n` threads. None restores the default.
+
+    >>> set_num_threads(1)
+    >>> get_num_threads()
+    1
+    >>> set_num_threads(None)
+    """
+    global _chosen
+    if n is not None and not 1 <= (n := integer("n", n)) <= MAX_THREADS:
+        raise ValueError(f"n, the number of threads, must be from 1 to {MAX_THREADS}, got {n}")
+    _chosen = n
+
+
+def get_num_threads() -> int:
+    """The most threads that a CPU call uses.
+
+    The default is torch's setting when torch is loaded, else `OMP_NUM_THREADS`, else the cores that
+    the process may use.
+
+    >>> get_num_threads() >= 1
+    True
+    """
+    if _chosen is not None:
+        return _chosen
+    torch = sys.modules.get("torch")
+    return int(torch.get_num_threads()) if torch is not None else _default_threads()
+
+
+def run_on_threads(function: Any, argument: int, threads: int) -> None:
+    """Call the native `function(argument)` on up to `threads` threads, this one included.
+
+    No thread is still in the function when this returns or raises.
+    """
+    # torch's OpenMP workers spin after each operation and would fight another pool for the cores.
+    # So work on that very team, except in a forked child, which has lost its threads.
+    parallel = _torch_team() if "torch" in sys.modules and not _forked else None
+    if parallel is not None:
+        parallel(function, argument, threads, 0)
+        return
+    helpers = []
+    try:
+        for _ in range(threads - 1):
+            helpers.append(_pool().submit(function, argument))
+        function(argument)
+    finally:
+        _wait(helpers)
+
+
+def _wait(helpers: list[Any]) -> None:
+    """Outlast a Ctrl-C: the helpers write to memory that the caller is about to let go."""
+    try:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    except KeyboardInterrupt:
+        _wait(helpers)
+        raise
+
+
+@functools.cache
+def _torch_team() -> Callable[..., None] | None:
+    """`GOMP_parallel` of the OpenMP runtime that torch has loaded, where it has that entry."""
+    parallel = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        parallel.restype = None
+    return parallel
+
+
+@functools.cache
+def _pool() -> "ThreadPoolExecutor":
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(MAX_THREADS, "tilewise")  # it starts a thread only when none is idle
+
+
+@functools.cache
+def _default_threads() -> int:
+    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if requested.isdecimal() and int(requested) > 0:
+        return min(int(requested), MAX_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota = " ".join(path.read_text() for path in [CPU_QUOTA, *CPU_QUOTA_V1] if path.exists())
+    match quota.split():
+        case [share, period, *_] if share.isdecimal():
+            return min(cores or 1, math.ceil(int(share) / int(period)))
+    return cores or 1
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+    _pool.cache_clear()
+    _default_threads.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,35 @@
+"""Which keys a query sees: causality, windows and offsets as one band, cut by the padding."""
+
+from typing import Any
+
+# Offsets lie within +-MAX_OFFSET, so a side of UNBOUNDED hides nothing and no sum leaves int64.
+MAX_OFFSET = 2**59
+UNBOUNDED = 2**61
+
+
+def band(
+    shift: Any, left: Any, right: Any, q_len: Any, k_len: Any, minimum: Any, maximum: Any
+) -> tuple[Any, Any]:
+    """(lower, upper) such that query i sees key j when i + lower <= j < i + upper.
+
+    `shift` is q_offset - k_offset. The bounds are clamped to the lengths, so they fit int32.
+    Seen from the keys, the same band is (1 - upper, 1 - lower).
+    """
+    lower = minimum(maximum(shift - left, -q_len), k_len)
+    upper = minimum(maximum(shift + right + 1, -q_len), k_len)
+    return lower, upper
+
+
+def span(
+    i: Any, lower: Any, upper: Any, start: Any, stop: Any, minimum: Any, maximum: Any
+) -> tuple[Any, Any]:
+    """The keys [first, last) of query i, among the keys [start, stop) that are not padding.
+
+    Both ends grow with i. So a run of queries needs the keys from its first query's `first` to
+    its last query's `last`, and needs no masking between the other two ends.
+    """
+    return maximum(i + lower, start), minimum(i + upper, stop)
+
+
+def visible(j: Any, first: Any, last: Any) -> Any:
+    return (j >= first) & (j < last)
