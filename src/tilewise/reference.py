@@ -1,0 +1,271 @@
+"""Attention in plain float64 NumPy: `dense` to check against, and `tiled` to learn from.
+
+Neither shares its masking or its softmax with the kernels, so a fault there cannot hide here.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewise.problem.dropout import keep_mask
+
+__all__ = ["dense", "tiled"]
+
+Floats = NDArray[np.float64]
+
+
+def dense(q: Any, k: Any, v: Any, **options: Any) -> tuple[Floats, Floats]:
+    """Attention by its definition, with the whole score matrix in memory.
+
+    Takes the arrays and options of `tilewise.attention`, in any dtype: q `(..., Hq, Sq, D)`,
+    k `(..., Hkv, Sk, D)` and v `(..., Hkv, Sk, Dv)`. The offsets may also be one per batch entry.
+    Returns `out` `(..., Hq, Sq, Dv)` and `lse` `(..., Hq, Sq)` as float64 NumPy arrays.
+
+    >>> out, lse = dense(np.zeros((3, 8)), np.zeros((3, 8)), [[1], [2], [3]], causal=True)
+    >>> out.ravel(), np.exp(lse).round()
+    (array([1. , 1.5, 2. ]), array([1., 2., 3.]))
+    """
+    given = _Options(**options)
+    arrays = [_floats(x) for x in (q, k, v)]
+    q, k, v = (given.heads_first(x) for x in arrays)
+    formula = _Formula(given, q, k, v)
+    queries, keys = np.arange(q.shape[-2]), np.arange(k.shape[-2])
+
+    with np.errstate(all="ignore"):  # a NaN that a row sees is meant to reach its output
+        scores, visible = formula.scores(queries, keys)
+        row_max = np.maximum(scores.max(-1, initial=-np.inf), formula.sink)
+        empty = ~visible.any(-1) & (formula.sink == -np.inf)
+        shift = np.where(empty, 0, row_max)
+        weights = np.exp(scores - shift[..., None])
+        row_sum = weights.sum(-1) + np.exp(formula.sink - shift)
+        weights = formula.drop(weights, queries, keys) / np.where(empty, 1, row_sum)[..., None]
+        lse = (shift + np.log(row_sum)) / math.log(given.lse_base)
+
+        # A hidden value has the weight 0, and 0 * NaN must not reach the sum.
+        finite = np.isfinite(formula.v)
+        out = weights @ np.where(finite, formula.v, 0)
+        if not finite.all():
+            out[visible.astype(float) @ ~finite > 0] = np.nan
+
+    if all(x.ndim == 2 for x in arrays):
+        return out[0], lse[0]
+    if given.layout == "bshd":
+        return out.swapaxes(-2, -3), lse.swapaxes(-1, -2)
+    return out, lse
+
+
+def tiled(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    block_q: int,
+    block_k: int,
+    key_order: Sequence[int] | None = None,
+    **options: Any,
+) -> tuple[Floats, Floats, Floats]:
+    """FlashAttention's Algorithm 1 (arXiv 2205.14135), normalised once at the end.
+
+    Takes one head, q `(Sq, D)`, k `(Sk, D)` and v `(Sk, Dv)`, with the options of
+    `tilewise.attention`, and never holds more than `block_q` by `block_k` scores. `key_order`
+    permutes the key tiles. Returns `out` `(Sq, Dv)`, `row_max` and `row_sum` `(Sq,)`, where
+    `lse = row_max + log(row_sum)`. A row that sees nothing has `-inf` and `0`.
+
+    >>> q, k, v = np.random.default_rng(0).normal(size=(3, 10, 4))
+    >>> out, row_max, row_sum = tiled(q, k, v, block_q=4, block_k=3, key_order=[2, 0, 3, 1])
+    >>> np.allclose(out, dense(q, k, v)[0])
+    True
+    """
+    q, k, v = _matrix("q", q), _matrix("k", k), _matrix("v", v)
+    options["check_finite"] = True
+    formula = _Formula(_Options(**options), q[None], k[None], v[None])
+    query_tiles = _tiles("block_q", block_q, len(q))
+    key_tiles = _permuted(_tiles("block_k", block_k, len(k)), key_order)
+
+    # A sink is a key that has been seen already, with a score and no value.
+    row_max = np.full(len(q), formula.sink.item())
+    row_sum = np.where(row_max == -np.inf, 0.0, 1.0)
+    out = np.zeros((len(q), v.shape[1]))
+
+    for keys in key_tiles:
+        for queries in query_tiles:
+            (scores,), visible = formula.scores(queries, keys)
+            if not visible.any():
+                continue
+            new_max = np.maximum(row_max[queries], scores.max(axis=1))
+            # The empty-row guard: -inf - -inf is NaN. The state keeps its true -inf.
+            shift = np.where(new_max == -np.inf, 0, new_max)
+            weights = np.exp(scores - shift[:, None])
+            rescale = np.exp(row_max[queries] - shift)
+            (kept,) = formula.drop(weights[None], queries, keys)
+
+            row_max[queries] = new_max
+            row_sum[queries] = rescale * row_sum[queries] + weights.sum(axis=1)
+            out[queries] = rescale[:, None] * out[queries] + kept @ v[keys]
+
+    return out / np.where(row_sum == 0, 1, row_sum)[:, None], row_max, row_sum
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The options of `tilewise.attention`, as they were given."""
+
+    causal: bool = False
+    window: Any = None
+    mask: Any = None
+    q_range: Any = None
+    k_range: Any = None
+    q_offset: Any = None
+    k_offset: Any = 0
+    scale: float | None = None
+    softcap: float | None = None
+    alibi_slopes: Any = None
+    bias: Any = None
+    sinks: Any = None
+    dropout: float = 0.0
+    seed: Any = None
+    layout: str = "bhsd"
+    lse_base: float = math.e
+    check_finite: bool = False
+    return_lse: bool = True  # these two change nothing here
+    backend: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.layout not in ("bhsd", "bshd"):
+            raise ValueError(f"layout must be 'bhsd' or 'bshd', got {self.layout!r}")
+        if isinstance(self.window, int | np.integer) and (self.window < 1 or not self.causal):
+            raise ValueError(
+                f"window={self.window} must be at least 1 and needs causal=True; "
+                "for keys on both sides, write window=(left, right)"
+            )
+        if self.q_offset is None and np.any(self.k_offset):
+            raise ValueError("k_offset changes nothing without q_offset; give both")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must lie in [0, 1), got {self.dropout}")
+        if self.dropout and self.seed is None:
+            raise ValueError("dropout needs a seed here, got seed=None")
+
+    def heads_first(self, x: Floats) -> Floats:
+        """q, k or v as `(..., H, S, D)`."""
+        if x.ndim == 2:
+            return x[None]
+        return x.swapaxes(-2, -3) if self.layout == "bshd" else x
+
+
+class _Formula:
+    """One call's scores and dropout, for any queries and keys, as `(..., Hq, queries, keys)`."""
+
+    def __init__(self, options: _Options, q: Floats, k: Floats, v: Floats) -> None:
+        if q.shape[-1] != k.shape[-1] or k.shape[-3:-1] != v.shape[-3:-1]:
+            raise ValueError(f"q, k and v do not fit together: {q.shape}, {k.shape}, {v.shape}")
+        for name, x in {"q": q, "k": k, "v": v}.items():
+            if options.check_finite and not np.isfinite(x).all():
+                raise ValueError(f"{name} must be finite, but holds NaN or infinity")
+
+        self.options = options
+        self.batch = np.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        self.q = np.broadcast_to(q, self.batch + q.shape[-3:])
+        self.k, self.v = (x.repeat(q.shape[-3] // max(x.shape[-3], 1), axis=-3) for x in (k, v))
+        self.sink = self._per_head(-np.inf if options.sinks is None else options.sinks)[..., 0]
+
+        shape = (*self.q.shape[:-1], k.shape[-2])
+        self.mask = np.broadcast_to(_floats(1 if options.mask is None else options.mask), shape)
+        self.bias = np.broadcast_to(_floats(0 if options.bias is None else options.bias), shape)
+
+    def scores(self, queries: Any, keys: Any) -> tuple[Floats, NDArray[np.bool_]]:
+        """The scores, with `-inf` where the key is hidden, and where it is visible."""
+        options, q, k = self.options, self.q[..., queries, :], self.k[..., keys, :]
+        p, t = self._positions(queries, keys)
+        scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
+
+        with np.errstate(all="ignore"):
+            scores = scale * (q @ k.swapaxes(-1, -2))
+            overflows = ~np.isfinite(scores)
+            if options.softcap:
+                scores = options.softcap * np.tanh(scores / options.softcap)
+            if options.alibi_slopes is not None:
+                scores = scores - self._per_head(options.alibi_slopes) * np.abs(p - t)
+            scores = scores + self.bias[..., queries[:, None], keys]
+
+        visible = self._visible(queries, keys)
+        if options.check_finite and (visible & (overflows | ~np.isfinite(scores))).any():
+            raise ValueError("the scores overflow: q, k, scale or bias is too large")
+        return np.where(visible, scores, -np.inf), visible
+
+    def drop(self, weights: Floats, queries: Any, keys: Any) -> Floats:
+        """The weights after dropout."""
+        rate, seed = self.options.dropout, self.options.seed
+        if not rate:
+            return weights
+        sequence = _per_sequence(np.arange(math.prod(self.batch)).reshape(self.batch))
+        head = np.arange(self.q.shape[-3])[:, None, None]
+        keep = keep_mask(rate, seed, sequence, head, *self._positions(queries, keys))
+        return weights * np.where(keep, 1 / (1 - rate), 0)
+
+    def _visible(self, queries: Any, keys: Any) -> NDArray[np.bool_]:
+        options, i, j = self.options, queries[:, None], keys
+        p, t = self._positions(queries, keys)
+        visible: NDArray[np.bool_] = (self.mask[..., i, j] != 0) & (self.bias[..., i, j] != -np.inf)
+        if options.causal:
+            visible &= t <= p
+        if options.window is not None:
+            left, right = options.window if np.ndim(options.window) else (options.window - 1, 0)
+            if left is not None:
+                visible &= p - t <= left
+            if right is not None:
+                visible &= t - p <= right
+        for index, bounds in (i, options.q_range), (j, options.k_range):
+            start, stop = (None, None) if bounds is None else bounds
+            if start is not None:
+                visible &= index >= _per_sequence(start)
+            if stop is not None:
+                visible &= index < _per_sequence(stop)
+        return visible
+
+    def _positions(self, queries: Any, keys: Any) -> tuple[Any, Any]:
+        q_offset, k_offset = self.options.q_offset, self.options.k_offset
+        if q_offset is None:
+            q_offset = self.k.shape[-2] - self.q.shape[-2]
+        return _per_sequence(q_offset) + queries[:, None], _per_sequence(k_offset) + keys
+
+    def _per_head(self, x: Any) -> Floats:
+        return np.broadcast_to(_floats(x), self.q.shape[:-2])[..., None, None]
+
+
+def _per_sequence(x: Any) -> NDArray[Any]:
+    """An integer, or one for each batch entry, lined up with `(..., Hq, queries, keys)`."""
+    return np.asarray(x.tolist() if hasattr(x, "tolist") else x)[..., None, None, None]
+
+
+def _floats(x: Any) -> Floats:
+    if hasattr(x, "detach"):  # a torch tensor, whose bfloat16 NumPy cannot read
+        x = x.detach().cpu().double().numpy()
+    return np.asarray(x, dtype=np.float64)
+
+
+def _matrix(name: str, x: Any) -> Floats:
+    matrix = _floats(x)
+    if matrix.ndim != 2:
+        raise ValueError(f"{name} must be a matrix (length, head size), got shape {matrix.shape}")
+    return matrix
+
+
+def _tiles(name: str, size: int, length: int) -> list[NDArray[np.intp]]:
+    if not isinstance(size, int | np.integer):
+        raise TypeError(f"{name} must be an int, got {size!r}")
+    if size < 1:
+        raise ValueError(f"{name} must be at least 1, got {size}")
+    return [np.arange(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def _permuted(tiles: list[NDArray[np.intp]], order: Sequence[int] | None) -> list[NDArray[np.intp]]:
+    if order is None:
+        return tiles
+    order = list(order)
+    if sorted(order) != list(range(len(tiles))):
+        raise ValueError(f"key_order must be a permutation of range({len(tiles)}), got {order}")
+    return [tiles[index] for index in order]
