@@ -1,0 +1,112 @@
+"""How close a result has to be.
+
+In float64: within 1e-12 of the oracle, plus 16 units in the last place of the largest score. In
+other dtypes: twice the error of unfused PyTorch in that dtype, or three times for a gradient, plus
+a few units in the last place.
+"""
+
+import contextlib
+
+import numpy as np
+import torch
+
+from tests.behaviour.cases import DIFFERENTIABLE
+from tests.behaviour.draw import normal
+from tests.behaviour.unfused import unfused
+from tilewise.reference import dense
+
+FEW = 4
+
+
+def check_forward(backend, case, rng):
+    """Runs a case, with NaN wherever that must not matter, and checks `out` and `lse`."""
+    with _naming(case):
+        results = case.poisoned().run(backend, rng)
+        assert [x.dtype for x in results] == [case.q.dtype, _wide(case.q.dtype)]
+        check_results(case, results)
+
+
+def check_results(case, results):
+    exact = [case.select(torch.from_numpy(x)) for x in dense(**case.arguments)]
+    if case.q.dtype == torch.float64:
+        tolerances = [_float64_tolerance(case, exact[1])] * 2
+    else:
+        rough = [case.select(x) for x in unfused(**case.arguments)]
+        tolerances = [
+            2 * _largest(y - x) + FEW * _ulp(x, case.q.dtype)
+            for x, y in zip(exact, rough, strict=True)
+        ]
+    for name, *compared in zip(("out", "lse"), results, exact, tolerances, strict=True):
+        _assert_within(name, *compared)
+
+
+def check_gradients(backend, case, rng, wanted=DIFFERENTIABLE, sources=("out", "lse")):
+    """Holds the gradients of the `wanted` tensors, from random ones of `sources`, to the rule."""
+    inputs = {name: x for name, x in case.arguments.items() if name in wanted}
+    dtype, upstream = case.q.dtype, {}
+
+    def gradients(function, case):
+        leaves = {name: case.arguments[name].clone().requires_grad_() for name in inputs}
+        results = dict(zip(("out", "lse"), function(case.with_tensors(leaves)), strict=True))
+        outputs = [results[name] for name in sources]
+        seeds = [
+            upstream.setdefault(name, normal(rng, *x.shape, dtype=dtype)).to(x.dtype)
+            for name, x in zip(sources, outputs, strict=True)
+        ]
+        return torch.autograd.grad(outputs, list(leaves.values()), seeds, materialize_grads=True)
+
+    def formula(case):
+        return [case.select(x) for x in unfused(**case.arguments)]
+
+    with _naming(case):
+        actual = gradients(lambda case: case.poisoned().run(backend, rng), case)
+        floats = {name: x.double() for name, x in case.arguments.items() if name in DIFFERENTIABLE}
+        exact = gradients(formula, case.with_tensors(floats))
+        rough = exact if dtype == torch.float64 else gradients(formula, case)
+
+        # A gradient that cancels to zero still carries the rounding of the terms that were summed.
+        terms = max(1, *map(_largest, exact))
+        for name, result, x, y in zip(inputs, actual, exact, rough, strict=True):
+            if dtype == torch.float64:
+                tolerance = 1e-12 * terms
+            else:
+                summed = terms * torch.finfo(torch.float32).eps
+                tolerance = 3 * _largest(y - x) + FEW * (_ulp(x, dtype) + summed)
+            _assert_within(f"the gradient of {name}", result, x, tolerance)
+
+
+def _float64_tolerance(case, lse):
+    products = case.q @ case.k.repeat_interleave(case.q.shape[1] // case.k.shape[1], dim=1).mT
+    scale = abs(case.options.get("scale", case.q.shape[-1] ** -0.5))
+    return 1e-12 + 16 * np.spacing(max(scale * _largest(products), _largest(lse)))
+
+
+def _assert_within(name, result, exact, tolerance):
+    torch.testing.assert_close(
+        result.double(), exact, rtol=0, atol=tolerance, msg=lambda text: f"{name}: {text}"
+    )
+
+
+def _largest(x):
+    finite = x[x.isfinite()]
+    return finite.abs().max().item() if finite.numel() else 0.0
+
+
+def _ulp(x, dtype):
+    """One unit in the last place of the largest entry."""
+    return torch.finfo(dtype).eps * 2.0 ** np.floor(
+        np.log2(max(_largest(x), torch.finfo(dtype).tiny))
+    )
+
+
+def _wide(dtype):
+    return torch.promote_types(dtype, torch.float32)
+
+
+@contextlib.contextmanager
+def _naming(case):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(repr(case))
+        raise

@@ -1,0 +1,185 @@
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import tilewise
+
+GOOD = {"q": torch.ones(2, 4, 3, 8), "k": torch.ones(2, 2, 5, 8), "v": torch.ones(2, 2, 5, 8)}
+
+
+def call(backend, change):
+    arguments = GOOD | change
+    moved = {name: x.to(backend.device) for name, x in arguments.items() if torch.is_tensor(x)}
+    return backend.attention(**arguments | moved)
+
+
+def brief(x):
+    if not isinstance(x, dict):
+        return ""
+    return ",".join(f"{name}={getattr(y, 'shape', y)}" for name, y in x.items())
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"q": torch.ones(8)}, "q"),
+        ({"q": torch.ones(2, 3, 3, 8)}, "q"),
+        ({"q": torch.ones(3, 4, 3, 8)}, "q"),
+        ({"k": torch.ones(2, 2, 5, 7)}, "k"),
+        ({"v": torch.ones(2, 2, 4, 8)}, "v"),
+        ({"v": torch.ones(2, 4, 5, 8)}, "v"),
+        ({"v": torch.ones(2, 2, 5, 0)}, "v"),
+        ({"v": torch.ones(2, 2, 5, 1025)}, "v"),
+        ({"k": torch.ones(2, 0, 5, 8), "v": torch.ones(2, 0, 5, 8)}, "k"),
+        ({"window": 3}, r"causal=True.*window=\(|window=\(.*causal=True"),
+        ({"window": 0, "causal": True}, "window"),
+        ({"window": (1, 2, 3)}, "window"),
+        ({"mask": torch.ones(3, 4, dtype=torch.bool)}, "mask"),
+        ({"mask": torch.ones(2, 3, 5, dtype=torch.bool)}, "mask"),
+        ({"bias": torch.ones(3, 2, 4, 3, 5)}, "bias"),
+        ({"q_range": (0, 1, 2)}, "q_range"),
+        ({"k_range": (0, [1, 2, 3])}, "k_range"),
+        ({"k_offset": 2}, "k_offset"),
+        ({"scale": math.nan}, "scale"),
+        ({"softcap": -1.0}, "softcap"),
+        ({"softcap": math.inf}, "softcap"),
+        ({"sinks": torch.ones(3)}, "sinks"),
+        ({"alibi_slopes": torch.ones(4, 2)}, "alibi_slopes"),
+        ({"dropout": 1.0}, "dropout"),
+        ({"dropout": -0.1}, "dropout"),
+        ({"dropout": math.nan}, "dropout"),
+        ({"layout": "sbhd"}, "layout"),
+        ({"lse_base": 1, "return_lse": True}, "lse_base"),
+    ],
+    ids=brief,
+)
+def test_a_wrong_shape_or_value_is_named(backend, change, named):
+    with pytest.raises(ValueError, match=rf"\b({named})"):
+        call(backend, change)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"q": None}, "q"),
+        ({"k": GOOD["k"].numpy()}, "k"),
+        ({"v": GOOD["v"].half()}, "v"),
+        ({name: x.int() for name, x in GOOD.items()}, "q"),
+        ({"mask": torch.zeros(3, 5)}, "mask"),
+        ({"bias": torch.ones(3, 5, dtype=torch.bool)}, "bias"),
+        ({"window": 2.5, "causal": True}, "window"),
+        ({"window": (1.5, 0)}, "window"),
+        ({"k_range": (0, 2.5)}, "k_range"),
+        ({"q_offset": 0.5}, "q_offset"),
+        ({"scale": "1"}, "scale"),
+        ({"sinks": "none"}, "sinks"),
+        ({"dropout": 0.5, "seed": 1.5}, "seed"),
+    ],
+    ids=brief,
+)
+def test_a_wrong_type_is_named(backend, change, named):
+    with pytest.raises(TypeError, match=rf"\b{named}\b"):
+        call(backend, change)
+
+
+def test_an_unknown_back_end_is_refused():
+    with pytest.raises(ValueError, match="backend"):
+        tilewise.attention(**GOOD, backend="tpu")
+
+
+@pytest.mark.parametrize("name", ["mask", "bias", "q_range", "k_range", "layout", "max_seqlen"])
+def test_varlen_refuses_the_options_that_it_lacks(name):
+    x = torch.ones(4, 8)
+    with pytest.raises(TypeError, match=name):
+        tilewise.varlen_attention(x, x, x, [0, 4], **{name: 1})
+
+
+@pytest.mark.parametrize("name", ["dropout", "q_offset", "k_offset", "q_range"])
+def test_cached_refuses_the_options_that_it_lacks(name):
+    with pytest.raises(TypeError, match=name):
+        tilewise.cached_attention(*GOOD.values(), 5, **{name: 1})
+
+
+def test_offsets_must_be_integers(backend):
+    x = backend.tensor(torch.ones(4, 8))
+    with pytest.raises(TypeError, match="cu_seqlens_q"):
+        backend.varlen_attention(x, x, x, backend.tensor([0, 1.5, 4]))
+
+
+@pytest.mark.parametrize("junk", [math.nan, -math.inf])
+@pytest.mark.parametrize("name", "qkv")
+def test_the_finite_check_names_the_array(backend, name, junk):
+    spoiled = GOOD[name].clone()
+    spoiled[1, 1, 2, 7] = junk
+    with pytest.raises(ValueError, match=rf"\b{name}\b"):
+        call(backend, {name: spoiled, "check_finite": True})
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_finite_check_finds_scores_that_overflow(backend, sign):
+    with pytest.raises(ValueError, match="overflow"):
+        call(backend, {"q": GOOD["q"] * 1e30, "k": GOOD["k"] * sign * 1e30, "check_finite": True})
+
+
+def test_the_finite_check_passes_empty_rows(backend):
+    out = call(backend, {"causal": True, "q_offset": -1, "check_finite": True})
+    assert_close(out[0, 0, :, 0].cpu(), torch.tensor([0.0, 1.0, 1.0]))
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ({"causal": True, "window": 2}, {"causal": np.True_, "window": np.int64(2)}),
+        ({"window": (2, 1)}, {"window": [2, np.int32(1)]}),
+        ({"k_range": (1, [3, 4])}, {"k_range": [np.array([1, 1], np.uint8), torch.tensor([3, 4])]}),
+        ({"causal": True, "q_offset": 1}, {"causal": True, "q_offset": np.int16(1)}),
+        ({"scale": 2.0}, {"scale": 2}),
+        ({"scale": 0.5}, {"scale": np.float32(0.5)}),
+        ({"sinks": torch.arange(4.0)}, {"sinks": [0, 1, 2, 3]}),
+        ({"sinks": 0.5}, {"sinks": torch.tensor(0.5, dtype=torch.bfloat16)}),
+        ({}, {"softcap": 0.0, "dropout": 0, "k_offset": 0, "q_range": (None, None)}),
+        ({}, {"window": (None, None), "seed": 3}),
+    ],
+    ids=brief,
+)
+def test_an_option_in_another_form_gives_the_same_bits(backend, usual, other):
+    generator = torch.Generator().manual_seed(0)
+    arrays = {name: torch.randn(x.shape, generator=generator) for name, x in GOOD.items()}
+    assert_close(call(backend, arrays | other), call(backend, arrays | usual), rtol=0, atol=0)
+
+
+def test_a_read_only_memory_map_gives_the_same_bits(tmp_path):
+    x = np.random.default_rng(0).standard_normal((2, 30, 8), np.float32)
+    np.save(tmp_path / "x.npy", x)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    out = tilewise.attention(mapped, mapped, mapped)
+    assert type(out) is np.ndarray
+    assert_close(out, tilewise.attention(x, x, x), rtol=0, atol=0)
+
+
+def test_an_array_changed_in_place_is_read_again():
+    """Checked plans are cached, and contents must be no part of what is kept."""
+    x, offsets = np.arange(32, dtype=np.float32).reshape(4, 8), np.array([0, 4, 4])
+    tilewise.varlen_attention(x, x, x, offsets, scale=0)
+    offsets[1] = 2
+    assert_close(
+        tilewise.varlen_attention(x, x, x, offsets, scale=0)[:, 0], np.float32([4, 4, 20, 20])
+    )
+    offsets[1] = 5
+    with pytest.raises(ValueError, match="cu_seqlens_q"):
+        tilewise.varlen_attention(x, x, x, offsets, scale=0)
+
+
+def test_a_numpy_call_imports_no_framework():
+    script = """
+import sys, numpy, tilewise
+x = numpy.ones((2, 8))
+tilewise.attention(x, x, x)
+assert not {"torch", "jax", "triton", "transformers"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

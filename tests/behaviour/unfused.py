@@ -1,0 +1,80 @@
+"""Attention as separate PyTorch operations.
+
+In the inputs' dtype it is the yardstick for rounding error; in float64, with autograd, it is the
+oracle for gradients.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from tilewise.problem.dropout import keep_mask
+
+
+def unfused(q, k, v, **options):
+    """`(out, lse)` for q `(B, Hq, Sq, D)` and k, v `(B, Hkv, Sk, *)`, computed in q's dtype."""
+    option, dtype = options.get, q.dtype
+    k, v = (x.to(dtype).repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    p, t = _positions(q, k, options)
+
+    def per_head(name):
+        return torch.as_tensor(option(name), dtype=torch.float64)[..., None, None]
+
+    scores = q @ k.mT * option("scale", q.shape[-1] ** -0.5)
+    if option("softcap"):
+        scores = option("softcap") * torch.tanh(scores / option("softcap"))
+    if "alibi_slopes" in options:
+        scores = scores - (per_head("alibi_slopes") * (p - t).abs()).to(dtype)
+    if "bias" in options:
+        scores = scores + option("bias").to(dtype)
+    scores = torch.where(visible(q, k, options), scores, -math.inf)
+
+    # The sink is one more column. Where a row is empty, that column takes all of its weight.
+    sink = per_head("sinks") if "sinks" in options else torch.tensor(-math.inf)
+    sink = sink.to(dtype).expand(*scores.shape[:-1], 1)
+    empty = (scores == -math.inf).all(-1, keepdim=True) & (sink == -math.inf)
+    scores = torch.cat([scores, torch.where(empty, 0, sink)], dim=-1)
+    weights = scores.softmax(-1)[..., :-1]
+    lse = torch.where(empty[..., 0], -math.inf, scores.logsumexp(-1))
+
+    if rate := option("dropout"):
+        batch = max(len(q), len(k), len(v))
+        sequence, head = np.arange(batch)[:, None, None, None], np.arange(q.shape[1])[:, None, None]
+        keep = keep_mask(rate, option("seed"), sequence, head, p.numpy(), t.numpy())
+        weights = weights * torch.from_numpy(keep) / (1 - rate)
+    out = weights @ v
+    return out, lse.expand(out.shape[:-1]) / math.log(option("lse_base", math.e))
+
+
+def visible(q, k, options):
+    """Whether each query sees each key: `(B or 1, Hq, Sq, Sk)`."""
+    p, t = _positions(q, k, options)
+    window = options.get("window", (None, None))
+    left, right = (window - 1, 0) if isinstance(window, int) else window
+    rules = [
+        options.get("mask", True),
+        options.get("bias", 0) != -math.inf,
+        not options.get("causal") or t <= p,
+        left is None or t >= p - left,
+        right is None or t <= p + right,
+    ]
+    i, j = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+    for name, index in ("q_range", i), ("k_range", j):
+        start, stop = options.get(name, (None, None))
+        rules.append(start is None or index >= _per_sequence(start))
+        rules.append(stop is None or index < _per_sequence(stop))
+    result = torch.ones(1, *q.shape[1:3], k.shape[2], dtype=torch.bool)
+    for rule in rules:
+        result = result & rule
+    return result
+
+
+def _positions(q, k, options):
+    queries, keys = q.shape[2], k.shape[2]
+    p = _per_sequence(options.get("q_offset", keys - queries)) + torch.arange(queries)[:, None]
+    return p, _per_sequence(options.get("k_offset", 0)) + torch.arange(keys)
+
+
+def _per_sequence(x):
+    return torch.as_tensor(x).reshape(-1, 1, 1, 1)

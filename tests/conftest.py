@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from tests.behaviour.backend import Backend
+from tests.gpu import interpreter
+
+if not torch.cuda.is_available():
+    interpreter.install()  # Triton reads its mode when a kernel is defined, so this comes first
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def backend(request):
+    """Each back end in turn. Triton runs on the GPU, or in its interpreter where there is none."""
+    on_gpu = request.param == "triton" and torch.cuda.is_available()
+    return Backend(request.param, "cuda" if on_gpu else "cpu")
