@@ -180,7 +180,7 @@ class _Formula:
         """The scores, with `-inf` where the key is hidden, and where it is visible."""
         options, q, k = self.options, self.q[..., queries, :], self.k[..., keys, :]
         p, t = self._positions(queries, keys)
-        scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
+        scale = q.shape[-1] ** -0.5 if options.scale is None else float(options.scale)
 
         with np.errstate(all="ignore"):
             scores = scale * (q @ k.swapaxes(-1, -2))
@@ -198,12 +198,12 @@ class _Formula:
 
     def drop(self, weights: Floats, queries: Any, keys: Any) -> Floats:
         """The weights after dropout."""
-        rate, seed = self.options.dropout, self.options.seed
+        rate, seed = float(self.options.dropout), self.options.seed
         if not rate:
             return weights
         sequence = _per_sequence(np.arange(math.prod(self.batch)).reshape(self.batch))
         head = np.arange(self.q.shape[-3])[:, None, None]
-        keep = keep_mask(rate, seed, sequence, head, *self._positions(queries, keys))
+        keep = keep_mask(rate, int(seed), sequence, head, *self._positions(queries, keys))
         return weights * np.where(keep, 1 / (1 - rate), 0)
 
     def _visible(self, queries: Any, keys: Any) -> NDArray[np.bool_]:
@@ -230,7 +230,7 @@ class _Formula:
         q_offset, k_offset = self.options.q_offset, self.options.k_offset
         if q_offset is None:
             q_offset = self.k.shape[-2] - self.q.shape[-2]
-        return _per_sequence(q_offset) + queries[:, None], _per_sequence(k_offset) + keys
+        return _per_sequence(q_offset) + queries[:, None], _per_sequence(0 if k_offset is None else k_offset) + keys
 
     def _per_head(self, x: Any) -> Floats:
         return np.broadcast_to(_floats(x), self.q.shape[:-2])[..., None, None]
