@@ -1,0 +1,111 @@
+"""The GPU suite's clock, peers, limits and targets."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tilewise.cli.bench.contenders import Build, Contender, Put, flex, sdpa
+from tilewise.cli.bench.frameworks import Attend, Step, Torch
+from tilewise.cli.bench.inputs import Array, Inputs
+from tilewise.cli.bench.race import Turn
+from tilewise.cli.bench.results import READ, Limits, Machine, Result
+from tilewise.cli.bench.workload import Workload
+
+CALLS = 10  # between two events, so that launches hide behind the kernels before them
+MATMUL = 8192
+READ_BYTES = 2 << 30
+
+
+def machine() -> Machine:
+    description = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    return Machine(description, clock, peers, measure_limits, target)
+
+
+def clock(w: Workload, steps: Sequence[Step]) -> Turn:
+    """Decode is replayed from a CUDA graph, as a server runs it."""
+
+    def run() -> None:
+        for n in range(CALLS):
+            steps[n % len(steps)]()
+
+    if not w.cold:
+        return lambda: _seconds(run) / CALLS
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+
+    def replay(_arrays: object = steps) -> float:  # a graph holds only their addresses
+        return _seconds(graph.replay) / CALLS
+
+    return replay
+
+
+def _seconds(step: Step) -> float:
+    start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    step()  # not timed: keeps the GPU busy while the timed launches are queued
+    start.record()
+    step()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1e3
+
+
+def peers(w: Workload) -> Iterator[Contender]:
+    peer = partial(Contender, framework=Torch("cuda"), compiles=True)
+    masked = w.bias or (w.cached and w.rows > 1)
+    backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION}
+    if masked:
+        backends["efficient"] = SDPBackend.EFFICIENT_ATTENTION
+    elif not (w.window or w.shortest):
+        backends["flash"] = SDPBackend.FLASH_ATTENTION
+    for column, backend in backends.items():
+        for form, eased, build in (sdpa.plain_form(w), *(sdpa.rewrites(w) if w.cached else ())):
+            yield peer(column, form, eased, partial(_through, backend, build))
+    if "flash" not in backends and not w.bias:
+        eased = w.eased(None if w.layout == "packed" else "bshd")
+        yield peer("flash", "called directly", eased, _flash_operator)
+    if w.window or w.shortest or masked:  # each compiles for seconds, and cuDNN wins the rest
+        yield peer("flex", "compiled", w, flex.build)
+
+
+def _through(backend: SDPBackend, build: Build, inputs: Inputs, put: Put) -> Attend:
+    attend = build(inputs, put)
+
+    def forced(*qkv: Array, **rest: Array) -> Array:
+        with sdpa_kernel(backend):
+            return attend(*qkv, **rest)
+
+    return forced
+
+
+def _flash_operator(inputs: Inputs, put: Put) -> Attend:
+    """SDPA's flash kernel has windows, packing and bottom-right causality, which SDPA hides."""
+    w = inputs.workload
+    offsets = put(w.cu_seqlens) if w.layout == "packed" else None
+    arguments = (offsets, offsets, w.rows, w.keys, w.dropout, w.causal, False)
+    window = {"window_size_left": w.window - 1, "window_size_right": 0} if w.window else {}
+    return lambda *qkv: torch.ops.aten._flash_attention_forward(*qkv, *arguments, **window)[0]
+
+
+def measure_limits(dtype: str) -> dict[str, float]:
+    matrix = torch.randn(MATMUL, MATMUL, dtype=getattr(torch, dtype), device="cuda")
+    buffer = torch.ones(READ_BYTES // 4, device="cuda")
+    return {
+        dtype: 2 * MATMUL**3 / _seconds(lambda: matrix @ matrix.T),
+        READ: READ_BYTES / _seconds(buffer.sum),
+    }
+
+
+def target(result: Result, limits: Limits) -> float:
+    w = result.workload
+    if w.cached and w.rows == 1:
+        return limits.seconds(w) / 0.85
+    if w.cached or (w.bias and w.train):
+        return result.fastest_peer / 2
+    if w.window or w.shortest or w.bias:
+        return result.best("flex").seconds
+    times = result.best("flash").seconds / 1.3, result.best("cuDNN").seconds / 0.75
+    return min(times) if max(times) < math.inf else math.inf

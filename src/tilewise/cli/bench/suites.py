@@ -1,0 +1,74 @@
+"""The fixed workloads. The positional fields are name, batch, heads, keys and head size."""
+
+from dataclasses import replace
+
+from tilewise.cli.bench.workload import Workload
+
+
+def _training(workload: Workload) -> Workload:
+    return replace(workload, name=f"train-{workload.name}", train=True)
+
+
+def _decode(name: str, batch: int, heads: tuple[int, int], keys: int, dim: int) -> Workload:
+    return Workload(name, batch, heads, keys, dim, 1, layout="cache", causal=True, cold=True)
+
+
+_ENCODER = Workload("encoder", 8, (12, 12), 512, 64)
+_PREFILL = Workload("prefill", 1, (8, 2), 4096, 128, causal=True)
+_WINDOW = Workload("window", 1, (16, 2), 4096, 64, causal=True, window=128, sinks=True)
+_PACKED = Workload("packed", 128, (12, 12), 512, 64, shortest=8, layout="packed")
+_BIAS = Workload("bias", 4, (8, 8), 1024, 64, bias=True)
+_DROPOUT = replace(_ENCODER, name="dropout", dropout=0.1)
+_DECODE = _decode("decode", 4, (32, 8), 8192, 128)
+_PAGED = replace(_decode("decode-paged", 32, (32, 8), 4000, 128), shortest=100, layout="paged")
+
+CPU = (
+    _ENCODER,
+    Workload("vision", 16, (12, 12), 197, 64, layout="fused"),
+    _PREFILL,
+    Workload("prefix", 1, (9, 3), 4096, 64, queries=256, causal=True),
+    _WINDOW,
+    _PACKED,
+    Workload("padded", 32, (12, 12), 256, 64, shortest=15, mask="keys"),  # a third are real
+    Workload("documents", 1, (8, 8), 4096, 64, mask="documents"),
+    _BIAS,
+    Workload("capped", 1, (8, 4), 2048, 256, causal=True, softcap=50.0),
+    Workload("latent", 1, (8, 8), 2048, 192, dim_v=128, causal=True),
+    Workload("tiny", 1, (12, 12), 16, 64, tiny=True),
+    *map(_training, (_ENCODER, _PREFILL, _WINDOW, _PACKED, _BIAS, _DROPOUT)),
+    _DECODE,
+    _decode("decode-long", 1, (8, 1), 131_072, 128),
+    _PAGED,
+    replace(_PAGED, name="decode-paged-int8", quantised="int8"),
+    replace(_PAGED, name="decode-paged-float8", quantised="float8_e4m3fn"),
+    replace(_DECODE, name="decode-draft", queries=4),
+    replace(_decode("decode-tiny", 1, (9, 3), 256, 64), cold=False, tiny=True),
+)
+
+QUICK = (  # patterns, for both suites
+    *("encoder", "prefill", "window", "packed", "documents", "tiny", "train-encoder", "decode"),
+    *("*causal-4k-d128", "decode-q1-d128"),
+)
+
+
+def _cuda(dim: int) -> list[Workload]:
+    """Prefill shapes hold 16k tokens of width 2,048, as in the FlashAttention papers."""
+
+    def prefill(kind: str, keys: int) -> Workload:
+        name, heads = f"{kind}-{keys // 1024}k-d{dim}", 2048 // dim
+        return Workload(name, 16_384 // keys, (heads, heads), keys, dim, causal=kind != "full")
+
+    forward = [
+        *(prefill(kind, keys) for kind in ("full", "causal") for keys in (1024, 4096, 16_384)),
+        replace(prefill("window", 8192), window=1024, sinks=True),
+        replace(prefill("packed", 4096), batch=16, shortest=64, layout="packed"),
+        replace(prefill("bias", 2048), causal=False, bias=True),
+    ]
+    decode = [
+        replace(_decode(f"decode-q{queries}-d{dim}", 16, (32, 8), 8192, dim), queries=queries)
+        for queries in (1, 4, 8)
+    ]
+    return [*forward, *map(_training, forward), *decode]
+
+
+CUDA = (*_cuda(128), *_cuda(64))

@@ -1,0 +1,130 @@
+"""One attention call to be timed, described as data, and the useful work in it."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Layout = Literal["bhsd", "bshd", "fused", "packed", "cache", "paged"]
+Indices = NDArray[np.int64]
+
+ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+DOCUMENTS = 8
+BACKWARD_COST = 3.5  # seven matrix products, against the forward pass's two
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The shapes and options of a call.
+
+    `fused` is bshd views of one QKV array, `packed` goes to `varlen_attention`, and `cache`
+    and `paged` go to `cached_attention`.
+
+    >>> Workload("small", 1, (1, 1), 4, 8, causal=True).flops  # 10 pairs at 2 * (8 + 8)
+    320.0
+    """
+
+    name: str
+    batch: int
+    heads: tuple[int, int]  # query, KV
+    keys: int
+    dim: int
+    queries: int | None = None  # default: as many as keys
+    dim_v: int | None = None  # default: dim
+    shortest: int | None = None  # key lengths spread log-uniformly from here to `keys`
+    layout: Layout = "bhsd"
+    causal: bool = False
+    window: int | None = None  # keys on each side, the query's own included
+    mask: Literal["keys", "documents"] | None = None  # passed as a boolean array
+    bias: bool = False  # shared by the batch
+    sinks: bool = False
+    alibi: bool = False
+    softcap: float | None = None
+    dropout: float = 0.0
+    lse: bool = False
+    quantised: Literal["int8", "float8_e4m3fn"] | None = None  # with a scale for each token
+    train: bool = False  # forward and backward
+    cold: bool = False  # keys and values must come from memory, not from a cache level
+    tiny: bool = False  # measures the cost of a call, not a rate
+    dtype: str = "float32"
+    via: str = "numpy"  # the entry point: a kind of array, or a drop-in
+    threads: int = 1
+
+    @property
+    def cached(self) -> bool:
+        return self.layout in ("cache", "paged")
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.heads[0] // self.heads[1]
+
+    @property
+    def rows(self) -> int:
+        """Queries in the longest sequence."""
+        return self.queries or self.keys
+
+    @property
+    def value_dim(self) -> int:
+        return self.dim_v or self.dim
+
+    @cached_property
+    def k_lens(self) -> Indices:
+        lengths = np.geomspace(self.keys, self.shortest or self.keys, self.batch)
+        return np.random.default_rng(0).permutation(lengths.round().astype(np.int64))
+
+    @cached_property
+    def q_lens(self) -> Indices:
+        return self.k_lens if self.layout == "packed" else np.full(self.batch, self.rows)
+
+    @cached_property
+    def cu_seqlens(self) -> NDArray[np.int32]:
+        return np.cumsum([0, *self.k_lens], dtype=np.int32)
+
+    def positions(self, sequence: int) -> Indices:
+        """Where each query stands. Padding, unlike a shorter sequence, moves no position."""
+        end = self.k_lens[sequence] if self.cached or self.layout == "packed" else self.keys
+        return np.arange(end - self.q_lens[sequence], end, dtype=np.int64)
+
+    def spans(self, sequence: int) -> tuple[Indices, Indices]:
+        """For each query, its first visible key and one past its last."""
+        p = self.positions(sequence)
+        reach = self.window or self.keys + self.rows
+        first, stop = p - reach + 1, p + (1 if self.causal else reach)
+        if self.mask == "documents":
+            first, stop = np.maximum(first, p - p % -(-self.keys // DOCUMENTS)), p + 1
+        length = self.k_lens[sequence]
+        return first.clip(0, length), stop.clip(0, length)
+
+    def visible(self, sequence: int) -> NDArray[np.bool_]:
+        """(queries, keys): who sees whom."""
+        first, stop = self.spans(sequence)
+        keys = np.arange(self.keys)
+        return (first[:, None] <= keys) & (keys < stop[:, None])
+
+    @cached_property
+    def flops(self) -> float:
+        """Useful operations: those of the visible pairs."""
+        pairs = sum(int((stop - first).sum()) for first, stop in map(self.spans, range(self.batch)))
+        forward = 2.0 * (self.dim + self.value_dim) * self.heads[0] * pairs
+        return forward * BACKWARD_COST if self.train else forward
+
+    @cached_property
+    def bytes_read(self) -> int:
+        """One read of the queries, the bias, and the keys and values that some query sees."""
+        item, width = ITEM_BYTES[self.dtype], self.dim + self.value_dim
+        seen = sum(int(stop[-1] - first[0]) for first, stop in map(self.spans, range(self.batch)))
+        token = width + 2 * 4 if self.quantised else width * item  # two float32 scales
+        by_head = int(self.q_lens.sum()) * self.dim + self.bias * self.rows * self.keys
+        return seen * self.heads[1] * token + by_head * self.heads[0] * item
+
+    def eased(self, layout: Layout | None = None) -> "Workload":
+        """What a peer is asked for: no option that it lacks or is slow at, and a plain cache."""
+        layout = layout or ("cache" if self.cached else self.layout)
+        return replace(self, sinks=False, softcap=None, lse=False, quantised=None, layout=layout)
+
+    def settings(self) -> dict[str, object]:
+        """The fields that define the call: all but the name and the options that are off."""
+        return {f.name: value for f in fields(self)[1:] if (value := getattr(self, f.name))}
