@@ -230,7 +230,9 @@ class _Formula:
         q_offset, k_offset = self.options.q_offset, self.options.k_offset
         if q_offset is None:
             q_offset = self.k.shape[-2] - self.q.shape[-2]
-        return _per_sequence(q_offset) + queries[:, None], _per_sequence(0 if k_offset is None else k_offset) + keys
+        return _per_sequence(q_offset) + queries[:, None], _per_sequence(
+            0 if k_offset is None else k_offset
+        ) + keys
 
     def _per_head(self, x: Any) -> Floats:
         return np.broadcast_to(_floats(x), self.q.shape[:-2])[..., None, None]
