@@ -10,7 +10,8 @@ from tilewise.arrays import finite
 from tilewise.arrays.framework import Eager
 from tilewise.arrays.plans import prepare
 from tilewise.problem.call import Array, Call, Gradients, Outputs
-from tilewise.problem.shapes import Problem, argument
+from tilewise.problem.dtypes import accumulator
+from tilewise.problem.shapes import Problem, Spec, argument
 
 Keep = Literal["out", "lse", "all"]  # each includes the one before; a backward pass needs "all"
 
@@ -37,6 +38,15 @@ def forward(framework: Eager, call: Call, keep: Keep, outputs: Outputs | None = 
     if call.options.check_finite:
         finite.check_scores(call, outputs.out, lambda probe: forward(framework, probe, "lse").lse)
     return outputs
+
+
+def output_specs(problem: Problem, keep: Keep) -> Outputs:
+    """What `forward` allocates, for a compiler that has to know beforehand."""
+    shape, wide = problem.out_shape, accumulator(problem.dtype)
+    out, rows = Spec(shape, problem.dtype), Spec(shape[:-1], wide)
+    if keep != "all":
+        return Outputs(out, rows if keep == "lse" else None)
+    return Outputs(out, rows, rows, rows, None if out.dtype == wide else Spec(shape, wide))
 
 
 def backward(

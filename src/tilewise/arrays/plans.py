@@ -55,6 +55,16 @@ def describe(framework: Framework, call: Call) -> Problem:
     return check_shapes(call.options, specs)
 
 
+def check_devices(framework: Eager, call: Call) -> str:
+    """The device that all the arrays of `call` are on."""
+    device = framework.device(call.inputs.q)
+    for name, x in zip(Inputs._fields + Indices._fields, call.inputs + call.indices, strict=True):
+        if framework.owns(x) and framework.device(x) != device:
+            shown = argument(name, call.options.kind)
+            raise ValueError(f"{shown} must be on {device} like q, got {framework.device(x)}")
+    return device
+
+
 def _settle(framework: Eager, call: Call) -> tuple[Indices, Hashable]:
     """Copy the indices that lie on the host. Their contents are part of the plan's key."""
     settled: list[Any] = []
@@ -74,12 +84,7 @@ def _settle(framework: Eager, call: Call) -> tuple[Indices, Hashable]:
 
 def _build(framework: Eager, call: Call) -> Prepared:
     problem = describe(framework, call)
-    device = framework.device(call.inputs.q)
-    for name, x in zip(Inputs._fields + Indices._fields, call.inputs + call.indices, strict=True):
-        if framework.owns(x) and framework.device(x) != device:
-            shown = argument(name, call.options.kind)
-            raise ValueError(f"{shown} must be on {device} like q, got {framework.device(x)}")
-
+    device = check_devices(framework, call)
     backend = call.options.backend or {"cpu": "cpu", "cuda": "triton"}.get(device.split(":")[0])
     plan: Plan
     if backend == "triton" and framework.name == "torch":

@@ -1,4 +1,4 @@
-"""torch tensors."""
+"""torch tensors as memory: all that a back end needs of them."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -20,7 +20,7 @@ _FOREIGN = {
 }
 
 
-class Torch(Eager):
+class Tensors(Eager):
     name = "torch"
     namespace = torch
 
@@ -46,8 +46,6 @@ class Torch(Eager):
         return torch.full((), seed_bits(seed), dtype=torch.int64, device=like.device)
 
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
-        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call.inputs):
-            raise ValueError("tilewise cannot yet give gradients; detach the inputs")
         return passes.forward(self, call, "lse" if with_lse else "out")[:2]
 
     def signature(self, inputs: Inputs) -> tuple[Hashable, ...]:
@@ -75,4 +73,4 @@ class Torch(Eager):
         torch.autograd.graph.increment_version(x)
 
 
-TORCH = Torch()
+TENSORS = Tensors()

@@ -1,0 +1,160 @@
+"""Gradients: one autograd node, for plain tensors and for the operators alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from tilewise.arrays.accept import host_index
+from tilewise.arrays.passes import Keep
+from tilewise.arrays.plans import NO_INDICES
+from tilewise.arrays.torch import operators
+from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, LIBRARY, Upstream
+from tilewise.arrays.torch.watchers import watched
+from tilewise.problem.call import Call, Gradients, Indices, Inputs
+from tilewise.problem.shapes import argument
+
+Run = Callable[[Call, Keep], Sequence[Tensor]]
+
+_RESULTS = {"out": 1, "lse": 2, "all": None}  # how many of the outputs each `Keep` gives
+
+
+class _FirstOrder(torch.autograd.Function):
+    """A node that refuses forward mode, where torch would take a missing tangent for zero."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError("tilewise has no forward-mode derivative; use reverse mode")
+
+    @classmethod
+    def record(cls, *arguments: Any) -> Any:
+        """`apply` without its Python wrapper, which is slow and keeps out `torch.func`."""
+        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+
+
+class Attention(_FirstOrder):
+    @staticmethod
+    def forward(ctx: Any, run: Run, call: Call, keep: Keep, *differentiable: Any) -> Any:
+        outputs = run(call, "all")
+        out, _, row_max, row_sum, *unrounded = outputs
+        ctx.options = call.options
+        ctx.host_indices, index_tensors = _split_indices(call.indices)
+        ctx.save_for_backward(
+            row_max, row_sum, unrounded[0] if unrounded else out, *call.inputs, *index_tensors
+        )
+        ctx.set_materialize_grads(False)
+        if keep == "all":
+            ctx.mark_non_differentiable(*outputs[2:])
+        return tuple(outputs[: _RESULTS[keep]])
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Any, d_lse: Any = None, *_: Any) -> Any:
+        row_max, row_sum, out, *arrays = ctx.saved_tensors
+        inputs, tensors = Inputs(*arrays[: len(Inputs._fields)]), arrays[len(Inputs._fields) :]
+        indices = NO_INDICES
+        if tensors:
+            pairs = zip(ctx.host_indices, tensors, strict=True)
+            indices = Indices(*[host if tensor is None else tensor for host, tensor in pairs])
+        call = Call(ctx.options, inputs, indices)
+        if d_out is None:
+            d_out = inputs.q.new_zeros(()).expand(out.shape)
+        upstream = Upstream(row_max, row_sum, out, d_out, d_lse)
+        needed = ctx.needs_input_grad[3:]
+        wanted = [name for name, need in zip(Gradients._fields, needed, strict=True) if need]
+
+        if torch.is_grad_enabled() or watched((*upstream, *arrays)):
+            results = BACKWARD(*operators.flatten(call), *upstream, " ".join(wanted))
+            gradients = [x if need else None for x, need in zip(results, needed, strict=True)]
+            return None, None, None, *gradients
+        return None, None, None, *operators.run_backward(call, upstream, wanted)
+
+
+class _Final(_FirstOrder):
+    """Ties results to their inputs, so that a derivative of them raises and is not taken for 0."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *arguments: Any) -> Any:
+        return tuple(run())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError("tilewise has no second derivative of attention")
+
+
+def needs_gradient(arrays: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for x in arrays:
+            if x is not None and x.requires_grad:
+                return True
+    return False
+
+
+def record(run: Run, call: Call, keep: Keep) -> Sequence[Tensor]:
+    """`run(call, keep)`, as a node of the autograd graph."""
+    if call.options.kind == "cached":
+        _refuse_gradients(call)
+    q, k, v, _, bias, sinks, alibi_slopes = call.inputs[:7]
+    results: Sequence[Tensor] = Attention.record(
+        run, call, keep, q, k, v, bias, sinks, alibi_slopes
+    )
+    return results
+
+
+def _split_indices(indices: Indices) -> tuple[list[Any], list[Tensor | None]]:
+    """Private copies of the lists and NumPy arrays; and the tensors, which torch guards."""
+    if indices is NO_INDICES:
+        return [], []
+    host = [
+        None if isinstance(x, Tensor) else _snapshot(name, x)
+        for name, x in zip(Indices._fields, indices, strict=True)
+    ]
+    return host, [x if isinstance(x, Tensor) else None for x in indices]
+
+
+def _snapshot(name: str, x: Any) -> Any:
+    return x if x is None or isinstance(x, torch.SymInt) else host_index(name, x)
+
+
+def _refuse_gradients(call: Call) -> None:
+    for name, x in zip(Inputs._fields, call.inputs, strict=True):
+        if x is not None and x.requires_grad:
+            raise ValueError(
+                f"cached_attention has no gradient, but {argument(name, 'cached')} requires one; "
+                "call it under torch.no_grad(), or use attention"
+            )
+
+
+def _autograd_kernel(operator: Any) -> Callable[..., Any]:
+    """What `operator` does at the dispatcher's autograd key, once for each `torch.func` level."""
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        recording = torch.is_grad_enabled()
+
+        def below(*arguments: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        def from_node(*arguments: Any) -> Any:
+            # A node turns both modes off, but the outer levels of `torch.func` still need them.
+            with torch.set_grad_enabled(recording), forward_ad._set_fwd_grad_enabled(True):
+                return below(*arguments)
+
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        reverse = needs_gradient(tensors)
+        if not reverse and forward_ad._current_level < 0:
+            return below(*arguments)
+        with enable_single_level_autograd_function():
+            if reverse and operator is not BACKWARD:
+                call, extra = operators.unflatten(arguments)
+                keep = extra[0] if extra else "lse"
+                return list(record(lambda _, keep: from_node(*arguments[:-1], keep), call, keep))
+            return _Final.record(lambda: from_node(*arguments), *tensors)
+
+    return kernel
+
+
+for _operator in (ATTENTION, BACKWARD, APPEND):
+    LIBRARY.impl(_operator, _autograd_kernel(_operator), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]

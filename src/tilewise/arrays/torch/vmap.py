@@ -1,0 +1,76 @@
+"""The operators' rules for `torch.vmap`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise.arrays import batching
+from tilewise.arrays.plans import describe
+from tilewise.arrays.torch import operators
+from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, LIBRARY
+from tilewise.arrays.torch.tensors import TENSORS
+from tilewise.problem.call import Inputs
+from tilewise.problem.shapes import argument
+
+_FAKES = {
+    ATTENTION: operators.fake_attention,
+    BACKWARD: operators.fake_backward,
+    APPEND: operators.fake_append,
+}
+
+
+def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
+    size = info.batch_size
+    leading = [
+        x if not isinstance(x, Tensor) else x[None] if dim is None else x.movedim(dim, 0)
+        for x, dim in zip(arguments, in_dims, strict=True)
+    ]
+    example = [
+        torch.empty(x.shape[1:], dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
+        for x in leading
+    ]
+    problem = describe(TENSORS, operators.unflatten(example)[0])
+    likes = _FAKES[operator](*example)
+
+    if operator is APPEND:
+        for name, dim in zip(Inputs._fields, in_dims, strict=False):
+            if dim is None and name in operators.WRITTEN and "s" in problem.axes.get(name, ""):
+                shown = argument(name, "cached")
+                raise ValueError(f"an append writes to {shown}, so vmap must map it too")
+    if size == 0:
+        results = [torch.empty(0, *x.shape, dtype=x.dtype, device=leading[0].device) for x in likes]
+    elif batching.foldable(problem):
+        call, extra = operators.unflatten(leading)
+        wanted = extra[-1].split() if operator is BACKWARD else ()
+        call = batching.fold(TENSORS, problem, call, (size,), wanted)
+        if operator is BACKWARD:
+            extra = _fold_upstream(extra, describe(TENSORS, call).out_shape)
+        folded = operator(*operators.flatten(call), *extra)
+        results = [x.reshape(size, *like.shape) for x, like in zip(folded, likes, strict=True)]
+    else:
+        parts = [
+            operator(*[_example(x, dim, i) for x, dim in zip(arguments, in_dims, strict=True)])
+            for i in range(size)
+        ]
+        results = [torch.stack(part) for part in zip(*parts, strict=True)]
+    return type(likes)(results), 0
+
+
+def _example(x: Any, dim: int | None, i: int) -> Any:
+    return x if dim is None else x.select(dim, i)
+
+
+def _fold_upstream(extra: Sequence[Any], out_shape: tuple[int, ...]) -> tuple[Any, ...]:
+    *upstream, wanted = extra
+    for i, (name, x) in enumerate(zip(operators.Upstream._fields, upstream, strict=True)):
+        shape = out_shape if name in ("unrounded", "d_out") else out_shape[:-1]
+        if x is not None:
+            upstream[i] = x.reshape(x.shape[0], *shape[1:]).expand(shape)
+    return (*upstream, wanted)
+
+
+for _operator in _FAKES:
+    torch.library.register_vmap(_operator, functools.partial(_rule, _operator), lib=LIBRARY)

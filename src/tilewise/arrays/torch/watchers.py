@@ -1,0 +1,44 @@
+"""Whether anything stands between a call and its tensors' memory."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+# Bound once, since these checks are a tenth of a small call.
+_dispatch_modes = _C._len_torch_dispatch_stack
+_function_modes = _C._is_torch_function_mode_enabled
+_transforms = _C._are_functorch_transforms_active
+_jit_tracing = _C._is_tracing
+
+
+def watched(arrays: Iterable[Any]) -> bool:
+    """Whether work on `arrays` has to go through torch's dispatcher.
+
+    It has to when a compiler, a transform or a mode would otherwise miss it, and when a tensor's
+    values are not simply the numbers at its address.
+    """
+    if (
+        is_dynamo_compiling()
+        or _transforms()
+        or _dispatch_modes()
+        or _function_modes()
+        or _jit_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return True
+    try:
+        for x in arrays:
+            if x is not None:
+                kind = type(x)
+                if kind is Tensor or kind is Parameter:
+                    if x.is_neg() or x.is_nested or not x.data_ptr():
+                        return True
+                elif isinstance(x, Tensor):
+                    return True
+    except RuntimeError:  # no storage to point to
+        return True
+    return False
