@@ -40,3 +40,10 @@ def fold(
 
     inputs = Inputs(*map(align, Inputs._fields, call.inputs))
     return Call(call.options, inputs, Indices(*map(align, Indices._fields, call.indices)))
+
+
+def like_out(framework: Framework, name: str, x: Array, mapped: Shape, out_shape: Shape) -> Array:
+    """An output or its gradient, with mapped axes as in `fold`, in the folded call's shape."""
+    shape = out_shape if name in ("out", "unrounded", "d_out") else out_shape[:-1]
+    x = x.reshape((*x.shape[: len(mapped)], *shape[len(mapped) :]))
+    return x if tuple(x.shape) == shape else framework.namespace.broadcast_to(x, shape)

@@ -57,11 +57,13 @@ def backward(
     d_lse: Array,
     wanted: Collection[str],
     rounded: bool = True,
+    into: Gradients | None = None,
 ) -> Gradients:
     """The gradients of the inputs named in `wanted`, each of its input's shape.
 
     `saved` is a forward pass's "all", over these keys or over more. `d_lse` is contiguous, or None
     for zeros. With `rounded` a gradient has its input's dtype, and otherwise the accumulator's.
+    `into`, if given, has a contiguous array for each wanted gradient to be written to.
     """
     (problem, plan, _, dtype, wide), call = prepare(framework, call)
     shapes = {name: problem.gradient_shape(name) for name in wanted}
@@ -69,16 +71,19 @@ def backward(
     direct = rounded and all(
         shape == problem.specs[name].shape for name, shape in shapes.items() if name in "qkv"
     )
-    full = {
-        name: framework.empty(shape, dtype if direct and name in "qkv" else wide, call.inputs.q)
-        for name, shape in shapes.items()
-    }
+    full = {}
+    for name, shape in shapes.items():
+        spec = Spec(shape, dtype if direct and name in "qkv" else wide)
+        fits = into is not None and framework.spec(getattr(into, name)) == spec
+        full[name] = getattr(into, name) if fits else framework.empty(*spec, call.inputs.q)
     if saved.unrounded is None:
         saved = saved._replace(unrounded=saved.out)
     plan.backward(call, saved, d_out, d_lse, Gradients(**full))
     for name, gradient in full.items():
         gradient = _sum_to_input(problem, name, gradient)
         full[name] = framework.cast(gradient, problem.specs[name].dtype) if rounded else gradient
+        if into is not None and full[name] is not getattr(into, name):
+            getattr(into, name)[...] = full[name]
     return Gradients(**full)
 
 

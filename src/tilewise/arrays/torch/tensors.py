@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -14,10 +13,7 @@ from tilewise.problem.call import Array, Call, Inputs
 from tilewise.problem.shapes import Shape, Spec
 
 # Types that torch and NumPy exchange only as integers of the same width.
-_FOREIGN = {
-    "bfloat16": (ml_dtypes.bfloat16, "int16"),
-    "float8_e4m3fn": (ml_dtypes.float8_e4m3fn, "int8"),
-}
+_FOREIGN = {"bfloat16": "int16", "float8_e4m3fn": "int8"}
 
 
 class Tensors(Eager):
@@ -31,7 +27,7 @@ class Tensors(Eager):
         name = x.dtype.name
         if x.ndim == 0 and name not in _FOREIGN:  # a fill needs no copy from the host
             return like.new_full((), x.item(), dtype=getattr(torch, name))
-        bits = x.view(_FOREIGN[name][1]) if name in _FOREIGN else x
+        bits = x.view(_FOREIGN[name]) if name in _FOREIGN else x
         return torch.from_numpy(bits.copy()).view(getattr(torch, name)).to(like.device)
 
     def spec(self, x: Array) -> Spec:
@@ -66,8 +62,10 @@ class Tensors(Eager):
         name = self.spec(x).dtype
         if name not in _FOREIGN:
             return np.asarray(x.detach().numpy())
-        dtype, bits = _FOREIGN[name]
-        return np.asarray(x.detach().view(getattr(torch, bits)).numpy().view(dtype))
+        import ml_dtypes  # here, because loading it takes as long as compiling a kernel
+
+        bits = x.detach().view(getattr(torch, _FOREIGN[name])).numpy()
+        return np.asarray(bits.view(getattr(ml_dtypes, name)))
 
     def claim(self, name: str, x: Array) -> None:
         torch.autograd.graph.increment_version(x)

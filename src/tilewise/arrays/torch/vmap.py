@@ -47,7 +47,12 @@ def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
         wanted = extra[-1].split() if operator is BACKWARD else ()
         call = batching.fold(TENSORS, problem, call, (size,), wanted)
         if operator is BACKWARD:
-            extra = _fold_upstream(extra, describe(TENSORS, call).out_shape)
+            shape = describe(TENSORS, call).out_shape
+            upstream = [
+                x if x is None else batching.like_out(TENSORS, name, x, (size,), shape)
+                for name, x in zip(operators.Upstream._fields, extra, strict=False)
+            ]
+            extra = (*upstream, extra[-1])
         folded = operator(*operators.flatten(call), *extra)
         results = [x.reshape(size, *like.shape) for x, like in zip(folded, likes, strict=True)]
     else:
@@ -61,15 +66,6 @@ def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
 
 def _example(x: Any, dim: int | None, i: int) -> Any:
     return x if dim is None else x.select(dim, i)
-
-
-def _fold_upstream(extra: Sequence[Any], out_shape: tuple[int, ...]) -> tuple[Any, ...]:
-    *upstream, wanted = extra
-    for i, (name, x) in enumerate(zip(operators.Upstream._fields, upstream, strict=True)):
-        shape = out_shape if name in ("unrounded", "d_out") else out_shape[:-1]
-        if x is not None:
-            upstream[i] = x.reshape(x.shape[0], *shape[1:]).expand(shape)
-    return (*upstream, wanted)
 
 
 for _operator in _FAKES:
