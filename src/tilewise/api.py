@@ -220,7 +220,7 @@ def merge(
     >>> merge([np.array([[1.0]]), np.array([[3.0]])], [np.zeros(1), np.zeros(1)], lse_base=2)
     (array([[2.]]), array([1.]))
     """
-    unit = _lse_unit(lse_base)
+    unit = lse_unit(lse_base)
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, (list, tuple)):
             raise TypeError(f"{name} must be a list of arrays, got {type(parts).__name__}")
@@ -238,7 +238,7 @@ def merge(
 def _attend(
     options: Options, inputs: Inputs, indices: Indices, seed: Any, return_lse: Any, lse_base: Any
 ) -> Any:
-    unit = 1.0 if lse_base is math.e else _lse_unit(lse_base)
+    unit = 1.0 if lse_base is math.e else lse_unit(lse_base)
     return_lse = flag("return_lse", return_lse)
     framework = framework_of(inputs.q)
     inputs = accept_inputs(framework, inputs, options.kind)
@@ -250,7 +250,7 @@ def _attend(
     return out, lse if unit == 1 else lse * unit
 
 
-def _lse_unit(lse_base: Any) -> float:
+def lse_unit(lse_base: Any) -> float:
     """The factor that takes a natural logarithm to this base."""
     if getattr(lse_base, "ndim", 0) != 0 or lse_base not in (math.e, 2):
         raise ValueError(f"lse_base must be math.e or 2, got {lse_base!r}")

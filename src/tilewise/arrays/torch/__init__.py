@@ -22,7 +22,7 @@ _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 class Torch(Tensors):
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
         if is_dynamo_compiling() or _any_autocast():
-            call = Call(call.options, _autocast(call.inputs, call.options.kind), call.indices)
+            call = Call(call.options, autocast(call.inputs, call.options.kind), call.indices)
         _, inputs, indices = call
         keep: passes.Keep = "lse" if with_lse else "out"
         if watched(inputs if indices is NO_INDICES else (*inputs, *indices)):
@@ -37,7 +37,7 @@ class Torch(Tensors):
         return results[0], results[1] if with_lse else None
 
 
-def _autocast(inputs: Inputs, kind: str) -> Inputs:
+def autocast(inputs: Inputs, kind: str) -> Inputs:
     """Cast the operands of the two products, as torch's own attention does."""
     device = inputs.q.device.type
     if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):

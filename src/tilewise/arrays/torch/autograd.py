@@ -95,7 +95,7 @@ def needs_gradient(arrays: Sequence[Any]) -> bool:
 def record(run: Run, call: Call, keep: Keep) -> Sequence[Tensor]:
     """`run(call, keep)`, as a node of the autograd graph."""
     if call.options.kind == "cached":
-        _refuse_gradients(call)
+        refuse_gradients(call.inputs)
     q, k, v, _, bias, sinks, alibi_slopes = call.inputs[:7]
     results: Sequence[Tensor] = Attention.record(
         run, call, keep, q, k, v, bias, sinks, alibi_slopes
@@ -118,8 +118,8 @@ def _snapshot(name: str, x: Any) -> Any:
     return x if x is None or isinstance(x, torch.SymInt) else host_index(name, x)
 
 
-def _refuse_gradients(call: Call) -> None:
-    for name, x in zip(Inputs._fields, call.inputs, strict=True):
+def refuse_gradients(inputs: Inputs) -> None:
+    for name, x in zip(Inputs._fields, inputs, strict=True):
         if x is not None and x.requires_grad:
             raise ValueError(
                 f"cached_attention has no gradient, but {argument(name, 'cached')} requires one; "

@@ -4,7 +4,7 @@
 and its autograd neither works under `torch.func` nor notices a forward-mode derivative.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,12 +92,14 @@ def run_forward(call: Call, keep: passes.Keep) -> list[Tensor]:
     return [x for x in passes.forward(TENSORS, call, keep) if x is not None]
 
 
-def run_backward(call: Call, upstream: Upstream, wanted: Sequence[str]) -> Gradients:
+def run_backward(
+    call: Call, upstream: Upstream, wanted: Collection[str], rounded: bool = True
+) -> Gradients:
     # A compiler or a hook on saved tensors may have moved them into another layout.
     row_max, row_sum, out = (x.contiguous() for x in upstream[:3])
     d_lse = None if upstream.d_lse is None else upstream.d_lse.contiguous()
     saved = Outputs(out, None, row_max, row_sum, out)
-    return passes.backward(TENSORS, call, saved, upstream.d_out, d_lse, wanted)
+    return passes.backward(TENSORS, call, saved, upstream.d_out, d_lse, wanted, rounded)
 
 
 def _index_tensor(name: str, x: Any) -> Tensor:

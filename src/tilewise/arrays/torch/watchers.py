@@ -16,20 +16,20 @@ _jit_tracing = _C._is_tracing
 
 
 def watched(arrays: Iterable[Any]) -> bool:
-    """Whether work on `arrays` has to go through torch's dispatcher.
-
-    It has to when a compiler, a transform or a mode would otherwise miss it, and when a tensor's
-    values are not simply the numbers at its address.
-    """
-    if (
+    """Whether a compiler, a transform, a mode or a tensor needs work to go through an operator."""
+    return (
         is_dynamo_compiling()
         or _transforms()
         or _dispatch_modes()
         or _function_modes()
         or _jit_tracing()
         or forward_ad._current_level >= 0
-    ):
-        return True
+        or opaque(arrays)
+    )
+
+
+def opaque(arrays: Iterable[Any]) -> bool:
+    """Whether some tensor's values are not simply the numbers at its address."""
     try:
         for x in arrays:
             if x is not None:
