@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewise.arrays.framework import Framework
 from tilewise.problem.call import Array, Indices, Inputs, integer
+from tilewise.problem.dtypes import FLOATS, INTEGERS, QUANTISED
 from tilewise.problem.shapes import argument
 from tilewise.problem.visibility import MAX_OFFSET
 
@@ -44,7 +45,8 @@ def accept_range(name: str, bounds: Any) -> tuple[Any, Any]:
     if bounds is None:
         return None, None
     if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
-        raise TypeError(f"{name} must be a pair (start, stop), got {bounds!r}")
+        error = ValueError if isinstance(bounds, (tuple, list)) else TypeError
+        raise error(f"{name} must be a pair (start, stop), got {bounds!r}")
     return bounds[0], bounds[1]
 
 
@@ -106,6 +108,8 @@ def _as_numpy(name: str, x: Any, dtype: str | None) -> np.ndarray[Any, Any]:
         values = np.asarray(x)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must be an array or a regular list of numbers: {error}") from None
+    if values.dtype.name not in ("bool", *INTEGERS, *FLOATS, *QUANTISED):
+        raise TypeError(f"{name} must hold numbers of 64 bits at most, got {values.dtype}")
     if dtype is not None and isinstance(x, _PYTHON) and values.dtype.kind in "iuf":
         return values.astype(dtype)
     return values.astype(values.dtype.newbyteorder("="), copy=False)

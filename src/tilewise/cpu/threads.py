@@ -56,9 +56,7 @@ def run_on_threads(function: Any, argument: int, threads: int) -> None:
 
     No thread is still in the function when this returns or raises.
     """
-    # torch's OpenMP workers spin after each operation and would fight another pool for the cores.
-    # So work on that very team, except in a forked child, which has lost its threads.
-    parallel = _torch_team() if "torch" in sys.modules and not _forked else None
+    parallel = _team()
     if parallel is not None:
         parallel(function, argument, threads, 0)
         return
@@ -69,6 +67,19 @@ def run_on_threads(function: Any, argument: int, threads: int) -> None:
         function(argument)
     finally:
         _wait(helpers)
+
+
+def handover_cost() -> int:
+    """The work, in FMA instructions, that repays bringing in another thread."""
+    return 20_000 if _team() is not None else 500_000
+
+
+def _team() -> Callable[..., None] | None:
+    """torch's OpenMP workers spin after each operation and would fight another pool for the cores.
+
+    So work on that very team, except in a forked child, which has lost its threads.
+    """
+    return _torch_team() if "torch" in sys.modules and not _forked else None
 
 
 def _wait(helpers: list[Any]) -> None:

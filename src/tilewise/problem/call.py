@@ -1,7 +1,7 @@
 """A call as it travels from a public function to a back end."""
 
-import math
 import operator
+import sys
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +9,7 @@ from tilewise.problem.visibility import UNBOUNDED
 
 Array = Any  # NumPy, torch or JAX
 Kind = Literal["dense", "packed", "cached"]
+_LARGEST = sys.float_info.max
 
 
 class Options(NamedTuple):
@@ -138,7 +139,7 @@ def integer(name: str, value: Any, expected: str = "an int") -> int:
 def _finite(name: str, value: Any) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not -math.inf < value < math.inf:
+    if not -_LARGEST <= (value if isinstance(value, int) else float(value)) <= _LARGEST:
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
 

@@ -114,7 +114,7 @@ def check_shapes(options: Options, specs: Mapping[str, Spec]) -> Problem:
     matrices = q.axes == k.axes == v.axes == "sd"
     out_axes = q.axes if matrices or packed else options.layout[1:]
     axes = {"q": q.axes, "k": k.axes, "v": v.axes, "out": out_axes, "lse": out_axes[:-1]}
-    axes |= {"mask": "hsd", "bias": "hsd", "sinks": "h", "alibi_slopes": "h"}
+    axes |= {"mask": "hsd", "bias": "hsd", "sinks": "h", "alibi_slopes": "h", "seed": ""}
 
     page_size, k_len = None, k.length
     if "block_table" in specs:

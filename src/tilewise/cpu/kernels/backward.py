@@ -1,0 +1,62 @@
+"""The backward kernel: one sweep of five products over the tiles that the forward pass visits."""
+
+from functools import partial
+
+from tilewise.cpu.kernels import sweep
+from tilewise.cpu.kernels.dropout import Dropout
+from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient, announce_finished, turn_at
+from tilewise.cpu.kernels.packed import PackedKeys
+from tilewise.cpu.kernels.panel import Panel
+from tilewise.cpu.kernels.prefetch import Lookahead
+from tilewise.cpu.kernels.scores import TileScores
+from tilewise.cpu.kernels.softmax_gradient import SoftmaxGradient
+from tilewise.cpu.kernels.task import Task, Worker
+from tilewise.cpu.simd.control import when
+
+
+def backward(worker: Worker) -> None:
+    for task in worker.tasks():
+        _differentiate(task)
+        announce_finished(task)
+
+
+def _differentiate(task: Task) -> None:
+    structure, panel = task.structure, Panel(task)
+    size, largest = structure.backward_chunk, structure.backward_tile
+    keys = PackedKeys(panel, "k", size, along=True, across=structure.has("d_q"))
+    values = PackedKeys(panel, "v", size, along=True)
+    scores = TileScores(panel, largest)
+    softmax = SoftmaxGradient(scores, largest)
+    dropout = Dropout(panel, size)
+    lookahead = Lookahead(panel, size, ("q", "d_out", "unrounded"), ("d_q",))
+    d_q = QueryGradient(panel) if structure.has("d_q") else None
+    key_gradients = [
+        (KeyGradient(panel, name, partial(softmax.live_row, rows)), factors)
+        for name, rows, factors in (("v", "d_out", softmax.weights), ("k", "q", softmax.d_products))
+        if structure.has(f"d_{name}")
+    ]
+
+    for chunk in sweep.chunks(panel, size):
+        for gradient, _ in key_gradients:
+            gradient.clear(chunk)
+        with when(chunk.keys.some):
+            keys.pack(chunk)
+            if softmax.needs_values:
+                values.pack(chunk)
+            dropout.enter(chunk)
+            lookahead.plan(chunk)
+            for tile in sweep.tiles(panel, chunk, largest):
+                scores.multiply(keys.along(tile), tile, lookahead.step)
+                if softmax.needs_values:
+                    softmax.multiply(values.along(tile), tile, lookahead.step)
+                softmax.update(dropout, tile)
+                for gradient, factors in key_gradients:
+                    gradient.add(factors, tile)
+                if d_q is not None:
+                    d_q.add(keys, softmax.d_products_across, tile)
+        with turn_at(task, chunk) as (first, last):
+            for gradient, _ in key_gradients:
+                gradient.commit(chunk, first, last)
+    softmax.finish()
+    if d_q is not None:
+        d_q.write()

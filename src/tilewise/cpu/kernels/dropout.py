@@ -1,0 +1,46 @@
+"""The dropout pattern of a tile."""
+
+from collections.abc import Callable
+
+from tilewise.cpu.kernels.matmul import SLACK
+from tilewise.cpu.kernels.panel import Panel, PerRow
+from tilewise.cpu.kernels.sweep import Chunk, Tile
+from tilewise.cpu.simd.control import loop
+from tilewise.cpu.simd.lanes import lane_numbers
+from tilewise.cpu.simd.values import U32, Value, where
+from tilewise.problem import dropout
+
+
+class Dropout:
+    """Hashes each row once a task and each key once a chunk. Without a seed it traces nothing."""
+
+    def __init__(self, panel: Panel, chunk_size: int) -> None:
+        self._task = task = panel.task
+        self.active = task.structure.has("seed")
+        if not self.active:
+            return
+        self._rows = PerRow(task, U32), PerRow(task, U32)
+        self._columns = task.worker.allocate(U32, chunk_size + SLACK + task.structure.lanes)
+        seed = task["seed"].pointer().load()
+        for strip in panel.strips(panel.rows):
+            p = panel.query[strip].to(U32) + task.sequence.q_offset.to(U32)
+            counters = (
+                x.to(U32) for x in (seed, seed >> 32, task.item.sequence, panel.head[strip])
+            )
+            self._rows[0][strip], self._rows[1][strip] = dropout.row_key(*counters, p, dropout.mix)  # type: ignore[call-arg]
+
+    def enter(self, chunk: Chunk) -> None:
+        if self.active:
+            lanes = self._task.structure.lanes
+            for slot in loop(*chunk.slots, lanes):
+                t = (self._task.sequence.k_offset + chunk.origin + slot).to(U32)
+                self._columns[slot] = dropout.column_key(t + lane_numbers(U32, lanes), dropout.mix)
+
+    def of_strip(self, strip: Value, tile: Tile) -> Callable[[Value, Value], Value]:
+        """Gives a vector with its dropped lanes at 0, for a key of the tile by its rank."""
+        if not self.active:
+            return lambda rank, x: x
+        first, second = (part[strip] for part in self._rows)
+        columns = self._columns + tile.slot
+        threshold = self._task.worker.constants.dropout_threshold.to(U32)
+        return lambda rank, x: where(dropout.keeps(first, second, columns[rank], threshold), x, 0.0)

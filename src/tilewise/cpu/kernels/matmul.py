@@ -1,0 +1,149 @@
+"""The one matrix product: broadcast an element of A, and multiply it by vectors of B."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tilewise.cpu.kernels.structure import TILE_HEIGHT, Structure
+from tilewise.cpu.kernels.task import Task
+from tilewise.cpu.simd.casts import dot_pairs
+from tilewise.cpu.simd.control import Variable, loop, subroutine, when
+from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
+from tilewise.cpu.simd.values import U32, Type, Value, ceil_div, constant, fma, round_up
+
+NARROW_HEIGHT = 8  # rows of a register tile of fewer vectors: enough sums to hide an FMA's latency
+SLACK = 8  # spare rows of a buffer, for a register tile that overhangs its end
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Scratch memory, with strides in elements that are known while tracing."""
+
+    pointer: Pointer
+    row_stride: int
+    column_stride: int = 1
+
+    @staticmethod
+    def allocate(task: Task, element: Type, rows: int, columns: int) -> "Matrix":
+        return Matrix(task.worker.allocate(element, rows * columns), columns)
+
+    @staticmethod
+    def padded(task: Task, element: Type, rows: int, columns: int) -> "Matrix":
+        """Rows of whole vectors and an odd number of cache lines: a column then uses all of L1."""
+        per_line = CACHE_LINE * 8 // element.bits
+        lines = ceil_div(round_up(columns, task.structure.lanes), per_line) | 1
+        return Matrix.allocate(task, element, rows, lines * per_line)
+
+    def at(self, row: Index, column: Index = 0) -> Pointer:
+        return self.pointer + row * self.row_stride + column * self.column_stride
+
+    def __getitem__(self, corner: tuple[Index, Index]) -> "Matrix":
+        """What lies from this row and column on."""
+        return Matrix(self.at(*corner), self.row_stride, self.column_stride)
+
+    def view(self, element: Type) -> "Matrix":
+        return Matrix(self.pointer.view(element), self.row_stride, self.column_stride)
+
+    @property
+    def T(self) -> "Matrix":
+        return Matrix(self.pointer, self.column_stride, self.row_stride)
+
+
+def word(structure: Structure) -> Type:
+    """The element of a product's operands: a number, or a pair of bfloat16."""
+    return U32 if structure.per_word == 2 else structure.real
+
+
+def multiply_add(a: Value, b: Value, total: Value) -> Value:
+    if a.type.kind == "float":
+        return fma(a, b, total)
+    return dot_pairs(a.spread(total.type.lanes), b, total)
+
+
+def add_outer_product(
+    sums: list[list[Variable]], a: Callable[[int], Value], b: list[Value]
+) -> None:
+    """One step of a register tile: sums[m][n] += a(m) * b[n]."""
+    for m, row in enumerate(sums):
+        left = a(m).spread(b[0].type.lanes)
+        for total, right in zip(row, b, strict=True):
+            total.value = multiply_add(left, right, total.value)
+
+
+@dataclass(frozen=True)
+class Product:
+    """C = A B, where A is `rows` by `depth` words and B is `depth` words by `vectors` vectors.
+
+    A traced `rows` is rounded up to whole register tiles. A traced `vectors` is at most a block's.
+    """
+
+    structure: Structure
+    rows: Index
+    depth: Index
+    vectors: Index
+    meanwhile: Callable[[], None] = lambda: None  # traced once a register tile
+
+    def assign(self, c: Matrix, a: Matrix, b: Matrix, scale: Value | None = None) -> None:
+        """C = A B * scale."""
+        self._run(c, a, b, lambda old, column: constant(self.structure.vector, 0.0), scale)
+
+    def add(self, c: Matrix, a: Matrix, b: Matrix, rescale: Pointer | None = None) -> None:
+        """C = C * rescale + A B, with a number in `rescale` for each column."""
+        lanes = self.structure.lanes
+
+        def initial(old: Pointer, column: Index) -> Value:
+            x = old.load(lanes)
+            return x if rescale is None else x * (rescale + column).load(lanes)
+
+        self._run(c, a, b, initial, None)
+
+    def _run(
+        self,
+        c: Matrix,
+        a: Matrix,
+        b: Matrix,
+        initial: Callable[[Pointer, Index], Value],
+        scale: Value | None,
+    ) -> None:
+        lanes = self.structure.lanes
+        with subroutine():
+            for column, width, row, height in self._register_tiles():
+                self.meanwhile()
+                left, right, out = a[row, 0], b[0, column], c[row, column]
+                corners = [[out.at(m, n * lanes) for n in range(width)] for m in range(height)]
+                sums = [
+                    [Variable(initial(old, column + n * lanes)) for n, old in enumerate(olds)]
+                    for olds in corners
+                ]
+                for k in loop(0, self.depth):
+                    a_k, b_k = left[0, k], right.at(k)
+                    vectors = [(b_k + n * lanes).load(lanes) for n in range(width)]
+                    add_outer_product(sums, lambda m, a_k=a_k: a_k.at(m).load(), vectors)  # type: ignore[misc]
+                for olds, totals in zip(corners, sums, strict=True):
+                    for old, total in zip(olds, totals, strict=True):
+                        old.store(total.value if scale is None else total.value * scale)
+
+    def _register_tiles(self) -> Iterator[tuple[Index, int, Index, int]]:
+        """(column, vectors, row, rows) of each shape of register tile, inside its loops."""
+        lanes, widest = self.structure.lanes, self.structure.block_strips
+        if isinstance(self.vectors, Value):
+            for width in range(1, widest + 1):
+                with when(self.vectors == width):
+                    for row, height in self._rows(
+                        TILE_HEIGHT if width == widest else NARROW_HEIGHT
+                    ):
+                        yield 0, width, row, height
+            return
+        whole = self.vectors // widest * widest
+        for column in loop(0, whole * lanes, widest * lanes):
+            for row, height in self._rows(TILE_HEIGHT):
+                yield column, widest, row, height
+        if whole < self.vectors:
+            for row, height in self._rows(TILE_HEIGHT):
+                yield whole * lanes, self.vectors - whole, row, height
+
+    def _rows(self, height: int) -> Iterator[tuple[Index, int]]:
+        whole = self.rows // height * height if isinstance(self.rows, int) else self.rows
+        for row in loop(0, whole, height):
+            yield row, height
+        if isinstance(self.rows, int) and isinstance(whole, int) and whole < self.rows:
+            yield whole, self.rows - whole

@@ -1,0 +1,99 @@
+"""Rows of an array into the forms that a matmul takes.
+
+A word holds neighbours along the axis that the product sums over. So with bfloat16 pairs, rows are
+packed differently for a sum over their columns and for a sum over the rows themselves.
+"""
+
+from collections.abc import Callable
+
+from tilewise.cpu.kernels.matmul import Matrix, word
+from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.rows import MAX_UNROLL, Row, columns
+from tilewise.cpu.kernels.structure import Structure
+from tilewise.cpu.simd.casts import interleave
+from tilewise.cpu.simd.control import loop, subroutine
+from tilewise.cpu.simd.lanes import transpose
+from tilewise.cpu.simd.memory import Index
+from tilewise.cpu.simd.values import U32, Value, ceil_div, constant, round_up
+
+Source = Callable[[Value], Row]
+
+
+def row_words(structure: Structure, row: Row, column: Index, count: int) -> Value:
+    """A vector of words that run along the row."""
+    if structure.per_word == 1:
+        return row.load(column, count)
+    return row.bfloat16(column, count, 2 * structure.lanes).view(U32)
+
+
+def pack_along(structure: Structure, to: Matrix, source: Source, rows: Range, size: int) -> None:
+    """For a product that sums over the columns."""
+    with subroutine():
+        for i in loop(*rows):
+            row = source(i)
+            for column, count in columns(size, structure.lanes * structure.per_word, _unroll(row)):
+                words = row_words(structure, row, column, count)
+                to.at(i, column // structure.per_word).store(words)
+
+
+def pack_across(structure: Structure, to: Matrix, source: Source, rows: Range, size: int) -> None:
+    """For a product that sums over the rows, which must start and stop at whole words."""
+    if structure.per_word == 1:
+        pack_along(structure, to, source, rows, size)
+        return
+    with subroutine():
+        for i in loop(*rows, 2):
+            even, odd = source(i), source(i + 1)
+            for column, count in columns(size, structure.lanes, _unroll(even)):
+                pairs = interleave(even.bfloat16(column, count), odd.bfloat16(column, count))
+                to.at(i // 2, column).store(pairs)
+
+
+def turn(structure: Structure, to: Matrix, source: Matrix, rows: Index, columns: Index) -> None:
+    """Transpose, in whole squares of vectors."""
+    lanes = structure.lanes
+    with subroutine():
+        for row in loop(0, rows, lanes):
+            for column in loop(0, columns, lanes):
+                square, turned = source[row, column], to[column, row]
+                for i, x in enumerate(transpose([square.at(i).load(lanes) for i in range(lanes)])):
+                    turned.at(i).store(x)
+
+
+class Blocks:
+    """A panel's rows turned onto the lanes: for each block, a matrix of `depth` by its rows."""
+
+    def __init__(self, panel: Panel, size: int, packed: bool = False) -> None:
+        structure = self._structure = panel.structure
+        self._panel, self._size = panel, size
+        self.depth: int = ceil_div(size, structure.per_word) if packed else size
+        self._height = round_up(self.depth, structure.lanes)
+        element = word(structure) if packed else structure.real
+        self._pointer = panel.task.worker.allocate(element, structure.panel * self._height)
+
+    @staticmethod
+    def zeros(panel: Panel, size: int) -> "Blocks":
+        blocks, structure = Blocks(panel, size), panel.structure
+        for strip in panel.strips(panel.rows):
+            matrix = blocks[strip]
+            for i in loop(0, size, structure.lanes):
+                for j in range(structure.lanes):
+                    matrix[i, 0].at(j).store(constant(structure.vector, 0.0))
+        return blocks
+
+    def __getitem__(self, row: Value) -> Matrix:
+        """From this row to the end of its block."""
+        lane = row % self._structure.block
+        return Matrix(self._pointer + ((row - lane) * self._height + lane), self._structure.block)
+
+    def pack(self, source: Source) -> None:
+        panel, structure = self._panel, self._structure
+        staging = Matrix.padded(panel.task, word(structure), structure.lanes, self.depth)
+        for strip in panel.strips(panel.rows):
+            rows = Range(strip, strip + structure.lanes)
+            pack_along(structure, staging[-strip, 0], source, rows, self._size)
+            turn(structure, self[strip], staging, structure.lanes, self.depth)
+
+
+def _unroll(row: Row) -> int:
+    return MAX_UNROLL if row.array.contiguous else 1

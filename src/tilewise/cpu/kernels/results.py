@@ -1,0 +1,107 @@
+"""From a strip's partial result to the outputs: join split keys, add the sink, normalise."""
+
+import math
+from collections.abc import Callable
+
+from tilewise.cpu.kernels.matmul import Matrix
+from tilewise.cpu.kernels.panel import Panel
+from tilewise.cpu.kernels.rows import columns
+from tilewise.cpu.kernels.structure import Structure
+from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
+from tilewise.cpu.simd.elementary import exp, log
+from tilewise.cpu.simd.memory import Pointer
+from tilewise.cpu.simd.values import Value, constant, fma, maximum, round_up, where
+from tilewise.problem import softmax
+
+
+class Partial:
+    """A strip's result over some keys: `row_max`, `row_sum`, and a row of sums for each row."""
+
+    def __init__(self, structure: Structure, pointer: Pointer) -> None:
+        lanes = structure.lanes
+        self.row_max, self.row_sum = pointer, pointer + lanes
+        self.sums = Matrix(pointer + 2 * lanes, round_up(structure.value_size, lanes))
+
+
+def deliver(panel: Panel, fill: Callable[[Value, Partial], None]) -> None:
+    """Write the task's results, given `fill(strip, partial)`.
+
+    Where the keys are split, the part that finishes last joins all of them, in their fixed order.
+    """
+    task, structure, item = panel.task, panel.structure, panel.task.item
+    own = task.worker.allocate(structure.real, structure.partial_size)
+    strips = panel.strip_count(panel.rows)
+
+    def shared(strip: Value, part: Value) -> Pointer:
+        first = item.partial * task.worker.constants.kv_heads + task.kv_head * strips * item.parts
+        index = first + part * strips + strip // structure.lanes
+        return (
+            Pointer.at(task.worker.frame.partials, structure.real) + index * structure.partial_size
+        )
+
+    # Round 0 fills each strip; round 1 joins each. One loop for both traces `_finish` only once.
+    rounds, round = Variable(1), Variable(0)
+    with repeat_while(lambda: round.value < rounds.value):
+        filling, split = round.value == 0, item.parts > 1
+        for strip in panel.strips(panel.rows):
+            with when(filling):
+                address = where(split, shared(strip, item.part).address, own.address)
+                fill(strip, Partial(structure, Pointer.at(address, structure.real)))
+            with when(~filling), subroutine():
+                _join(panel, strip, Partial(structure, own), shared)
+            with when(filling ^ split), subroutine():
+                _finish(panel, strip, Partial(structure, own))
+        with when(filling & split):
+            rounds.value = where(task.ticket(item.ticket).increment() == item.parts - 1, 2, 1)
+        round.value += 1
+
+
+def _join(
+    panel: Panel, strip: Value, total: Partial, part: Callable[[Value, Value], Pointer]
+) -> None:
+    structure, lanes = panel.structure, panel.structure.lanes
+    factors = panel.task.worker.allocate(structure.real, 2 * lanes)
+    total.row_max.store(constant(structure.vector, -math.inf))
+    total.row_sum.store(constant(structure.vector, 0.0))
+    for i in loop(0, panel.task.item.parts):
+        other = Partial(structure, part(strip, i))
+        row_max, row_sum, factors[0], factors[lanes] = _add(
+            *(x.load(lanes) for x in (total.row_max, total.row_sum, other.row_max, other.row_sum))
+        )
+        total.row_max[0], total.row_sum[0] = row_max, row_sum
+        for row in loop(0, panel.rows_of(strip)):
+            for column in loop(0, structure.value_size, lanes):
+                old = where(i == 0, 0.0, total.sums.at(row, column).load(lanes) * factors[row])
+                new = other.sums.at(row, column).load(lanes)
+                total.sums.at(row, column).store(fma(new, factors[lanes + row], old))
+
+
+def _finish(panel: Panel, strip: Value, partial: Partial) -> None:
+    task, structure, lanes = panel.task, panel.structure, panel.structure.lanes
+    row_max, row_sum = partial.row_max.load(lanes), partial.row_sum.load(lanes)
+    gain = task.worker.real("dropout_gain")
+    if structure.has("sinks"):
+        row_max, row_sum, rescale, _ = _add(row_max, row_sum, panel.gather("sinks", strip), 1.0)
+        gain *= rescale
+    factor, lse = softmax.normalise(row_max, row_sum, where, log)
+    factors = task.worker.allocate(structure.real, lanes)
+    factors.store(factor * gain)
+    for name in ("out", "unrounded"):
+        if name == "out" or task["out"].element != structure.real:
+            with when(task[name].given):
+                for lane in loop(0, panel.rows_of(strip)):
+                    row, factor = panel.row(name, strip + lane), factors[lane]
+                    for column, count in columns(structure.value_size, lanes):
+                        row.store(column, partial.sums.at(lane, column).load(lanes) * factor, count)
+    for name, x in (("lse", lse), ("row_max", row_max), ("row_sum", row_sum)):
+        with when(task[name].given):
+            panel.scatter(name, strip, x)
+
+
+def _add(
+    row_max: Value, row_sum: Value, other_max: Value, other_sum: Value | float
+) -> tuple[Value, Value, Value, Value]:
+    """Two partial results as one: (row_max, row_sum, the factor for the sums of each)."""
+    row_max, base, rescale = softmax.advance(row_max, other_max, maximum, where, exp)
+    weight = exp(other_max - base)
+    return row_max, row_sum * rescale + weight * other_sum, rescale, weight

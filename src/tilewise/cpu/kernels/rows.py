@@ -1,0 +1,132 @@
+"""The only code that knows an array's strides, dtype, pages and quantisation."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewise.cpu.kernels.structure import Structure
+from tilewise.cpu.kernels.task import Operand, Task
+from tilewise.cpu.simd.casts import FLOAT8_UNIT, narrow, widen
+from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
+from tilewise.cpu.simd.lanes import lane_numbers
+from tilewise.cpu.simd.memory import Index, Pointer, gather, zeros
+from tilewise.cpu.simd.values import I64, Value, constant, minimum, where
+from tilewise.problem.dtypes import QUANTISED
+from tilewise.problem.shapes import MAX_HEAD_SIZE
+
+MAX_UNROLL = 8  # vectors of a row; a longer one loops, which keeps compiles short
+
+
+def columns(size: int, lanes: int, unroll: int = MAX_UNROLL) -> Iterator[tuple[Index, int]]:
+    """(column, count) for each vector of a row."""
+    whole = size // lanes * lanes
+    for column in range(0, whole, lanes) if whole <= unroll * lanes else loop(0, whole, lanes):
+        yield column, lanes
+    if whole < size:
+        yield whole, size - whole
+
+
+def runs(length: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """(start, count) for each vector of a traced length; a whole vector's count is None."""
+    whole = length // lanes * lanes
+    for start in loop(0, whole, lanes):
+        yield start, None
+    with when(whole < length):
+        yield whole, length - whole
+
+
+@dataclass(frozen=True)
+class Row:
+    """A run along an array's last axis."""
+
+    array: Operand
+    address: Value
+    scale: Value | None = None
+
+    def stored(self, column: Index, count: Index | None = None, lanes: int = 0) -> Value:
+        """A vector as it lies in memory. Lanes past `count` are 0."""
+        array, lanes = self.array, lanes or self.array.structure.lanes
+        if array.contiguous:
+            return (Pointer.at(self.address, array.element) + column).load(lanes, count)
+        stride = where(self.address == blank(), 0, array.strides.column)
+        addresses = self.address + (lane_numbers(I64, lanes) + column) * stride
+        return gather(addresses, array.element, count)
+
+    def load(self, column: Index, count: Index | None = None, lanes: int = 0) -> Value:
+        """A vector of values."""
+        x = widen(self.stored(column, count, lanes), self.array.dtype, self.array.structure.real)
+        return x if self.scale is None else x * self.scale
+
+    def bfloat16(self, column: Index, count: int, lanes: int = 0) -> Value:
+        if self.array.dtype == "bfloat16":
+            return self.stored(column, count, lanes)
+        return narrow(self.load(column, count, lanes), "bfloat16")
+
+    def store(self, column: Index, x: Value, count: Index | None) -> None:
+        """For results, which are contiguous."""
+        pointer = Pointer.at(self.address, self.array.element) + column
+        pointer.store(narrow(x, self.array.dtype), count)
+
+
+def blank() -> Value:
+    """The address of a row of zeros, which stands in for one that must not be read."""
+    return zeros(8 * MAX_HEAD_SIZE).address
+
+
+class KeyRows:
+    """Where a run of keys, or of values, lies: an address for each, and a scale if quantised."""
+
+    def __init__(self, task: Task, name: str, capacity: int) -> None:
+        structure = task.structure
+        self.task, self.name, self.array = task, name, task[name]
+        self.size = structure.size_of(name)
+        self.addresses = task.worker.allocate(I64, capacity)
+        quantised = self.array.dtype in QUANTISED
+        self.scales = task.worker.allocate(structure.real, capacity) if quantised else None
+
+    def __getitem__(self, slot: Index) -> Row:
+        return Row(self.array, self.addresses[slot], self.scales and self.scales[slot])
+
+    def hide(self, slot: Index) -> None:
+        self.addresses[slot] = blank()
+        if self.scales is not None:
+            self.scales[slot] = 0.0
+
+    def locate(self, start: Value, stop: Value, origin: Value) -> None:
+        """Find the keys [start, stop). Key j gets the slot `j - origin`."""
+        task, structure = self.task, self.task.structure
+        for first, count, page, row in page_runs(task, start, stop):
+            address = row_address(task, self.name, page, row)
+            stride = self.array.strides.row
+            for i in loop(0, count):
+                self.addresses[first - origin + i] = address + i * stride
+                if self.scales is not None:
+                    self.scales[first - origin + i] = self._scale(structure, page, row + i)
+
+    def _scale(self, structure: Structure, page: Index, row: Value) -> Value:
+        unit = constant(structure.real, FLOAT8_UNIT if self.array.dtype != "int8" else 1.0)
+        name = f"{self.name}_scale"
+        if not structure.has(name):
+            return unit
+        scales = self.task[name]
+        stored = Pointer.at(row_address(self.task, name, page, row), scales.element).load(1)
+        return widen(stored, scales.dtype, structure.real)[0] * unit
+
+
+def page_runs(task: Task, start: Value, stop: Value) -> Iterator[tuple[Value, Value, Index, Value]]:
+    """The keys [start, stop) as runs within a page: (first key, count, page, row in the page)."""
+    if not task.structure.paged:
+        yield start, stop - start, 0, start
+        return
+    size = task.worker.constants.page_size
+    key, entry = Variable(start), Variable(start // size)
+    with repeat_while(lambda: key.value < stop):
+        first, page_start = key.value, entry.value * size
+        page = task["block_table"].pointer(column=entry.value).load()
+        key.value, entry.value = minimum(page_start + size, stop), entry.value + 1
+        yield first, key.value - first, page, first - page_start
+
+
+def row_address(task: Task, name: str, page: Index, row: Value) -> Value:
+    array = task[name]
+    address: Value = array.address(task.kv_head, row) + page * array.strides.page
+    return address

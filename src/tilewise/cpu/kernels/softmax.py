@@ -1,0 +1,76 @@
+"""The online softmax with rows along the lanes, so that no step reduces across a vector."""
+
+import functools
+import math
+
+from tilewise.cpu.kernels.dropout import Dropout
+from tilewise.cpu.kernels.matmul import Matrix, word
+from tilewise.cpu.kernels.panel import Panel, PerRow
+from tilewise.cpu.kernels.scores import TileScores
+from tilewise.cpu.kernels.sweep import Tile
+from tilewise.cpu.simd.casts import round_to_pairs
+from tilewise.cpu.simd.control import Variable, loop, subroutine, when
+from tilewise.cpu.simd.elementary import EXP_DEGREE, exp
+from tilewise.cpu.simd.values import Value, constant, maximum, where
+from tilewise.problem import softmax
+
+MAXIMA = 4  # running maxima, to hide the latency of one
+
+
+class OnlineSoftmax:
+    def __init__(self, panel: Panel) -> None:
+        self._panel, structure = panel, panel.structure
+        self.row_max, self.row_sum, self.rescale = (
+            PerRow(panel.task, structure.real) for _ in range(3)
+        )
+        for strip in panel.strips(panel.rows):
+            self.row_max[strip] = constant(structure.vector, -math.inf)
+            self.row_sum[strip] = constant(structure.vector, 0.0)
+
+    def update(self, scores: TileScores, dropout: Dropout, tile: Tile) -> Matrix:
+        """Turn the tile's products into weights, in place, and set `rescale` for its rows."""
+        structure = self._panel.structure
+        with subroutine():
+            for strip in self._panel.strips(tile.block):
+                column = scores.matrix[0, strip - tile.block.start]
+                with when(scores.needs_rules(tile)):
+                    score = scores.of_strip(strip, tile)
+                    for rank in loop(0, tile.keys.count):
+                        column.at(rank).store(score(rank).value)
+                for i in range(MAXIMA - 1):
+                    column.at(tile.keys.count + i).store(constant(structure.vector, -math.inf))
+                tile_max = self._maximum(column, tile.keys.count)
+                self.row_max[strip], base, self.rescale[strip] = softmax.advance(
+                    self.row_max[strip], tile_max, maximum, where, exp
+                )
+                tile_sum = self._weigh(column, base, tile, dropout, strip)
+                self.row_sum[strip] = self.row_sum[strip] * self.rescale[strip] + tile_sum
+        return scores.matrix.view(word(structure))
+
+    def _maximum(self, column: Matrix, count: Value) -> Value:
+        structure = self._panel.structure
+        maxima = [Variable(constant(structure.vector, -math.inf)) for _ in range(MAXIMA)]
+        for rank in loop(0, count, MAXIMA):
+            for i, top in enumerate(maxima):
+                top.value = maximum(top.value, column[rank, 0].at(i).load(structure.lanes))
+        return functools.reduce(maximum, [top.value for top in maxima])
+
+    def _weigh(
+        self, column: Matrix, base: Value, tile: Tile, dropout: Dropout, strip: Value
+    ) -> Value:
+        """Returns the weights' sum, from before dropout."""
+        structure = self._panel.structure
+        drop, total = dropout.of_strip(strip, tile), Variable(constant(structure.vector, 0.0))
+        for rank in loop(0, tile.keys.count, 2):
+            even, odd = (
+                exp(column[rank, 0].at(i).load(structure.lanes) - base, EXP_DEGREE[structure.dtype])
+                for i in range(2)
+            )
+            total.value += even + odd
+            even, odd = drop(rank, even), drop(rank + 1, odd)
+            if structure.per_word == 2:
+                column.at(rank // 2).store(round_to_pairs(even, odd))
+            else:
+                column.at(rank).store(even)
+                column.at(rank + 1).store(odd)
+        return total.value

@@ -1,0 +1,161 @@
+"""The gradient of a tile's scores: dS = P * (dP - delta), with dP = V dO^T, delta = dO . O."""
+
+import math
+from collections.abc import Callable
+
+from tilewise.cpu.kernels.dropout import Dropout
+from tilewise.cpu.kernels.gradients import BiasGradient
+from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
+from tilewise.cpu.kernels.pack import Blocks
+from tilewise.cpu.kernels.panel import PerRow
+from tilewise.cpu.kernels.rows import Row, blank, columns
+from tilewise.cpu.kernels.scores import Score, TileScores
+from tilewise.cpu.kernels.structure import TILE_HEIGHT
+from tilewise.cpu.kernels.sweep import Tile
+from tilewise.cpu.simd.casts import narrow, round_to_pairs
+from tilewise.cpu.simd.control import Variable, loop, subroutine, when
+from tilewise.cpu.simd.elementary import EXP_DEGREE, exp, log
+from tilewise.cpu.simd.lanes import lane_numbers, sum_each
+from tilewise.cpu.simd.values import I32, U16, U32, Value, constant, fma, round_up, where
+from tilewise.problem import softmax
+from tilewise.problem.scores import cap_slope
+
+
+class SoftmaxGradient:
+    """After `update`, `weights` and `d_products` have a row for each key, with words that run along
+    the block's rows, and `d_products_across` has words that run across the keys."""
+
+    def __init__(self, scores: TileScores, largest: int) -> None:
+        panel = self._panel = scores.panel
+        task, structure = panel.task, panel.structure
+        self._scores = scores
+        # A row that saw nothing, or a lane that is no row, has a base of +inf: all weights 0.
+        self._base, self._factor, self._delta, self._d_slope = (
+            PerRow(task, structure.real) for _ in range(4)
+        )
+        with subroutine():
+            for strip in panel.strips(panel.rows):
+                self._prepare(strip)
+        self.needs_values = any(
+            structure.has(name) for name in ("d_q", "d_k", "d_bias", "d_alibi_slopes")
+        )
+        self._d_out = Blocks(panel, structure.value_size, packed=True)
+        with when(panel.keys.some & self.needs_values):
+            self._d_out.pack(lambda row: panel.row("d_out", row))
+        self._d_bias = BiasGradient(panel, largest) if structure.has("d_bias") else None
+
+        keys = largest + SLACK
+        self._d_weights = Matrix.allocate(task, structure.real, keys, structure.block)
+        self.weights, self.d_products = scores.matrix, self._d_weights  # in place
+        self.d_products_across = self._d_weights
+        if structure.per_word == 2:
+            self.weights, self.d_products = (
+                Matrix.allocate(task, U32, keys, structure.block // 2) for _ in range(2)
+            )
+            self.d_products_across = self._d_weights.view(U32)
+
+    def live_row(self, name: str, row: Value) -> Row:
+        """Zeros for a row that saw nothing, which may hold anything."""
+        source = self._panel.row(name, row)
+        return Row(source.array, where(self._base.of(row) == math.inf, blank(), source.address))
+
+    def multiply(self, values: Matrix, tile: Tile, meanwhile: Callable[[], None]) -> None:
+        strips = self._panel.strip_count(tile.block)
+        product = Product(
+            self._panel.structure, tile.keys.count, self._d_out.depth, strips, meanwhile
+        )
+        product.assign(self._d_weights, values, self._d_out[tile.block.start])
+
+    def update(self, dropout: Dropout, tile: Tile) -> None:
+        """The keys past the tile's end, up to a whole register tile, get zeros."""
+        structure = self._panel.structure
+        with subroutine():
+            for strip in self._panel.strips(tile.block):
+                lane = strip - tile.block.start
+                gradient, d_slope = self._of_strip(strip, dropout, tile)
+                for rank in loop(0, round_up(tile.keys.count, TILE_HEIGHT), structure.per_word):
+                    results = [gradient(rank + i) for i in range(structure.per_word)]
+                    for i, (weight, d_product) in enumerate(results):
+                        self._store(self.weights, rank + i, lane, weight)
+                        self._store(self.d_products, rank + i, lane, d_product)
+                    if structure.per_word == 2:
+                        pairs = round_to_pairs(results[0][1], results[1][1])
+                        self.d_products_across.at(rank // 2, lane).store(pairs)
+                self._d_slope[strip] = d_slope.value
+                if self._d_bias is not None:
+                    self._d_bias.add(strip, tile)
+
+    def finish(self) -> None:
+        if self._panel.structure.has("d_alibi_slopes"):
+            for strip in self._panel.strips(self._panel.rows):
+                self._panel.scatter("d_alibi_slopes", strip, self._d_slope[strip])
+
+    def _of_strip(
+        self, strip: Value, dropout: Dropout, tile: Tile
+    ) -> tuple[Callable[[Value], tuple[Value, Value]], Variable]:
+        """Gives a key's (weight after dropout, gradient of q . k), and sums the slope's."""
+        structure, worker = self._panel.structure, self._panel.task.worker
+        score_of, drop = self._scores.of_strip(strip, tile), dropout.of_strip(strip, tile)
+        base, factor, delta = self._base[strip], self._factor[strip], self._delta[strip]
+        scale, softcap, gain = (worker.real(name) for name in ("scale", "softcap", "dropout_gain"))
+        d_weights, d_slope = (
+            self._d_weights[0, strip - tile.block.start],
+            Variable(self._d_slope[strip]),
+        )
+
+        def gradient(rank: Value) -> tuple[Value, Value]:
+            score: Score = score_of(rank)
+            live = (score.value != -math.inf) & (base != math.inf)
+            weight = kept = where(
+                live, exp(score.value - base, EXP_DEGREE[structure.dtype]) * factor, 0.0
+            )
+            d_weight = d_weights.at(rank).load(structure.lanes)
+            if dropout.active:
+                keep = drop(rank, gain.spread(structure.lanes))
+                kept, d_weight = weight * keep, d_weight * keep
+            d_score = where(live, weight * (d_weight - delta), 0.0)
+            if self._d_bias is not None:
+                self._d_bias.tile.at(rank).store(d_score)
+            if structure.has("d_alibi_slopes") and score.distance is not None:
+                d_slope.value = fma(-d_score, abs(score.distance), d_slope.value)
+            if structure.softcap:
+                d_score = where(live, d_score * cap_slope(score.capped, softcap), 0.0)
+            return kept, d_score * scale
+
+        return gradient, d_slope
+
+    def _store(self, matrix: Matrix, rank: Value, lane: Value, x: Value) -> None:
+        if self._panel.structure.per_word == 2:
+            (matrix.at(rank).view(U16) + lane).store(narrow(x, "bfloat16"))
+        else:
+            matrix.at(rank, lane).store(x)
+
+    def _prepare(self, strip: Value) -> None:
+        panel, structure = self._panel, self._panel.structure
+        row_max, row_sum = panel.gather("row_max", strip), panel.gather("row_sum", strip)
+        factor, _ = softmax.normalise(row_max, row_sum, where, log)
+        self._dot_rows(self._delta, strip, "d_out", "unrounded", structure.value_size)
+        delta = self._delta[strip]
+        if structure.has("d_lse"):
+            delta -= panel.gather("d_lse", strip)
+        empty = row_sum == 0.0
+        if structure.has("d_sinks"):
+            weight = exp(panel.gather("sinks", strip) - row_max) * factor
+            panel.scatter("d_sinks", strip, where(empty, 0.0, -weight * delta))
+        if structure.has("sinks") and structure.hides_pairs:
+            # Here the sum does not show an empty row. But a NaN query that saw a key spoils it.
+            self._dot_rows(self._base, strip, "q", "q", structure.head_size)
+            empty |= (self._base[strip] != self._base[strip]) & (row_sum == row_sum)
+        spare = lane_numbers(I32, structure.lanes) >= panel.rows_of(strip).to(I32)
+        self._base[strip] = where(empty | spare, math.inf, row_max)
+        self._factor[strip], self._delta[strip] = factor, delta
+        self._d_slope[strip] = constant(structure.vector, 0.0)
+
+    def _dot_rows(self, to: PerRow, strip: Value, left: str, right: str, size: int) -> None:
+        panel, structure = self._panel, self._panel.structure
+        for row in loop(strip, strip + structure.lanes):
+            a, b = panel.row(left, row), panel.row(right, row)
+            total = Variable(constant(structure.vector, 0.0))
+            for column, count in columns(size, structure.lanes, unroll=4):
+                total.value = fma(a.load(column, count), b.load(column, count), total.value)
+            to.pointer[row] = sum_each([total.value])[0]

@@ -1,0 +1,117 @@
+"""All that a kernel is compiled for, and the tile sizes that follow from it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from tilewise.cpu.simd.casts import STORAGE
+from tilewise.cpu.simd.targets import Target
+from tilewise.cpu.simd.values import Type, round_up
+from tilewise.problem.dtypes import accumulator
+
+TILE_BYTES = 33 * 1024  # a tile's scores, in L1
+CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in L2 ...
+PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
+MAX_PANEL = 512  # rows; more would save under 1% of packing
+TILE_HEIGHT = 6  # rows of a full register tile: 6 x 4 sums + 4 + 1 operands fit 32 registers
+
+
+class Storage(NamedTuple):
+    """How an array that a kernel touches is stored."""
+
+    name: str
+    dtype: str
+    contiguous: bool  # along its last axis
+
+
+@dataclass(frozen=True)
+class Structure:
+    """No length, stride or value is in here, so none of them causes a compile."""
+
+    target: Target
+    dtype: str
+    head_size: int
+    value_size: int
+    softcap: bool
+    paged: bool
+    arrays: tuple[Storage, ...]
+
+    def has(self, name: str) -> bool:
+        return any(array.name == name for array in self.arrays)
+
+    def size_of(self, name: str) -> int:
+        """The columns of an array of rows."""
+        return self.head_size if name in ("q", "k", "d_q") else self.value_size
+
+    def unpaired(self) -> "Structure":
+        return replace(self, target=replace(self.target, pairs=False))
+
+    @property
+    def hides_pairs(self) -> bool:
+        """Whether an array's contents decide which keys a query sees."""
+        return self.has("mask") or self.has("bias")
+
+    @cached_property
+    def real(self) -> Type:
+        """The type of scores and sums."""
+        return STORAGE[accumulator(self.dtype)]
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.target.vector_bytes * 8 // self.real.bits
+
+    @property
+    def vector(self) -> Type:
+        return self.real.times(self.lanes)
+
+    @cached_property
+    def per_word(self) -> int:
+        """The elements in a lane of a matmul's operands: 2 for bfloat16 pairs, else 1."""
+        return 2 if self.dtype == "bfloat16" and self.target.pairs else 1
+
+    @property
+    def block_strips(self) -> int:
+        return self.target.registers // 8
+
+    @property
+    def block(self) -> int:
+        return self.block_strips * self.lanes
+
+    @property
+    def tile(self) -> int:
+        keys = min(TILE_BYTES // (self.block_strips * self.target.vector_bytes), self.chunk + 5)
+        return keys // TILE_HEIGHT * TILE_HEIGHT
+
+    @cached_property
+    def chunk(self) -> int:
+        keys = CHUNK_BYTES * self.per_word // self._row_bytes
+        return min(max(keys // 128 * 128, 64), 1024)
+
+    @property
+    def backward_tile(self) -> int:
+        """Two tiles share L1: the scores and their gradient."""
+        return int(round_up(self.tile // 2, TILE_HEIGHT))
+
+    @property
+    def backward_chunk(self) -> int:
+        """The chunk's gradients lie beside it."""
+        return max(self.chunk // 2 // self.per_word, 64)
+
+    @cached_property
+    def panel(self) -> int:
+        rows = min(max(PANEL_BYTES // self._row_bytes, 256), MAX_PANEL)
+        return int(round_up(rows, self.block))
+
+    @property
+    def decode_rows(self) -> int:
+        """With no more rows than this, so many lanes would idle that `decode` is faster."""
+        return max(3 * self.lanes // 4, min(self.lanes, 4))
+
+    @property
+    def partial_size(self) -> int:
+        """The numbers in a strip's `Partial`."""
+        return self.lanes * (2 + int(round_up(self.value_size, self.lanes)))
+
+    @property
+    def _row_bytes(self) -> int:
+        return (self.head_size + self.value_size) * self.real.bits // 8

@@ -1,0 +1,88 @@
+"""The hardware's limits, measured: the yardsticks of the benchmark."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewise.cpu.kernels.matmul import multiply_add, word
+from tilewise.cpu.kernels.structure import Structure
+from tilewise.cpu.simd.control import Variable, loop, repeat_while
+from tilewise.cpu.simd.jit import compile_kernel
+from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
+from tilewise.cpu.simd.targets import current_target
+from tilewise.cpu.simd.values import U32, constant
+from tilewise.cpu.threads import get_num_threads, run_on_threads
+
+SUMS = 12  # independent ones, to fill two pipes of latency 4 to 6
+STEPS = 200_000  # of a task
+READ_BYTES = 2**29  # far beyond a cache
+READ_TASK = 2**22
+STREAMS = 4  # a core reads faster from several places at once
+
+
+def flop_rate(dtype: str) -> float:
+    """FLOP/s of a loop that only multiplies and adds registers, as the kernels do for `dtype`."""
+    structure, tasks = _structure(dtype), 32 * get_num_threads()
+    flops = tasks * STEPS * SUMS * 2 * structure.lanes * structure.per_word
+    return flops / _time(_kernel(_multiply, structure), tasks, 0)
+
+
+def read_rate() -> float:
+    """Bytes a second of a loop that only reads memory."""
+    kernel = _kernel(_read, _structure("float32"))
+    return READ_BYTES / _time(kernel, READ_BYTES // READ_TASK, _buffer().ctypes.data)
+
+
+def _multiply(structure: Structure, words: Pointer, task: Any) -> None:
+    lanes, zeros = structure.lanes, words + 8
+    a, b = ((zeros + 8 * i).view(word(structure)).load(lanes) for i in range(2))
+    sums = [Variable((zeros + i).view(structure.real).load(lanes)) for i in range(SUMS)]
+    for _ in loop(0, STEPS):
+        for total in sums:
+            total.value = multiply_add(a, b, total.value)
+    zeros.view(structure.real).store(functools.reduce(lambda x, y: x + y, [x.value for x in sums]))
+
+
+def _read(structure: Structure, words: Pointer, task: Any) -> None:
+    lanes, each = structure.lanes, READ_TASK // STREAMS // 4
+    start = Pointer.at(words[2] + task * READ_TASK, U32)
+    total = Variable(constant(U32.times(lanes), 0))
+    for i in loop(0, each, CACHE_LINE // 4):
+        for stream in range(STREAMS):
+            for lane in range(0, CACHE_LINE // 4, lanes):
+                total.value |= (start + i + (stream * each + lane)).load(lanes)
+    (words + 8).view(U32).store(total.value)
+
+
+def _structure(dtype: str) -> Structure:
+    return Structure(current_target(), dtype, 1, 1, False, False, ())
+
+
+@functools.cache
+def _kernel(run: Callable[[Structure, Pointer, Any], None], structure: Structure) -> Any:
+    """Takes the words: next task, tasks, an address, and zeros from the eighth on."""
+
+    def body(words: Pointer) -> None:
+        task = Variable(words.increment())
+        with repeat_while(lambda: task.value < words[1]):
+            run(structure, words, task.value)
+            task.value = words.increment()
+
+    return compile_kernel(body, structure.target)
+
+
+@functools.cache
+def _buffer() -> np.ndarray[Any, Any]:
+    memory = np.ones(READ_BYTES + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :]
+
+
+def _time(kernel: Any, tasks: int, address: int) -> float:
+    words = np.zeros(64, np.int64)
+    words[1:3] = tasks, address
+    start = time.perf_counter()
+    run_on_threads(kernel, words.ctypes.data, get_num_threads())
+    return time.perf_counter() - start

@@ -1,0 +1,123 @@
+"""Stored types to and from float32, rounding to nearest even.
+
+Where a target has no instruction the cast is spelled with integers, since LLVM's own would call a
+runtime helper that the process may lack.
+"""
+
+from tilewise.cpu.simd.lanes import join, section
+from tilewise.cpu.simd.program import program
+from tilewise.cpu.simd.values import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Type,
+    Value,
+    fma,
+    minimum,
+    shuffle,
+    where,
+)
+
+# The type in which each dtype is loaded and stored.
+STORAGE = {
+    "float64": F64,
+    "float32": F32,
+    "bfloat16": U16,
+    "float16": U16,
+    "float8_e4m3fn": I8,
+    "int8": I8,
+    "int64": I64,
+    "bool": U8,
+    "uint8": U8,
+}
+
+# `widen` leaves float8 this many times too small, for the caller to fold into a scale.
+FLOAT8_UNIT = 256.0
+
+
+def widen(stored: Value, dtype: str, to: Type) -> Value:
+    if dtype == "bfloat16":
+        stored = (stored.to(U32) << 16).view(F32)
+    elif dtype == "float16":
+        stored = _from_half(stored)
+    elif dtype == "float8_e4m3fn":
+        # Under float16's sign, the exponent's top bit is to be 0 but for NaN, the one code whose
+        # increment carries into it. The shift has left a copy of the sign there.
+        bits = stored.to(I16) << 7
+        stored = _from_half((bits ^ ((bits + 0x80) & 0x4000)).to(U16))
+    return stored.to(to)
+
+
+def narrow(x: Value, dtype: str) -> Value:
+    if dtype == "bfloat16":
+        return _to_bfloat(x)
+    return _to_half(x) if dtype == "float16" else x.to(STORAGE[dtype])
+
+
+def interleave(a: Value, b: Value) -> Value:
+    """Two vectors of bfloat16 as one of pairs."""
+    lanes = a.type.lanes
+    return shuffle(a, b, [i // 2 + i % 2 * lanes for i in range(2 * lanes)]).view(U32)
+
+
+def round_to_pairs(a: Value, b: Value) -> Value:
+    """Two vectors of float32 as one of bfloat16 pairs."""
+    both, lanes = _to_bfloat(join(a, b)), a.type.lanes
+    return interleave(section(both, 0, lanes), section(both, lanes, lanes))
+
+
+def dot_pairs(a: Value, b: Value, total: Value) -> Value:
+    """`total` plus, in each lane, the dot product of two bfloat16 pairs."""
+    if not program().target.has("avx512bf16"):
+        total = fma((a & 0xFFFF0000).view(F32), (b & 0xFFFF0000).view(F32), total)
+        return fma((a << 16).view(F32), (b << 16).view(F32), total)
+    pairs = "<32 x bfloat>"
+    left, right = (program().define(pairs, f"bitcast {x} to {pairs}") for x in (a, b))
+    call = f"@llvm.x86.avx512bf16.dpbf16ps.512({total}, {pairs} {left}, {pairs} {right})"
+    return Value(total.type, program().define(str(total.type), f"call {total.type} {call}"))
+
+
+def _to_bfloat(x: Value) -> Value:
+    lanes = x.type.lanes
+    if program().target.has("avx512bf16") and lanes in (16, 32):
+        type, result = f"<{lanes} x bfloat>", U16.times(lanes)
+        call = f"cvtneps2bf16.512({x})"
+        if lanes == 32:
+            call = f"cvtne2ps2bf16.512({section(x, 16, 16)}, {section(x, 0, 16)})"
+        name = program().define(type, f"call {type} @llvm.x86.avx512bf16.{call}")
+        return Value(result, program().define(str(result), f"bitcast {type} {name} to {result}"))
+    bits = x.view(U32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return where(x != x, 0x7FC0, rounded).to(U16)
+
+
+def _has_half() -> bool:
+    return program().target.has("f16c") or program().target.has("neon")
+
+
+def _from_half(stored: Value) -> Value:
+    if _has_half():
+        return stored.view(F16).to(F32)
+    bits = stored.to(U32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + (112 << 23)  # 112 is the difference of the exponents' biases
+    normal = where(size >= 0x7C00, normal | 0x7F800000, normal)
+    subnormal = (size.to(I32).to(F32) * 2.0**-24).view(U32)
+    return (where(size < 0x400, subnormal, normal) | ((bits ^ size) << 16)).view(F32)
+
+
+def _to_half(x: Value) -> Value:
+    if _has_half():
+        return x.to(F16).view(U16)
+    size = abs(x).view(U32)
+    normal = minimum((size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13, 0x7C00)
+    subnormal = (abs(x) + 0.5).view(U32) - 0x3F000000  # the addition rounds to a multiple of 2^-24
+    half = where(x != x, 0x7E00, where(size < (113 << 23), subnormal, normal))
+    return (half | ((x.view(U32) ^ size) >> 16)).to(U16)

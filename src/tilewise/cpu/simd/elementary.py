@@ -1,0 +1,70 @@
+"""exp, tanh and log as polynomials."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewise.cpu.simd.values import Type, Value, constant, fma, intrinsic, maximum, where
+
+# The degree of exp's polynomial whose error is well below the rounding of each dtype.
+EXP_DEGREE = {"float64": 11, "float32": 5, "float16": 4, "bfloat16": 3}
+
+_MANTISSA = {32: 23, 64: 52}
+_BIAS = {32: 127, 64: 1023}
+
+
+def exp(x: Value, degree: int | None = None) -> Value:
+    """For x <= 0, -inf or NaN. exp(0) is exactly 1.
+
+    A result near the subnormals, on which x86 is many times slower, is an exact 0 instead.
+    """
+    degree = degree or EXP_DEGREE[f"float{x.type.bits}"]
+    power, fraction = _split(x)
+    result = _horner(fraction, [*_exp2_slope(degree), 1.0]) * power
+    return where(x < (16 - _BIAS[x.type.bits]) * math.log(2), 0.0, result)
+
+
+def tanh(x: Value) -> Value:
+    """Through exp(y) - 1, taken with no cancellation, so it is accurate near 0 too."""
+    power, fraction = _split(maximum(-40.0, -2.0 * abs(x)))
+    slope = _horner(fraction, _exp2_slope(EXP_DEGREE[f"float{x.type.bits}"] + 1))
+    less_one = fma(slope * fraction, power, power - 1.0)
+    return intrinsic(f"copysign.{x.type.suffix}", x.type, less_one / (less_one + 2.0), x)
+
+
+def log(x: Value) -> Value:
+    """For a positive normal x, or NaN."""
+    integer, mantissa = Type("int", x.type.bits), _MANTISSA[x.type.bits]
+    bits = x.view(integer)
+    exponent = (bits - constant(x.type, math.sqrt(0.5)).view(integer)) >> mantissa
+    near_one = (bits - (exponent << mantissa)).view(x.type)
+    z = (near_one - 1.0) / (near_one + 1.0)  # log(near_one) = 2 atanh(z), and |z| < 0.18
+    series = _horner(z * z, [2 / (2 * n + 1) for n in reversed(range(mantissa // 5 + 1))])
+    return where(x != x, x, fma(exponent.to(x.type), math.log(2), z * series))
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """(2^n, f) such that exp(x) = 2^n * 2^f and |f| <= 1/2."""
+    mantissa = _MANTISSA[x.type.bits]
+    # Adding this rounds to an integer, and leaves n's exponent field in the lowest bits.
+    rounder = 1.5 * 2**mantissa + _BIAS[x.type.bits]
+    rounded = fma(x, math.log2(math.e), rounder)
+    power = (rounded.view(Type("uint", x.type.bits)) << mantissa).view(x.type)
+    return power, fma(x, math.log2(math.e), rounder - rounded)
+
+
+@functools.cache
+def _exp2_slope(degree: int) -> list[float]:
+    """The q for which 1 + f * q(f) is nearest to 2^f, highest power first."""
+    f = 0.5 * np.cos(np.linspace(0, np.pi, 64))
+    fit = np.polyfit(f, np.expm1(f * math.log(2)) / f, degree - 1, w=np.abs(f) / 2**f)
+    return [float(coefficient) for coefficient in fit]
+
+
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    total = constant(x.type, coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = fma(total, x, coefficient)
+    return total

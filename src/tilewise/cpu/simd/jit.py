@@ -1,0 +1,55 @@
+"""From a traced Python function to machine code."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewise.cpu.simd.memory import Pointer
+from tilewise.cpu.simd.program import Program
+from tilewise.cpu.simd.targets import Target
+from tilewise.cpu.simd.values import I64
+
+Body = Callable[[Pointer], None]  # traces a function of one pointer
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+def compile_kernel(body: Body, target: Target) -> Any:
+    """A foreign function of one address. It releases the GIL while it runs."""
+    machine = _machine(target, llvm.get_process_triple())
+    engine = llvm.create_mcjit_compiler(_module(body, target, machine), machine)
+    engine.finalize_object()
+    function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("kernel"))
+    function.engine = engine  # owns the code
+    return function
+
+
+def assembly(body: Body, target: Target, triple: str) -> str:
+    """The code for any machine, to read or to test."""
+    machine = _machine(target, triple)
+    return str(machine.emit_assembly(_module(body, target, machine)))
+
+
+def _machine(target: Target, triple: str) -> Any:
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=2, jit=True)
+
+
+def _module(body: Body, target: Target, machine: Any) -> Any:
+    program = Program(target)
+    with program.entry("kernel") as argument:
+        body(Pointer(argument, I64))
+    module = llvm.parse_assembly(program.text(), llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The trace is already vectorised and unrolled as it should be, so only tidy it up.
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, builder)
+    return module
