@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs. This level runs on the host; `kernels` runs on the device."""

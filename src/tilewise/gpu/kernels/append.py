@@ -1,0 +1,67 @@
+"""Writes new keys and values into a cache."""
+
+import triton
+import triton.language as tl
+
+from tilewise.gpu.kernels import float8, places, rows, rules
+from tilewise.gpu.kernels.arguments import Grid, Layout, Sources
+from tilewise.problem.dtypes import QUANTISED
+
+INT8_LIMIT = tl.constexpr(QUANTISED["int8"])
+FLOAT8_LIMIT = tl.constexpr(QUANTISED["float8_e4m3fn"])
+
+
+@triton.jit
+def append(
+    sources: Sources,
+    new: tl.tuple,
+    layout: Layout,
+    grid: Grid,
+    new_strides: tl.tuple,
+    fills_k_scale: tl.constexpr,
+    fills_v_scale: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    place, head, start = places.locate(sources, layout, grid, 1, C.keys, False, C.packed)
+    i = start + tl.arange(0, C.keys)
+    valid = i < place.sequence.appended
+    j = place.sequence.k_len - place.sequence.appended + i
+    slots = rows.key_slots(sources, layout, place, j, valid, C)
+
+    caches, strides = (sources.k, sources.v), (layout.strides.k, layout.strides.v)
+    for n in tl.static_range(2):
+        columns = _columns(C.value_size if n else C.head_size)
+        inside = valid[:, None] & (columns < (C.value_size if n else C.head_size))
+        starts = rows.query_starts(new[n], new_strides[n], layout, place, head, i)
+        x = tl.load(starts[:, None] + columns * new_strides[n].column, inside, 0.0)
+        if caches[n].dtype.element_ty.is_int():
+            scales = sources.v_scale if n else sources.k_scale
+            if scales is not None:
+                steps = layout.strides.v_scale if n else layout.strides.k_scale
+                scales = rows.key_starts(scales, steps, layout, place, head, slots, C)
+            fills = fills_v_scale if n else fills_k_scale
+            x = _codes(x.to(tl.float32), scales, valid, fills, caches[n].dtype.element_ty)
+        starts = rows.key_starts(caches[n], strides[n], layout, place, head, slots, C)
+        tl.store(starts[:, None] + columns * strides[n].column, x, inside)
+
+
+@triton.jit
+def _columns(size: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, rows.piece_width(size, 1024, 0)).to(tl.int64)[None, :]
+
+
+@triton.jit
+def _codes(
+    x: tl.tensor, scales: tl.tensor, valid: tl.tensor, fills: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    limit: tl.constexpr = INT8_LIMIT if dtype == tl.int8 else FLOAT8_LIMIT
+    if scales is None:
+        scale = tl.full(valid.shape, 1.0, tl.float32)
+    elif fills:
+        largest = tl.where(rows.any_of(x != x, 1), float("nan"), tl.max(tl.abs(x), 1))
+        scale = rules.token_scale(largest, limit).to(scales.dtype.element_ty)
+        tl.store(scales, scale, valid)
+    else:
+        scale = tl.load(scales, valid, 1.0)
+    x = rules.quantised(x, scale.to(tl.float32)[:, None], limit, rules.where)
+    return float8.nearest(x).to(tl.int8) if dtype == tl.int8 else float8.encode(x)

@@ -1,0 +1,96 @@
+"""What every kernel is given: addresses, numbers that are fixed for a plan, and its structure."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Sources(NamedTuple):
+    """The arrays that are read, or with `Strides` for fields, their strides. None is absent."""
+
+    q: Any
+    k: Any
+    v: Any
+    mask: Any
+    bias: Any
+    sinks: Any
+    alibi_slopes: Any
+    seed: Any
+    k_scale: Any
+    v_scale: Any
+    block_table: Any
+    sequences: Any  # a row of int64 for each `Sequence`; None where all are `Layout.sequence`
+    extents: Any = None  # the mask's, from `survey`
+
+
+class Sequence(NamedTuple):
+    """A row of `problem.sequences.Sequences`, and whether an index of it is out of bounds."""
+
+    q_first: Any
+    k_first: Any
+    q_len: Any
+    k_len: Any
+    appended: Any
+    q_offset: Any
+    k_offset: Any
+    lower: Any
+    upper: Any
+    q_start: Any
+    q_stop: Any
+    k_start: Any
+    k_stop: Any
+    bad: Any
+
+
+class Layout(NamedTuple):
+    """The numbers of a problem. No kernel is compiled for their values."""
+
+    strides: Sources
+    q_rows: Any  # the strides, in rows, of a contiguous result with a row for each query
+    k_rows: Any  # and for each key
+    sequence: Sequence
+    batch: tuple[int, ...]
+    count: int  # of sequences. A packed table has one more, for the rows past the last offset.
+    heads: int
+    group: int
+    scale: float
+    softcap: float
+    threshold: int  # of dropout
+    kept_gain: float  # 1 / (1 - dropout)
+
+
+class Grid(NamedTuple):
+    """How the first axis of a launch divides into lanes (a head of a sequence) and tiles."""
+
+    heads: int
+    lanes: int
+    tiles: int
+    bundle: int  # lanes that run together, few enough for what they stream to stay in L2
+
+
+class Writes(NamedTuple):
+    """Which of the `Outputs` to store, as 0 or 1, so that one kernel serves any choice."""
+
+    out: int
+    lse: int
+    row_max: int
+    row_sum: int
+    unrounded: int
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What a kernel is compiled for, besides the dtypes and which arrays are present."""
+
+    head_size: int
+    value_size: int
+    slab: int  # where heads are too wide to hold, the columns that a program owns; else 0
+    precision: str  # of a product of float32
+    quick: bool  # whether there is a quick path
+    deferred: bool  # whether that path may scale a product as late as in the exponent
+    softcap: bool
+    packed: bool
+    page_size: int
+    native_float8: bool
+    queries: int = 0  # in a tile
+    keys: int = 0
+    stages: int = 1

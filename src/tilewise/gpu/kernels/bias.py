@@ -1,0 +1,113 @@
+"""The gradient of the bias.
+
+A program owns a tile of it and goes through all that the tile is broadcast over. So the sum has a
+fixed order, and no array of the full shape of the scores is ever needed.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewise.gpu.kernels import places
+from tilewise.gpu.kernels.arguments import Layout, Sources
+from tilewise.gpu.kernels.backward import derivatives, load_keys, load_queries, pairs_of
+from tilewise.gpu.kernels.scores import Pairs, load_pairs
+from tilewise.gpu.kernels.terms import Upstream, UpstreamLayout
+
+
+class Broadcast(NamedTuple):
+    """Along each of (*batch, head, query tile, key tile), one of `owned` and `summed` is 1."""
+
+    owned: tuple[int, ...]
+    summed: tuple[int, ...]
+    members: int  # the product of `summed`
+    rows: int  # of the bias
+    columns: int
+    size: int
+
+
+@triton.jit
+def bias_gradient(
+    sources: Sources,
+    upstream: Upstream,
+    shares: tl.tensor,
+    layout: Layout,
+    up: UpstreamLayout,
+    broadcast: Broadcast,
+    sums_rows: tl.constexpr,
+    sums_columns: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Axis 2 of the launch divides the sum into `shares`, each of the bias's shape."""
+    own = _unravel(tl.program_id(0), broadcast.owned)
+    index, head, q_start, k_start = _member(own, own, 0, layout, C)
+    i, j = q_start + tl.arange(0, C.queries)[:, None], k_start + tl.arange(0, C.keys)[None, :]
+    rows_inside, columns_inside = i < broadcast.rows, j < broadcast.columns
+    place = places.place_of(sources, layout, index)
+    pairs = Pairs(place, head, i, j, (rows_inside | sums_rows) & (columns_inside | sums_columns))
+    bias = load_pairs(sources.bias, layout.strides.bias, layout, pairs)
+
+    each = tl.cdiv(broadcast.members, tl.num_programs(2))
+    first = tl.program_id(2) * each
+    last = tl.minimum(first + each, broadcast.members)
+    if sources.sequences is None and not sums_rows and not sums_columns:
+        sweep = places.key_sweep(place.sequence, q_start, q_start + C.queries, C.keys)
+        seen = (sweep.start * C.keys <= k_start) & (k_start < sweep.stop * C.keys)
+        last = tl.where(seen, last, first)
+    total = tl.zeros((C.queries, C.keys), tl.float32)
+    for n in tl.range(first, last, num_stages=C.stages):
+        member = _member(own, _unravel(n, broadcast.summed), 1, layout, C)
+        starts = (member[2] if sums_rows else q_start, member[3] if sums_columns else k_start)
+        total += _d_scores(member[0], member[1], starts, bias, sources, upstream, layout, up, C)
+
+    if sums_rows:
+        total = tl.sum(total, 0, keep_dims=True)
+    if sums_columns:
+        total = tl.sum(total, 1, keep_dims=True)
+    matrix = tl.program_id(0) // (broadcast.owned[-1] * broadcast.owned[-2])
+    at = (matrix.to(tl.int64) * broadcast.rows + i) * broadcast.columns + j
+    shares += tl.program_id(2).to(tl.int64) * broadcast.size
+    tl.store(shares + at, total, rows_inside & columns_inside)
+
+
+@triton.jit
+def _d_scores(
+    index: tl.tensor,
+    head: tl.tensor,
+    starts: tl.tuple,
+    bias: tl.tensor,
+    sources: Sources,
+    upstream: Upstream,
+    layout: Layout,
+    up: UpstreamLayout,
+    C: tl.constexpr,
+) -> tl.tensor:
+    place = places.place_of(sources, layout, index)
+    queries = load_queries(sources, upstream, layout, up, place, head, starts[0], True, C)
+    keys = load_keys(sources, layout, place, head // layout.group, starts[1], True, C)
+    pairs = pairs_of(place, queries, keys, False)
+    return derivatives(queries, keys, pairs, bias, sources, layout, False, True, C).d_scores
+
+
+@triton.jit
+def _unravel(n: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    position = ()
+    for axis in tl.static_range(len(shape) - 1, -1, -1):
+        position = (n % shape[axis],) + position  # noqa: RUF005
+        n //= shape[axis]
+    return position
+
+
+@triton.jit
+def _member(
+    own: tl.tuple, other: tl.tuple, weight: tl.constexpr, layout: Layout, C: tl.constexpr
+) -> tl.tuple:
+    """(sequence, head, first query, first key) at the position `own + weight * other`."""
+    position = ()
+    for axis in tl.static_range(len(own)):
+        position += (own[axis] + weight * other[axis],)
+    index = position[0]
+    for axis in tl.static_range(1, len(layout.batch)):
+        index = index * layout.batch[axis] + position[axis]
+    return index, position[-3], position[-2] * C.queries, position[-1] * C.keys

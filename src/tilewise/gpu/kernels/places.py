@@ -1,0 +1,163 @@
+"""Where a program works: its sequence, head and tile, and the tiles that it meets there."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewise.gpu.kernels import rules
+from tilewise.gpu.kernels.arguments import Grid, Layout, Sequence, Sources
+from tilewise.problem.shapes import Strides
+
+FIELDS = tl.constexpr(len(Sequence._fields))
+
+
+class Place(NamedTuple):
+    index: tl.tensor  # of the sequence, in the flattened batch
+    sequence: Sequence
+
+
+class Sweep(NamedTuple):
+    """The tiles [start, stop), of which [inner_start, inner_stop) need no masking."""
+
+    start: tl.tensor
+    inner_start: tl.tensor
+    inner_stop: tl.tensor
+    stop: tl.tensor
+
+
+@triton.jit
+def offset(strides: Strides, layout: Layout, index: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Where a head of a sequence begins."""
+    return batch_offset(strides.batch, layout.batch, index) + head.to(tl.int64) * strides.head
+
+
+@triton.jit
+def batch_offset(steps: tl.tuple, batch: tl.tuple, index: tl.tensor) -> tl.tensor:
+    total = tl.cast(0, tl.int64)
+    for axis in tl.static_range(len(batch) - 1, 0, -1):
+        total += (index % batch[axis]).to(tl.int64) * steps[axis]
+        index //= batch[axis]
+    return total + index.to(tl.int64) * steps[0]
+
+
+@triton.jit
+def result_rows(
+    rows: Strides, layout: Layout, index: tl.tensor, head: tl.tensor, i: tl.tensor
+) -> tl.tensor:
+    return offset(rows, layout, index, head) + i.to(tl.int64) * rows.row
+
+
+@triton.jit
+def place_of(sources: Sources, layout: Layout, index: tl.tensor) -> Place:
+    """Only the offsets need 64 bits."""
+    if sources.sequences is None:
+        wide = layout.sequence
+    else:
+        wide = ()
+        for field in tl.static_range(FIELDS):
+            wide += (tl.load(sources.sequences + index.to(tl.int64) * FIELDS + field),)
+    fields = ()
+    for field in tl.static_range(FIELDS):
+        fields += (wide[field].to(tl.int64 if field == 5 or field == 6 else tl.int32),)
+    return Place(index, Sequence(*fields))
+
+
+@triton.jit
+def lane_and_tile(grid: Grid, work: tl.tensor, of_keys: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """In each bundle of lanes, the tiles that causality makes longest come first."""
+    first_lane = work // (grid.bundle * grid.tiles) * grid.bundle
+    rank = work - first_lane * grid.tiles
+    width = tl.minimum(grid.bundle, grid.lanes - first_lane)
+    tile = rank // width
+    return first_lane + rank % width, tile if of_keys else grid.tiles - 1 - tile
+
+
+@triton.jit
+def locate(
+    sources: Sources,
+    layout: Layout,
+    grid: Grid,
+    fold: tl.tensor,
+    size: tl.constexpr,
+    of_keys: tl.constexpr,
+    packed: tl.constexpr,
+) -> tuple[Place, tl.tensor, tl.tensor]:
+    """This program's (place, head, first row), in tiles of `size` rows at `fold` rows a token.
+
+    In a pack, sequence n owns the tiles from `first_row // size + n`. That wastes at most one
+    for each sequence, and needs neither the longest length nor a sum over the lengths.
+    """
+    lane, tile = lane_and_tile(grid, tl.program_id(0), of_keys)
+    index = lane // grid.heads
+    if packed:
+        firsts = sources.sequences + (1 if of_keys else 0)
+        beyond, own_start = layout.count + 1, 0
+        while index + 1 < beyond:
+            middle = (index + beyond) // 2
+            start = (tl.load(firsts + middle * FIELDS) * fold // size).to(tl.int32) + middle
+            own_start = tl.where(start <= tile, start, own_start)
+            index = tl.where(start <= tile, middle, index)
+            beyond = tl.where(start <= tile, beyond, middle)
+        tile -= own_start
+    return place_of(sources, layout, index), lane % grid.heads, tile * size
+
+
+@triton.jit
+def key_span(s: Sequence, i: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return rules.span(i, s.lower, s.upper, s.k_start, s.k_stop, rules.minimum, rules.maximum)
+
+
+@triton.jit
+def query_span(s: Sequence, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    lower, upper = 1 - s.upper, 1 - s.lower
+    return rules.span(j, lower, upper, s.q_start, s.q_stop, rules.minimum, rules.maximum)
+
+
+@triton.jit
+def key_sweep(s: Sequence, start: tl.tensor, stop: tl.tensor, size: tl.constexpr) -> Sweep:
+    """The tiles of keys that the queries [start, stop) see."""
+    start, stop = tl.maximum(start, s.q_start), tl.minimum(stop, s.q_stop)
+    return _sweep(key_span(s, start), key_span(s, stop - 1), start < stop, size)
+
+
+@triton.jit
+def query_sweep(s: Sequence, start: tl.tensor, stop: tl.tensor, size: tl.constexpr) -> Sweep:
+    """The tiles of queries that see the keys [start, stop)."""
+    start, stop = tl.maximum(start, s.k_start), tl.minimum(stop, s.k_stop)
+    return _sweep(query_span(s, start), query_span(s, stop - 1), start < stop, size)
+
+
+@triton.jit
+def _sweep(earliest: tl.tuple, latest: tl.tuple, some: tl.tensor, size: tl.constexpr) -> Sweep:
+    start = earliest[0] // size
+    stop = tl.where(some, tl.cdiv(latest[1], size), start)
+    return within(Sweep(start, tl.cdiv(latest[0], size), earliest[1] // size, stop), start, stop)
+
+
+@triton.jit
+def within(sweep: Sweep, start: tl.tensor, stop: tl.tensor) -> Sweep:
+    """The part of `sweep` in the tiles [start, stop)."""
+    start = tl.maximum(sweep.start, start)
+    stop = tl.maximum(tl.minimum(sweep.stop, stop), start)
+    inner_start = tl.minimum(tl.maximum(sweep.inner_start, start), stop)
+    inner_stop = tl.minimum(tl.maximum(sweep.inner_stop, inner_start), stop)
+    return Sweep(start, inner_start, inner_stop, stop)
+
+
+@triton.jit
+def reopened(sweep: Sweep, spoiled: tl.tensor) -> Sweep:
+    """If `spoiled`, the sweep with every tile counted among the edges."""
+    inner_stop = tl.where(spoiled, sweep.inner_start, sweep.inner_stop)
+    return Sweep(sweep.start, sweep.inner_start, inner_stop, sweep.stop)
+
+
+@triton.jit
+def edge_count(sweep: Sweep) -> tl.tensor:
+    return sweep.stop - sweep.start - (sweep.inner_stop - sweep.inner_start)
+
+
+@triton.jit
+def edge_tile(sweep: Sweep, n: tl.tensor) -> tl.tensor:
+    tile = sweep.start + n
+    return tl.where(tile < sweep.inner_start, tile, tile + sweep.inner_stop - sweep.inner_start)

@@ -1,0 +1,222 @@
+"""Tiles of the rows of q, k, v and their like: where they lie, their loads and their products.
+
+A row is held in one or two pieces whose widths are powers of two, so that a head of 96 or 192
+wastes no work. Of a head too wide for that, a program holds one slab of columns, and streams the
+whole rows from memory for a product over them.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewise.gpu.kernels import float8
+from tilewise.gpu.kernels.arguments import Layout, Sources
+from tilewise.gpu.kernels.places import Place, offset
+from tilewise.problem.shapes import Strides
+
+STREAMED = tl.constexpr(64)  # columns at a time
+
+
+class Tile(NamedTuple):
+    starts: tl.tensor  # a pointer for each row
+    valid: tl.tensor  # the other rows are not read, and count as zeros
+    step: tl.tensor  # between columns
+    pieces: tl.tuple
+
+
+@triton.constexpr_function
+def piece_width(size: int, slab: int, n: int) -> int:
+    """The width of piece 0 or 1; 0 if there is none."""
+    whole = max(1 << (size - 1).bit_length(), 16)
+    rest = max(1 << (size - whole // 2 - 1).bit_length(), 16)
+    if slab or 2 * rest >= whole:
+        return 0 if n else min(slab or whole, whole)
+    return rest if n else whole // 2
+
+
+@triton.jit
+def piece_columns(size: tl.constexpr, n: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    first = tl.program_id(1) * C.slab if C.slab else n * piece_width(size, 0, 0)
+    return first + tl.arange(0, piece_width(size, C.slab, n))
+
+
+@triton.jit
+def zeros(rows: tl.constexpr, size: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    pieces = (tl.zeros((rows, piece_width(size, C.slab, 0)), tl.float32),)
+    if piece_width(size, C.slab, 1):
+        pieces += (tl.zeros((rows, piece_width(size, C.slab, 1)), tl.float32),)
+    return pieces
+
+
+@triton.jit
+def query_starts(
+    x: tl.tensor, strides: Strides, layout: Layout, place: Place, head: tl.tensor, i: tl.tensor
+) -> tl.tensor:
+    x += offset(strides, layout, place.index, head)
+    return x + (place.sequence.q_first + i).to(tl.int64) * strides.row
+
+
+@triton.jit
+def key_starts(
+    x: tl.tensor,
+    strides: Strides,
+    layout: Layout,
+    place: Place,
+    head: tl.tensor,
+    slots: tl.tuple,
+    C: tl.constexpr,
+) -> tl.tensor:
+    page, row = slots
+    if C.page_size:
+        x += head.to(tl.int64) * strides.head + page.to(tl.int64) * strides.batch[0]
+    else:
+        x += offset(strides, layout, place.index, head)
+    return x + row.to(tl.int64) * strides.row
+
+
+@triton.jit
+def key_slots(
+    sources: Sources, layout: Layout, place: Place, j: tl.tensor, valid: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each key's (page, row)."""
+    if C.page_size:
+        strides = layout.strides.block_table
+        pages = sources.block_table + place.index.to(tl.int64) * strides.row
+        slots = tl.load(pages + j // C.page_size * strides.column, valid, 0), j % C.page_size
+    else:
+        slots = j, place.sequence.k_first + j
+    return slots
+
+
+@triton.jit
+def load(
+    starts: tl.tensor,
+    valid: tl.tensor,
+    step: tl.tensor,
+    size: tl.constexpr,
+    dtype: tl.constexpr,
+    C: tl.constexpr,
+) -> Tile:
+    pieces = ()
+    for n in tl.static_range(2 if piece_width(size, C.slab, 1) else 1):
+        pieces += (_load(starts, valid, step, piece_columns(size, n, C), size, dtype, C),)
+    return Tile(starts, valid, step, pieces)
+
+
+@triton.jit
+def load_queries(
+    sources: Sources,
+    layout: Layout,
+    place: Place,
+    head: tl.tensor,
+    i: tl.tensor,
+    valid: tl.tensor,
+    C: tl.constexpr,
+) -> Tile:
+    starts = query_starts(sources.q, layout.strides.q, layout, place, head, i)
+    return load(starts, valid, layout.strides.q.column, C.head_size, sources.q.dtype.element_ty, C)
+
+
+@triton.jit
+def load_keys(
+    sources: Sources,
+    layout: Layout,
+    place: Place,
+    head: tl.tensor,
+    slots: tl.tuple,
+    valid: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[Tile, Tile]:
+    """Keys and values in the dtype of q. Those of a quantised cache are not yet scaled."""
+    dtype: tl.constexpr = sources.q.dtype.element_ty
+    k = key_starts(sources.k, layout.strides.k, layout, place, head, slots, C)
+    v = key_starts(sources.v, layout.strides.v, layout, place, head, slots, C)
+    return (
+        load(k, valid, layout.strides.k.column, C.head_size, dtype, C),
+        load(v, valid, layout.strides.v.column, C.value_size, dtype, C),
+    )
+
+
+@triton.jit
+def _load(
+    starts: tl.tensor,
+    valid: tl.tensor,
+    step: tl.tensor,
+    columns: tl.tensor,
+    size: tl.constexpr,
+    dtype: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    inside = valid[:, None] & (columns < size)[None, :]
+    x = tl.load(starts[:, None] + columns.to(tl.int64)[None, :] * step, inside, 0)
+    if x.dtype == tl.uint8:
+        x = float8.decode(x, C.native_float8)
+    return x.to(dtype)
+
+
+@triton.jit
+def store(
+    x: tl.tensor,
+    rows: tl.tensor,
+    valid: tl.tensor,
+    pieces: tl.tuple,
+    size: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Into a contiguous array."""
+    for n in tl.static_range(len(pieces)):
+        columns = piece_columns(size, n, C)[None, :]
+        tl.store(x + rows[:, None] * size + columns, pieces[n], valid[:, None] & (columns < size))
+
+
+@triton.jit
+def products(a: Tile, b: Tile, size: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The dot product of each row of `a` with each row of `b`."""
+    dtype: tl.constexpr = a.pieces[0].dtype
+    total = tl.zeros((a.valid.shape[0], b.valid.shape[0]), tl.float32)
+    if C.slab:
+        for first in tl.range(0, size, STREAMED, num_stages=1):
+            columns = first + tl.arange(0, STREAMED)
+            left = _load(a.starts, a.valid, a.step, columns, size, dtype, C)
+            right = _load(b.starts, b.valid, b.step, columns, size, dtype, C)
+            total = tl.dot(left, tl.trans(right), total, C.precision)
+    else:
+        for n in tl.static_range(len(a.pieces)):
+            total = tl.dot(a.pieces[n], tl.trans(b.pieces[n]), total, C.precision)
+    return total
+
+
+@triton.jit
+def accumulate(totals: tl.tuple, weights: tl.tensor, pieces: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """totals + weights @ pieces."""
+    weights = weights.to(pieces[0].dtype)
+    sums = ()
+    for n in tl.static_range(len(pieces)):
+        sums += (tl.dot(weights, pieces[n], totals[n], C.precision),)
+    return sums
+
+
+@triton.jit
+def scaled(pieces: tl.tuple, factors: tl.tensor) -> tl.tuple:
+    return [(x * factors[:, None]).to(x.dtype) for x in pieces]
+
+
+@triton.jit
+def only(pieces: tl.tuple, kept: tl.tensor) -> tl.tuple:
+    """With zeros in the rows that are not `kept`, whatever they held."""
+    return [tl.where(kept[:, None], x, 0.0) for x in pieces]
+
+
+@triton.jit
+def has_nan(pieces: tl.tuple) -> tl.tensor:
+    """For each row. Infinities of both signs count too."""
+    total = tl.sum(pieces[0], 1)
+    if len(pieces) > 1:
+        total += tl.sum(pieces[1], 1)
+    return total != total
+
+
+@triton.jit
+def any_of(flags: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), axis) != 0

@@ -1,0 +1,126 @@
+"""The numbers that the backward pass needs for each query, and the gradients that sum over them."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewise.gpu.kernels import places, rules
+from tilewise.gpu.kernels.arguments import Layout, Sources
+from tilewise.gpu.kernels.places import Place
+from tilewise.gpu.kernels.rules import INF, LOG2E
+from tilewise.gpu.kernels.scores import QUICK_LIMIT
+from tilewise.problem.call import Gradients, Outputs
+from tilewise.problem.shapes import Strides
+
+# The planes of `Upstream.terms`. A probability is `exp(score - BASE) * FACTOR`, or on the quick
+# path `exp2(score * log2(e) - LSE2)`. LSE2 is NaN where that would be too coarse.
+LSE2 = tl.constexpr(0)
+DELTA = tl.constexpr(1)  # d_out . out - d_lse
+BASE = tl.constexpr(2)
+FACTOR = tl.constexpr(3)
+D_SLOPE = tl.constexpr(4)  # the row's share of the gradient of its ALiBi slope
+PLANES = tl.constexpr(5)
+
+ROWS = tl.constexpr(32)
+COLUMNS = tl.constexpr(64)
+SUMMED = tl.constexpr(512)
+
+
+class Upstream(NamedTuple):
+    d_out: Any
+    terms: Any  # (lanes, PLANES, pitch), where a pack is one sequence
+
+
+class UpstreamLayout(NamedTuple):
+    d_out: Strides
+    pitch: int
+
+
+@triton.jit
+def row_terms(
+    upstream: Upstream,
+    saved: Outputs,
+    d_lse: tl.tensor,
+    layout: Layout,
+    up: UpstreamLayout,
+    length: tl.tensor,
+    size: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(length, ROWS)
+    lane, i = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    index, head, inside = lane // layout.heads, lane % layout.heads, i < length
+    at = places.result_rows(layout.q_rows, layout, index, head, i)
+    starts = upstream.d_out + places.result_rows(up.d_out, layout, index, head, i)
+
+    products = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in tl.static_range(0, size, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
+        present = inside[:, None] & (columns < size)
+        out = tl.load(saved.unrounded + at[:, None] * size + columns, present, 0.0)
+        d_out = tl.load(starts[:, None] + columns * up.d_out.column, present, 0.0)
+        products += tl.where(out == 0.0, 0.0, out * d_out.to(tl.float32))  # padding may hold NaN
+    delta = tl.sum(products, 1)
+    if d_lse is not None:
+        delta -= tl.load(d_lse + at, inside, 0.0)
+
+    row_max = tl.load(saved.row_max + at, inside, 0.0)
+    row_sum = tl.load(saved.row_sum + at, inside, 0.0)
+    _, base, _ = rules.advance(row_max, row_max, rules.maximum, rules.where, rules.exp)
+    factor, lse = rules.normalise(base, row_sum, rules.where, rules.log)
+    lse2 = tl.where(tl.abs(base) > QUICK_LIMIT, float("nan"), lse * LOG2E)
+    terms = upstream.terms + lane.to(tl.int64) * PLANES * up.pitch + i
+    tl.store(terms + LSE2 * up.pitch, tl.where(factor == 0.0, INF, lse2), inside)
+    tl.store(terms + DELTA * up.pitch, delta, inside)
+    tl.store(terms + BASE * up.pitch, base, inside)
+    tl.store(terms + FACTOR * up.pitch, factor, inside)
+
+
+@triton.jit
+def terms_of(
+    upstream: Upstream,
+    layout: Layout,
+    up: UpstreamLayout,
+    place: Place,
+    head: tl.tensor,
+    packed: tl.constexpr,
+) -> tl.tensor:
+    """Where the first plane begins for a head of a sequence."""
+    if packed:
+        start = head.to(tl.int64) * PLANES * up.pitch + place.sequence.q_first
+    else:
+        start = (place.index.to(tl.int64) * layout.heads + head) * PLANES * up.pitch
+    return upstream.terms + start
+
+
+@triton.jit
+def head_gradients(
+    sources: Sources,
+    upstream: Upstream,
+    gradients: Gradients,
+    layout: Layout,
+    up: UpstreamLayout,
+    packed: tl.constexpr,
+) -> None:
+    """The gradients of the sink and the slope, with a program for each head of each sequence."""
+    lane = tl.program_id(0)
+    place, head = places.place_of(sources, layout, lane // layout.heads), lane % layout.heads
+    d_sink, d_slope = tl.zeros((SUMMED,), tl.float32), tl.zeros((SUMMED,), tl.float32)
+    for start in range(0, place.sequence.q_len, SUMMED):
+        i = start + tl.arange(0, SUMMED)
+        terms, inside = (
+            terms_of(upstream, layout, up, place, head, packed) + i,
+            i < place.sequence.q_len,
+        )
+        if gradients.sinks is not None:
+            at = places.offset(layout.strides.sinks, layout, place.index, head)
+            sink = tl.load(sources.sinks + at).to(tl.float32)
+            weight = rules.exp(sink - tl.load(terms + BASE * up.pitch, inside, 0.0))
+            weight *= tl.load(terms + FACTOR * up.pitch, inside, 0.0)
+            d_sink -= tl.where(inside, weight * tl.load(terms + DELTA * up.pitch, inside, 0.0), 0.0)
+        if gradients.alibi_slopes is not None:
+            d_slope += tl.load(terms + D_SLOPE * up.pitch, inside, 0.0)
+    if gradients.sinks is not None:
+        tl.store(gradients.sinks + lane, tl.sum(d_sink))
+    if gradients.alibi_slopes is not None:
+        tl.store(gradients.alibi_slopes + lane, tl.sum(d_slope))

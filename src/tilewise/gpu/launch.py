@@ -1,0 +1,116 @@
+"""A kernel that is compiled and bound to its fixed arguments, so that a call only launches it.
+
+Triton's own launcher compiles anew whenever an integer becomes 1 or a multiple of 16, and looks at
+every argument on every call. Here the compiler is told only what the host marks: `Long`, `multiple`
+and `tl.constexpr` integers, and the names of aligned arrays.
+"""
+
+import functools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from tilewise.gpu.chip import Chip
+
+ALIGNMENT = 16  # bytes: the widest load, and the only one that is asynchronous past L1
+
+Path = tuple[int, ...]
+
+
+class Long(int):
+    """An integer that a kernel gets in 64 bits. A plain one has 32."""
+
+    divisor = 1
+
+
+@functools.cache
+def multiple(kind: type[int], divisor: int) -> type[int]:
+    """The type of the integers of this kind that the compiler may take for multiples."""
+    return type("Multiple", (kind,), {"divisor": divisor})
+
+
+class Program(NamedTuple):
+    """A launch but for its arrays, which are the kernel's first arguments."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    fixed: tuple[Any, ...]
+    warps: int = 4
+    aligned: Collection[str] = ()
+
+
+class Launch:
+    def __init__(self, program: Program, arrays: tuple[Any, ...], chip: Chip) -> None:
+        """`arrays` are examples: later ones have the same dtypes, and None in the same places."""
+        self.program, self._chip = program, chip
+        self.compiled: Any = None if chip.interpreted else _compile_for(program, arrays, chip)
+
+    @property
+    def fits(self) -> bool:
+        return self.compiled is None or self.compiled.metadata.shared <= self._chip.shared
+
+    def __call__(self, *arrays: Any) -> None:
+        """Launch on the current stream of the chip, which must be the current device."""
+        kernel, grid, fixed, *_ = self.program
+        if 0 in grid:
+            return
+        if self.compiled is None:
+            kernel[grid](*arrays, *fixed)
+        else:
+            stream = triton.runtime.driver.active.get_current_stream(self._chip.index)
+            self.compiled[grid](*arrays, *fixed, stream=stream)
+
+
+def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:
+    constants: list[tuple[Path, Any]] = []
+    divisors: list[tuple[Path, int]] = []
+
+    def type_of(x: Any, name: str, path: Path) -> Any:
+        if isinstance(x, tuple):
+            names = getattr(x, "_fields", [name] * len(x))
+            types = [type_of(item, names[n], (*path, n)) for n, item in enumerate(x)]
+            return type(x)(*types) if hasattr(x, "_fields") else tuple(types)
+        if type(x) is float:
+            return "fp32"
+        if isinstance(x, int):
+            if getattr(x, "divisor", 1) > 1:
+                divisors.append((path, x.divisor))  # type: ignore[attr-defined]
+            return "i64" if isinstance(x, Long) else "i32"
+        if x is None or isinstance(x, tl.constexpr):
+            constants.append((path, getattr(x, "value", None)))
+            return "constexpr"
+        if isinstance(x, torch.Tensor) and name in program.aligned:
+            divisors.append((path, ALIGNMENT))
+        return mangle_type(x)
+
+    types = tuple(
+        type_of(tl.constexpr(x) if parameter.is_constexpr else x, parameter.name, (parameter.num,))
+        for parameter, x in zip(program.kernel.params, arrays + program.fixed, strict=True)
+    )
+    return _compile(program.kernel, types, tuple(constants), tuple(divisors), program.warps, chip)
+
+
+@functools.cache
+def _compile(
+    kernel: Any,
+    types: tuple[Any, ...],
+    constants: tuple[tuple[Path, Any], ...],
+    divisors: tuple[tuple[Path, int], ...],
+    warps: int,
+    chip: Chip,
+) -> Any:
+    source = ASTSource(
+        kernel,
+        dict(zip(kernel.arg_names, types, strict=True)),
+        dict(constants),
+        {path: [["tt.divisibility", divisor]] for path, divisor in divisors},
+    )
+    # A fused product is not rounded, so the backward pass could rebuild a score with other bits.
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    return triton.compile(source, GPUTarget("cuda", chip.capability, 32), options)

@@ -1,0 +1,122 @@
+"""A problem as the kernels take it: its `Layout`, its `Structure` and the grids that cover it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewise.gpu import tiles
+from tilewise.gpu.chip import Chip
+from tilewise.gpu.kernels.arguments import Grid, Layout, Sequence, Sources, Structure
+from tilewise.gpu.launch import ALIGNMENT, Launch, Long, Program, multiple
+from tilewise.gpu.tiles import Tiles
+from tilewise.problem import dropout
+from tilewise.problem.shapes import Problem, Strides
+
+# The arrays that are written a vector at a time.
+RESULTS = ("out", "unrounded", "terms", "shares")
+
+
+class Setting:
+    def __init__(
+        self, problem: Problem, sources: Sources, sequence: Sequence, chip: Chip, aligned: bool
+    ) -> None:
+        """`aligned` says whether the addresses of q, k, v and the results are."""
+        self.problem, self.chip = problem, chip
+        self.count = math.prod(problem.batch)
+        self.itemsize = sources.q.itemsize
+        self.width = max(problem.head_size, problem.value_size)
+        # q, k and v are taken together, which keeps the number of kernels down.
+        self.regular = aligned and all(self.is_regular(n, getattr(sources, n)) for n in "qkv")
+        self.aligned = {*RESULTS, *"qkv"} if self.regular else set()
+        for name in ("mask", "bias"):
+            if (x := getattr(sources, name)) is not None and self.is_regular(name, x):
+                self.aligned.add(name)
+
+        options = problem.options
+        self.layout = Layout(
+            self._strides(sources),
+            self._result_rows(problem.out_shape[:-1]),
+            self._result_rows(problem.gradient_shape("k")[:-1]),
+            sequence,
+            problem.batch or (1,),
+            self.count,
+            problem.q_heads,
+            problem.group,
+            problem.scale,
+            options.softcap or 0.0,
+            dropout.threshold(options.dropout),
+            1 / (1 - options.dropout),
+        )
+        slab = tiles.SLAB if self.width > tiles.WIDEST[self.itemsize] else 0
+        plain = sources.bias is None and sources.alibi_slopes is None and not options.softcap
+        self.structure = Structure(
+            problem.head_size,
+            problem.value_size,
+            slab,
+            precision="bf16x6" if self.itemsize == 4 and not chip.interpreted else "ieee",
+            quick=self.itemsize == 2 and not slab,
+            deferred=plain and problem.scale > 0,
+            softcap=bool(options.softcap),
+            packed=problem.packed,
+            page_size=problem.page_size or 0,
+            native_float8=chip.capability >= 89,
+        )
+
+    def is_regular(self, name: str, x: torch.Tensor) -> bool:
+        """Whether each row of `x` is contiguous and aligned."""
+        batch, head, row, column = self.problem.strides(name, x.shape, x.stride())
+        byte_steps = [x.data_ptr(), *(step * x.itemsize for step in (*batch, head, row))]
+        return column == 1 and row < 2**31 and all(n % ALIGNMENT == 0 for n in byte_steps)
+
+    def strides(self, name: str, x: torch.Tensor, regular: bool = False) -> Strides:
+        batch, head, row, column = self.problem.strides(name, x.shape, x.stride())
+        if not regular:
+            return Strides(tuple(map(Long, batch or (0,))), Long(head), Long(row), Long(column))
+        long, short = (multiple(kind, ALIGNMENT // x.itemsize) for kind in (Long, int))
+        return Strides(tuple(map(long, batch or (0,))), long(head), short(row), tl.constexpr(1))
+
+    def grid(self, heads: int, rows: int, size: int, streamed: int) -> Grid:
+        """For tiles of `size` over the `rows` of each head, which meets `streamed` other rows."""
+        problem = self.problem
+        if problem.packed:
+            return Grid(heads, heads, rows // size + self.count + 1, heads)
+        lanes = self.count * heads
+        lane_bytes = streamed * (problem.head_size + problem.value_size) * self.itemsize
+        bundle = min(self.chip.cache // 3 // max(lane_bytes, 1), lanes)
+        return Grid(heads, lanes, triton.cdiv(rows, size), max(bundle, 1))
+
+    def slabs(self, size: int) -> int:
+        return triton.cdiv(size, self.structure.slab) if self.structure.slab else 1
+
+    def tiles(self, kernel: tiles.Kernel) -> Tiles:
+        return tiles.choose(kernel, self.chip, self.width, self.itemsize)
+
+    def fitted(
+        self, first: Tiles, arrays: tuple[Any, ...], program: Callable[[Structure], Program]
+    ) -> Launch:
+        """The launch with the largest tiles, from `first` down, that fit in shared memory."""
+        for queries, keys, warps, stages in tiles.shrinking(first):
+            structure = replace(self.structure, queries=queries, keys=keys, stages=stages)
+            launch = Launch(program(structure)._replace(warps=warps), arrays, self.chip)
+            if launch.fits:
+                break
+        return launch
+
+    def _strides(self, sources: Sources) -> Sources:
+        strides: dict[str, Strides | None] = dict.fromkeys(Sources._fields)
+        for name in ("q", "k", "v", "mask", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale"):
+            if (x := getattr(sources, name)) is not None:
+                strides[name] = self.strides(name, x, name in self.aligned)
+        if sources.block_table is not None:
+            strides["block_table"] = Strides((0,), 0, *map(Long, sources.block_table.stride()))
+        return Sources(**strides)
+
+    def _result_rows(self, shape: tuple[int, ...]) -> Strides:
+        steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        batch, head, row, _ = self.problem.strides("lse", shape, steps)
+        return Strides(tuple(map(Long, batch or (0,))), Long(head), Long(row), 0)

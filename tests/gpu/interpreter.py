@@ -1,0 +1,68 @@
+"""Runs Triton kernels on CPU tensors, with the interpreter's faults mended."""
+
+import dataclasses
+import os
+
+import ml_dtypes
+import numpy as np
+
+
+def install():
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    _mend_bfloat16(interpreter)
+    _mend_indexing(interpreter)
+    _hasten(interpreter)
+
+
+def _mend_bfloat16(interpreter):
+    """As shipped, a product multiplies the raw bits and a cast truncates."""
+    import triton.language as tl
+
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return handle(x.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+
+    def mended_cast(self, x, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast(self, widened(x), dtype)
+        return handle(widened(x).data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+
+    builder.cast_impl = mended_cast
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+
+
+def _mend_indexing(interpreter):
+    """From 2.4 on, NumPy takes no array of one element for an int, as a loop's bound is."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+def _hasten(interpreter):
+    """Most of the time would go on patching the language again for each call within a kernel."""
+    from triton.language import standard
+
+    function, builder = interpreter.InterpretedFunction, interpreter.interpreter_builder
+    run = function.run
+
+    def quiet_run(self, *args, **kwargs):
+        scope = interpreter._patch_lang(standard.cdiv.fn)  # `tl.core`, which `tl.sum` calls into
+        try:
+            with np.errstate(all="ignore"):  # as on a GPU
+                return run(self, *args, **kwargs)
+        finally:
+            scope.restore()
+
+    function.run = quiet_run
+    function.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
