@@ -81,7 +81,7 @@ class SoftmaxGradient:
                     if structure.per_word == 2:
                         pairs = round_to_pairs(results[0][1], results[1][1])
                         self.d_products_across.at(rank // 2, lane).store(pairs)
-                self._d_slope[strip] = d_slope.value
+                self._d_slope[strip] += d_slope.value
                 if self._d_bias is not None:
                     self._d_bias.add(strip, tile)
 
@@ -100,7 +100,7 @@ class SoftmaxGradient:
         scale, softcap, gain = (worker.real(name) for name in ("scale", "softcap", "dropout_gain"))
         d_weights, d_slope = (
             self._d_weights[0, strip - tile.block.start],
-            Variable(self._d_slope[strip]),
+            Variable(constant(structure.vector, 0.0)),
         )
 
         def gradient(rank: Value) -> tuple[Value, Value]:

@@ -1,5 +1,6 @@
 """Traced loops, branches and variables."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -56,5 +57,8 @@ def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterat
 
 
 def subroutine() -> AbstractContextManager[None]:
-    """Make the block a function of its own, which has all the registers to itself."""
-    return program().subroutine()
+    """Make the block a function of its own, which has all the registers to itself.
+
+    In the assembly it bears the name of the Python function that traced it.
+    """
+    return program().subroutine(sys._getframe(1).f_code.co_name)

@@ -64,14 +64,14 @@ class Program:
             _tracing.reset(token)
 
     @contextmanager
-    def subroutine(self) -> Iterator[None]:
+    def subroutine(self, name: str) -> Iterator[None]:
         """Trace a function that is called here, with the outer values it uses as arguments."""
         function = _Function()
         self._open.append(function)
         yield
         used = dict.fromkeys(_REGISTER.findall("\n".join(function.lines)))
         arguments = [f"{self._types[v]} {v}" for v in used if v not in function.defined]
-        signature = f"fastcc void @{self.label()}({', '.join(arguments)})"
+        signature = f"fastcc void @{name}.{self.label()}({', '.join(arguments)})"
         self._close(f"internal {signature}")
         self.emit(f"call {signature}")
 
