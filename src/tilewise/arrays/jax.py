@@ -1,0 +1,227 @@
+"""JAX arrays. The passes run on NumPy views of them: at once, or from within XLA when traced."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.buffer_callback import buffer_callback
+
+from tilewise.arrays import batching, passes
+from tilewise.arrays.accept import host_index, seed_bits
+from tilewise.arrays.framework import Framework
+from tilewise.arrays.numpy import NUMPY
+from tilewise.arrays.plans import NO_INDICES, describe
+from tilewise.problem.call import Array, Call, Gradients, Indices, Inputs, Outputs
+from tilewise.problem.shapes import Problem, Shape, Spec, argument
+
+ALIGNMENT = 64  # bytes; JAX adopts host memory without a copy only at this alignment
+DLPACK_CPU = 1
+
+_ROW_STATE = ("row_max", "row_sum")
+
+Named = dict[str, Array]
+
+
+class Jax(Framework):
+    name = "JAX"
+    namespace = jnp
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, jax.Array)
+
+    def adopt(self, x: np.ndarray[Any, Any], like: Array) -> Array:
+        return jnp.asarray(x)
+
+    def spec(self, x: Array) -> Spec:
+        return Spec(x.shape, x.dtype.name)
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.astype(dtype)
+
+    def seed(self, seed: Any, like: Array) -> Array:
+        """The int64 as two uint32, low half first, since JAX has no wider type by default."""
+        if seed is None:
+            raise ValueError("with JAX arrays, dropout needs seed: an int or a PRNG key")
+        if not self.owns(seed):
+            return jnp.asarray(np.array([seed_bits(seed)], "<i8").view("<u4"))
+        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            is_key = seed.ndim == 0
+        elif seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer):
+            seed = seed.astype(jnp.int32) if seed.itemsize < 4 else seed
+            return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)
+        else:
+            is_key = seed.ndim == 1 and seed.dtype == jnp.uint32
+        if not is_key:
+            raise TypeError(f"seed must be an int or one PRNG key, got {seed.dtype}{seed.shape}")
+        return jax.random.bits(seed, (2,), jnp.uint32)
+
+    def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
+        if call.inputs.k_new is not None or call.inputs.v_new is not None:
+            raise ValueError(
+                "JAX arrays cannot be written in place, so k_new and v_new cannot be appended; "
+                "update the caches with .at[].set() and count the new tokens in cache_lens"
+            )
+        arrays, on_host = {}, {}
+        for name, x in (call.inputs._asdict() | call.indices._asdict()).items():
+            if self.owns(x):
+                _check_on_cpu(argument(name, call.options.kind), x)
+                arrays[name] = x
+            elif x is not None:
+                on_host[name] = host_index(name, x)
+        problem = describe(self, call._replace(indices=call.indices._replace(**on_host)))
+        bridge, keep = _Bridge(problem, on_host), "lse" if with_lse else "out"
+        outputs = (_differentiable if _traced(arrays) else _undifferentiated)(bridge, keep, arrays)
+        return outputs["out"], outputs.get("lse")
+
+
+JAX = Jax()
+
+
+class _Bridge(NamedTuple):
+    """The part of a call that is fixed while tracing, and the passes on NumPy views of the rest."""
+
+    problem: Problem
+    on_host: dict[str, Any]  # the indices that are no JAX arrays
+
+    def forward(self, arrays: Named, results: Named) -> None:
+        for call, own in self._calls(arrays, results, ()):
+            passes.forward(NUMPY, call, "all", Outputs(**own))
+
+    def backward(self, arrays: Named, results: Named) -> None:
+        for call, own in self._calls(arrays, results, tuple(results)):
+            out, *state = (np.ascontiguousarray(own[x]) for x in ("unrounded", *_ROW_STATE))
+            saved = Outputs(out, None, *state)
+            d_lse = np.ascontiguousarray(own["d_lse"]) if "d_lse" in own else None
+            into = Gradients(**{name: own[name] for name in results})
+            passes.backward(NUMPY, call, saved, own["d_out"], d_lse, tuple(results), into=into)
+
+    def _calls(
+        self, arrays: Named, results: Named, wanted: tuple[str, ...]
+    ) -> Iterator[tuple[Call, Named]]:
+        """The calls that fill `results`, each with its share of them and of what is no input.
+
+        Under `vmap` every array has the mapped axes in front, of size 1 where it is not mapped.
+        """
+        depth = arrays["q"].ndim - len(self.problem.specs["q"].shape)
+        mapped = next(iter(results.values())).shape[:depth]
+        arrays = arrays | {
+            name: x if type(x) is int else x[(None,) * depth] for name, x in self.on_host.items()
+        }
+        others = {name: x for name, x in arrays.items() if name not in self.problem.specs}
+        if mapped and batching.foldable(self.problem):
+            call = batching.fold(NUMPY, self.problem, self._call(arrays), mapped, wanted)
+            out_shape = describe(NUMPY, call).out_shape
+            own = {
+                name: x.reshape(getattr(call.inputs, name).shape)
+                if name in wanted
+                else batching.like_out(NUMPY, name, x, mapped, out_shape)
+                for name, x in (others | results).items()
+            }
+            yield call, own
+            return
+        for index in np.ndindex(mapped):
+            call = self._call({name: _example(x, index) for name, x in arrays.items()})
+            yield call, {name: _example(x, index) for name, x in (others | results).items()}
+
+    def _call(self, arrays: Named) -> Call:
+        inputs = Inputs(*map(arrays.get, Inputs._fields))
+        if inputs.seed is not None:
+            inputs = inputs._replace(seed=inputs.seed.copy().view(np.int64).reshape(()))
+        indices = NO_INDICES
+        if not arrays.keys().isdisjoint(Indices._fields):
+            indices = Indices(*map(arrays.get, Indices._fields))
+        return Call(self.problem.options, inputs, indices)
+
+
+def _example(x: Any, index: Shape) -> Any:
+    if type(x) is int:
+        return x
+    return x[(*(min(i, size - 1) for i, size in zip(index, x.shape, strict=False)), ...)]
+
+
+def _undifferentiated(bridge: _Bridge, keep: Any, arrays: Named) -> Named:
+    specs = passes.output_specs(bridge.problem, keep)._asdict()
+    return _run(bridge.forward, arrays, {name: x for name, x in specs.items() if x is not None})
+
+
+def _forward(bridge: _Bridge, keep: str, primals: Named) -> tuple[Named, Any]:
+    arrays = {name: x.value for name, x in primals.items()}
+    # A dict's keys are static, so they carry the names across to the backward pass.
+    wanted = {x: None for x in Gradients._fields if x in primals and primals[x].perturbed}
+    if bridge.problem.options.kind == "cached":
+        raise ValueError(
+            "cached_attention has no gradient; use attention, or stop_gradient on its inputs"
+        )
+    outputs = _undifferentiated(bridge, "all", arrays)
+    saved = {name: outputs[name] for name in _ROW_STATE}
+    saved["unrounded"] = outputs.get("unrounded", outputs["out"])
+    return {name: outputs[name] for name in ("out", keep)}, (arrays, saved, wanted)
+
+
+def _backward(bridge: _Bridge, keep: str, residuals: Any, cotangents: Named) -> tuple[Named]:
+    arrays, saved, wanted = residuals
+    upstream = {f"d_{x}": d for x, d in cotangents.items() if not isinstance(d, SymbolicZero)}
+    gradients = {}
+    if upstream and wanted:
+        if "d_out" not in upstream:
+            upstream["d_out"] = jnp.zeros_like(saved["unrounded"], bridge.problem.dtype)
+        specs = {name: bridge.problem.specs[name] for name in wanted}
+        gradients = _run(bridge.backward, arrays | saved | upstream, specs)
+    return ({name: gradients.get(name) for name in arrays},)
+
+
+_differentiable = jax.custom_vjp(_undifferentiated, nondiff_argnums=(0, 1))
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _run(fill: Callable[[Named, Named], None], arrays: Named, specs: dict[str, Spec]) -> Named:
+    """New arrays of `specs`, which `fill(arrays, results)` writes."""
+    if _traced(arrays):
+        return _callback(fill, specs, arrays)
+    results = {name: _aligned(spec) for name, spec in specs.items()}
+    fill(jax.tree.map(np.asarray, arrays), results)
+    q = arrays["q"]
+    device = q.device if q.committed and len(q.devices()) == 1 else None
+    return {name: jax.device_put(x, device, may_alias=True) for name, x in results.items()}
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _callback(fill: Callable[[Named, Named], None], specs: dict[str, Spec], arrays: Named) -> Named:
+    def on_buffers(_: Any, results: Named, arrays: Named) -> None:
+        if arrays["q"].__dlpack_device__()[0] != DLPACK_CPU:
+            raise ValueError("tilewise takes JAX arrays on the CPU only, but q is on a GPU")
+        fill(*jax.tree.map(np.asarray, (arrays, results)))
+
+    shapes = {name: jax.ShapeDtypeStruct(*spec) for name, spec in specs.items()}  # type: ignore[no-untyped-call]
+    results: Named = buffer_callback(on_buffers, shapes, vmap_method="expand_dims")(arrays)
+    return results
+
+
+@_callback.defjvp
+def _no_second_derivative(*_: Any) -> Any:
+    raise NotImplementedError("tilewise has no second derivative of attention")
+
+
+def _traced(arrays: Named) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays.values())
+
+
+def _check_on_cpu(name: str, x: Array) -> None:
+    if not isinstance(x, jax.core.Tracer):
+        for device in x.devices():
+            if device.platform != "cpu":
+                raise ValueError(
+                    f"tilewise takes JAX arrays on the CPU only, but {name} is on {device}"
+                )
+
+
+def _aligned(spec: Spec) -> np.ndarray[Any, Any]:
+    size = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -NUMPY.address(memory) % ALIGNMENT
+    return memory[start : start + size].view(spec.dtype).reshape(spec.shape)

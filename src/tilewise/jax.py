@@ -1,0 +1,94 @@
+"""A stand-in for `jax.nn.dot_product_attention`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+import tilewise
+
+__all__ = ["dot_product_attention"]
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: Any = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """`jax.nn.dot_product_attention` on the CPU, without the score matrix.
+
+    It differs in one case: a row that sees no key gives zeros and a residual of -inf, where JAX
+    gives the mean of the values.
+
+    Args:
+        query: `(B, T, N, H)` or `(T, N, H)`.
+        key, value: `(B, S, K, H)` or `(S, K, H)`, where K divides N.
+        bias, mask: broadcast to `(B, N, T, S)`; in `mask`, True is visible.
+        scale: by default `1 / sqrt(H)`. A traced one multiplies `query`, in that dtype.
+        is_causal: query i sees the keys up to i.
+        query_seq_lengths, key_value_seq_lengths: `(B,)`, the rows that are not padding.
+        local_window_size: `(left, right)`, or an int for both.
+        implementation: None or "xla"; tilewise does the work either way.
+        return_residual: also return the log-sum-exp `(B, T, N)`, in the inputs' dtype and with no
+            gradient.
+
+    >>> q = k = jnp.zeros((3, 1, 8))
+    >>> v = jnp.arange(3.0).reshape(3, 1, 1)
+    >>> dot_product_attention(q, k, v, is_causal=True).ravel().tolist()
+    [0.0, 0.5, 1.0]
+    """
+    if implementation not in (None, "xla"):
+        raise ValueError(f"implementation must be None or 'xla', got {implementation!r}")
+    q, k, v = _batched("query", query), _batched("key", key), _batched("value", value)
+    if len(q) != len(k) or len(k) != len(v):
+        raise ValueError(
+            f"query, key and value must have one batch size, got {q.shape}, {k.shape} and {v.shape}"
+        )
+    if isinstance(scale, jax.core.Tracer):
+        q, scale = (q * scale).astype(q.dtype), 1.0
+    elif hasattr(scale, "item"):
+        scale = scale.item()
+    if bias is not None and not jnp.issubdtype((bias := jnp.asarray(bias)).dtype, jnp.floating):
+        bias = bias + 0.0
+    window: Any = local_window_size
+    if window is not None and not isinstance(window, (tuple, list)):
+        window = (window, window)
+
+    results = tilewise.attention(
+        q,
+        k,
+        v,
+        causal=is_causal,
+        window=window,
+        mask=mask,
+        q_range=(None, query_seq_lengths),
+        k_range=(None, key_value_seq_lengths),
+        q_offset=0,
+        scale=scale,
+        bias=bias,
+        layout="bshd",
+        return_lse=return_residual,
+    )
+    rows = jnp.shape(query)[:-1]
+    if not return_residual:
+        return results.reshape(*rows, v.shape[-1])
+    out, lse = results
+    return out.reshape(*rows, v.shape[-1]), jax.lax.stop_gradient(lse).astype(q.dtype).reshape(rows)
+
+
+def _batched(name: str, x: ArrayLike) -> jax.Array:
+    array = jnp.asarray(x)
+    if array.ndim > 4:
+        raise ValueError(f"{name} must have 4 axes at most, got shape {array.shape}")
+    return array.reshape((1,) * (4 - array.ndim) + array.shape)
