@@ -54,7 +54,8 @@ def run(args: Namespace) -> int:
     data = _measure(machine, workloads, args)
     print(_json(data) if args.json else report.markdown(data, args.sweep))
     if args.sweep and not args.json:
-        print(f"- To repeat a case: `tilewise bench --sweep --seed {args.seed} --only case-N`.")
+        options = f"--seed {args.seed} --cases {args.cases} --threads {threads}"
+        print(f"- To repeat a case: `tilewise bench --sweep {options} --only case-N`.")
     if args.chart:
         import_module(f"{__name__}.chart").save(data, args.chart)
     return int(any(row["error"] for row in data["results"]))
