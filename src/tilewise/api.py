@@ -252,6 +252,7 @@ def _attend(
 
 def lse_unit(lse_base: Any) -> float:
     """The factor that takes a natural logarithm to this base."""
-    if getattr(lse_base, "ndim", 0) != 0 or lse_base not in (math.e, 2):
+    scalar = isinstance(lse_base, (int, float)) or getattr(lse_base, "ndim", 0) == 0
+    if not scalar or (lse_base != math.e and lse_base != 2):
         raise ValueError(f"lse_base must be math.e or 2, got {lse_base!r}")
     return 1 / math.log(2) if lse_base == 2 else 1.0

@@ -86,7 +86,9 @@ def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, appendi
     foreign_rows = like_q and framework.namespace is not np and not isinstance(x, _PYTHON)
     if foreign_rows or not isinstance(x, _HOST):
         raise TypeError(f"{shown} must be a {framework.name} array like q, got {type(x).__name__}")
-    values = _as_numpy(shown, x, None if name == "mask" else "float64")
+    dtype = None if name == "mask" else "float64"
+    traced = framework.adopt_traced(x, dtype if isinstance(x, _PYTHON) else None, q)
+    values = _as_numpy(shown, x, dtype) if traced is None else traced
     written = appending and (name in ("k", "v") or (name.endswith("_scale") and values.ndim > 1))
     in_place = framework.namespace is np and isinstance(x, np.ndarray) and x.dtype.isnative
     if written and not in_place:
@@ -94,7 +96,7 @@ def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, appendi
             f"an append writes to {shown}, so it must be a {framework.name} array "
             f"in native byte order, got {type(x).__name__}"
         )
-    adopted = framework.adopt(values, q)
+    adopted = framework.adopt(values, q) if traced is None else traced
     if like_q and isinstance(x, _PYTHON):
         return framework.cast(adopted, framework.spec(q).dtype)
     return adopted

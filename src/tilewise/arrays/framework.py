@@ -25,6 +25,10 @@ class Framework(ABC):
     def adopt(self, x: np.ndarray[Any, Any], like: Array) -> Array:
         """A NumPy array as one of this framework's, on the device of `like`."""
 
+    def adopt_traced(self, x: Any, dtype: str | None, like: Array) -> Array:
+        """`adopt` for any host value, under a compiler that cannot follow NumPy; otherwise None."""
+        return None
+
     @abstractmethod
     def spec(self, x: Array) -> Spec: ...
 

@@ -1,5 +1,6 @@
 """Partial results joined with a framework's own operations, which makes it differentiable."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -19,7 +20,8 @@ def merge_parts(
     dtype = framework.spec(outs[0]).dtype
     xp, wide = framework.namespace, accumulator(dtype)
     lses = [framework.cast(lse, wide) for lse in lses]
-    with np.errstate(invalid="ignore"):  # a NaN goes through in silence, as in the kernels
+    # A NaN goes through in silence, as in the kernels.
+    with np.errstate(invalid="ignore") if xp is np else contextlib.nullcontext():
         top = functools.reduce(xp.maximum, lses)
         row_max, base, _ = softmax.advance(top, top, xp.maximum, xp.where, xp.exp)
         weights = [xp.exp(lse - base) for lse in lses]

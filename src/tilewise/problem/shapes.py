@@ -121,7 +121,7 @@ def check_shapes(options: Options, specs: Mapping[str, Spec]) -> Problem:
         page_size, k_len = k.length, k.length * specs["block_table"].shape[1]
     if options.kind == "cached":
         axes |= _check_scales(specs, k, v) | _check_append(options, specs, batch, q, k, v)
-    if max(q.length, k_len) > MAX_LENGTH:
+    if any(type(n) is int and n > MAX_LENGTH for n in (q.length, k_len)):  # not if symbolic
         raise ValueError(f"q and k may have 2**30 rows at most, got {q.length} and {k_len}")
 
     for name in ("mask", "bias"):

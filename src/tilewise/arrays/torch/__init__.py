@@ -4,6 +4,8 @@ Plain tensors go straight to the passes, or through one autograd node if they ne
 All else (`torch.compile`, `torch.func`, modes, subclasses) goes through custom operators.
 """
 
+from typing import Any
+
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -20,6 +22,15 @@ _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Torch(Tensors):
+    def adopt_traced(self, x: Any, dtype: str | None, like: Array) -> Array:
+        if not is_dynamo_compiling():
+            return None
+        how: Any = {
+            "dtype": None if dtype is None else getattr(torch, dtype),
+            "device": like.device,
+        }
+        return torch.full((), x, **how) if type(x) in (int, float) else torch.as_tensor(x, **how)
+
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
         if is_dynamo_compiling() or _any_autocast():
             call = Call(call.options, autocast(call.inputs, call.options.kind), call.indices)

@@ -112,7 +112,7 @@ def _index_tensor(name: str, x: Any) -> Tensor:
 
 def _with_contents(arguments: Sequence[Any]) -> tuple[Call, tuple[Any, ...]]:
     for name, x in zip(_ARRAYS, arguments, strict=False):
-        if x is not None and not x.data_ptr() and x.numel():
+        if x is not None and x.numel() and not x.untyped_storage().nbytes():
             raise ValueError(f"{argument(name)} has no contents: its storage has been freed")
     return unflatten(arguments)
 

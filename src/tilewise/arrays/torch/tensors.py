@@ -31,7 +31,7 @@ class Tensors(Eager):
         return torch.from_numpy(bits.copy()).view(getattr(torch, name)).to(like.device)
 
     def spec(self, x: Array) -> Spec:
-        return Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."))
+        return Spec(tuple(x.shape), _dtype_name(x.dtype))
 
     def cast(self, x: Array, dtype: str) -> Array:
         return x.to(getattr(torch, dtype))
@@ -59,7 +59,7 @@ class Tensors(Eager):
         return tuple(stride * x.itemsize for stride in x.stride())
 
     def numpy(self, x: Array) -> np.ndarray[Any, Any]:
-        name = self.spec(x).dtype
+        name = _dtype_name(x.dtype)
         if name not in _FOREIGN:
             return np.asarray(x.detach().numpy())
         import ml_dtypes  # here, because loading it takes as long as compiling a kernel
@@ -69,6 +69,10 @@ class Tensors(Eager):
 
     def claim(self, name: str, x: Array) -> None:
         torch.autograd.graph.increment_version(x)
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 TENSORS = Tensors()

@@ -35,7 +35,8 @@ def opaque(arrays: Iterable[Any]) -> bool:
             if x is not None:
                 kind = type(x)
                 if kind is Tensor or kind is Parameter:
-                    if x.is_neg() or x.is_nested or not x.data_ptr():
+                    # A view of freed storage has its offset, in bytes, for an address.
+                    if x.is_neg() or x.is_nested or x.data_ptr() <= 8 * x.storage_offset():
                         return True
                 elif isinstance(x, Tensor):
                     return True

@@ -1,0 +1,150 @@
+"""`torch.compile(fullgraph=True)` and `torch.export`."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import tilewise
+from tests.arrays.samples import D, everything, learned, loss, qkv, randn, with_gradients
+
+
+def one_graph(function, backend="aot_eager", **how):
+    """By default it traces both passes and generates no code. A second graph is an error."""
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=backend, fullgraph=True, **how)
+    return torch._dynamo.config.patch(error_on_recompile=True)(compiled)
+
+
+def test_one_graph_trains_at_every_length():
+    compiled = one_graph(everything, dynamic=True)
+    for queries, keys in ((5, 7), (11, 13), (9, 4)):
+        sizes = {"queries": queries, "keys": keys, "grad": True}
+        inputs = [*qkv(3, **sizes), *learned(**sizes)]
+        assert_close(with_gradients(compiled, *inputs), with_gradients(everything, *inputs))
+
+
+def test_one_graph_serves_every_packing(backend):
+    def packed(q, offsets):
+        return backend.varlen_attention(q, q, q, offsets, causal=True, window=3)
+
+    compiled = one_graph(packed, dynamic=True)
+    for offsets in ([0, 2, 6], [0, 1, 1, 4, 9]):
+        q = randn(offsets[-1], 2, D, dtype=torch.float32, grad=True, device=backend.device)
+        inputs = q, torch.tensor(offsets, dtype=torch.int32, device=backend.device)
+        assert_close(with_gradients(compiled, *inputs), with_gradients(packed, *inputs))
+
+
+def test_one_graph_appends_at_every_length(backend):
+    def step(q, k_cache, v_cache, stored, new):
+        return backend.cached_attention(q, k_cache, v_cache, stored, k_new=new, v_new=-new)
+
+    compiled = one_graph(step, dynamic=True)
+    how = {"dtype": torch.float32, "device": backend.device}
+    q, *caches = qkv(2, queries=1, **how)
+    copies = [x.clone() for x in caches]
+    for stored in range(2, 6):
+        new = randn(2, 1, 1, D, **how)
+        assert_close(compiled(q, *caches, stored, new), step(q, *copies, stored, new))
+        assert_close(caches, copies)
+
+
+def test_an_append_fills_the_scales_of_a_paged_int8_cache():
+    def step(q, new, k_cache, v_cache, k_scale, v_scale):
+        return tilewise.cached_attention(
+            *(q, k_cache, v_cache, [0]),
+            **{"k_new": new, "v_new": -new, "k_scale": k_scale, "v_scale": v_scale},
+            block_table=[[2, 0]],
+        )
+
+    def state():
+        caches = torch.zeros(2, 3, 1, 4, D, dtype=torch.int8)
+        return [x.clone() for x in (*caches, *torch.ones(2, 3, 1, 4))]
+
+    q, new, _ = qkv(1, keys=5, dtype=torch.float32)
+    ours, theirs = state(), state()
+    compiled = one_graph(step)
+    assert_close(compiled(q, new, *ours), step(q, new, *theirs))
+    assert_close(ours, theirs)
+
+
+def test_numbers_lists_and_numpy_arrays_compile():
+    bias, starts = np.random.default_rng(0).normal(size=(5, 7)), np.array([0, 1])
+
+    def function(q, k, v):
+        return everything(
+            *(q, k, v, bias, 0.1, [0.3, 0.7]),
+            scale=q.shape[-1] ** -0.3,
+            q_offset=k.shape[-2] - 6,
+            q_range=(starts, 2**70),
+            k_range=(None, [7, 4]),
+            lse_base=2,
+        )
+
+    inputs = qkv(2)
+    compiled = one_graph(function, dynamic=True)
+    assert_close(compiled(*inputs), function(*inputs), rtol=1e-14, atol=1e-14)
+
+
+def test_compiled_dropout_draws_anew_and_replays_under_checkpointing():
+    def layer(q, k, v):
+        return checkpoint(tilewise.attention, q, k, v, dropout=0.3, use_reentrant=False)
+
+    q, k, v = qkv(grad=True)
+    compiled = one_graph(layer)
+    out = compiled(q, k, v)
+    assert not torch.equal(out, compiled(q, k, v))
+    # The output is linear in v, so this holds only if both passes drop the same weights.
+    assert_close((torch.autograd.grad(out.sum(), v)[0] * v).sum(), out.sum())
+
+
+def test_autocast_a_seed_and_merge_compile():
+    def halves(q, k, v):
+        with torch.autocast("cpu", torch.bfloat16):
+            parts = [
+                tilewise.attention(q, k, v, k_range=keys, return_lse=True)
+                for keys in ((0, 3), (3, None))
+            ]
+        dropped = tilewise.attention(q.double(), k.double(), v.double(), dropout=0.3, seed=-5)
+        return *tilewise.merge([x[0] for x in parts], [x[1] for x in parts]), dropped
+
+    inputs = qkv(dtype=torch.float32, grad=True)
+    compiled = one_graph(halves)
+    assert_close(with_gradients(compiled, *inputs), with_gradients(halves, *inputs))
+
+
+def test_per_example_gradients_compile():
+    gradients = torch.vmap(torch.func.grad(lambda *x: loss(tilewise.attention(*x))))
+    inputs = qkv(3)
+    compiled = one_graph(gradients)
+    assert_close(compiled(*inputs), gradients(*inputs))
+
+
+def test_contents_are_checked_when_the_graph_runs():
+    compiled = one_graph(tilewise.varlen_attention)
+    q = randn(6, D)
+    compiled(q, q, q, torch.tensor([0, 2, 6]), check_finite=True)
+    with pytest.raises(ValueError, match="must not fall"):
+        compiled(q, q, q, torch.tensor([0, 5, 3]), check_finite=True)
+    with pytest.raises(ValueError, match="check_finite"):
+        compiled(*[q / 0] * 3, torch.tensor([0, 2, 6]), check_finite=True)
+
+
+def test_export_keeps_the_lengths_dynamic():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return tilewise.attention(q, k, v, causal=True, q_offset=k.shape[1] - q.shape[1])
+
+    queries, keys = ({1: torch.export.Dim(name)} for name in ("queries", "keys"))
+    program = torch.export.export(Layer(), tuple(qkv()), dynamic_shapes=(queries, keys, keys))
+    inputs = qkv(queries=9, keys=20)
+    assert_close(program.module()(*inputs), Layer()(*inputs))
+
+
+def test_a_changed_scale_is_not_taken_for_the_old_one():
+    torch.compiler.reset()
+    compiled = torch.compile(tilewise.attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    inputs = qkv()
+    for scale in (0.5, 0.25):
+        assert_close(compiled(*inputs, scale=scale), tilewise.attention(*inputs, scale=scale))
