@@ -4,10 +4,13 @@ import importlib
 from typing import Any
 
 from tilewise.api import attention, cached_attention, merge, varlen_attention
+from tilewise.cache import CacheFullError, KVCache
 from tilewise.cpu.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [
+    "CacheFullError",
+    "KVCache",
     "attention",
     "cached_attention",
     "get_num_threads",

@@ -1,0 +1,188 @@
+"""`KVCache` against plain lists of arrays."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import tilewise
+from tests.behaviour.backend import DEPTH
+
+GPU = ["cuda"] if torch.cuda.is_available() else []
+SIZE = 16
+WINDOWS = [[None], [None, None], [1], [3, 3], [4, None], [2, None, 2, 2, 7], [5, None, 5, None]]
+has_sequences = precondition(lambda machine: machine.stored)
+
+
+class Interrupted(Exception):
+    pass
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.rng = kind, np.random.default_rng(0)
+        self.stored = {}  # name -> a (layers, 2, heads, SIZE) array for each token
+        self.longest = {}  # name -> the length that it or its source has reached
+
+    @initialize(
+        windows=st.sampled_from(WINDOWS),
+        page_size=st.sampled_from([1, 2, 3, 8]),
+        rollback=st.sampled_from([0, 3]),
+        cap=st.sampled_from([None, 40]),
+    )
+    def start(self, windows, page_size, rollback, cap):
+        self.windows, self.page_size, self.rollback = windows, page_size, rollback
+        self.token_bytes = 2 * 2 * SIZE * 4
+        self.max_bytes = cap and cap * len(windows) * self.token_bytes
+        self.cache = tilewise.KVCache(
+            layers=len(windows),
+            kv_heads=2,
+            head_size=SIZE,
+            dtype=np.float32 if self.kind == "numpy" else torch.float32,
+            device=None if self.kind == "numpy" else self.kind,
+            window=windows,
+            rollback=rollback,
+            page_size=page_size,
+            max_bytes=self.max_bytes,
+        )
+        self.add(0)
+
+    @rule(name=st.integers(0, 4))
+    def add(self, name):
+        with self.refused_if(name in self.stored, ValueError):
+            self.cache.add(name)
+            self.stored[name], self.longest[name] = [], 0
+
+    @rule(name=st.integers(0, 9))
+    def free(self, name):
+        with self.refused_if(name not in self.stored, ValueError):
+            self.cache.free(name)
+            del self.stored[name]
+
+    @has_sequences
+    @rule(data=st.data(), back=st.sampled_from([0, 0, 1, 2, 3, 4, 9, 99]), fork=st.booleans())
+    def fork_or_truncate(self, data, back, fork):
+        source = data.draw(st.sampled_from(sorted(self.stored)))
+        name = min(set(range(99)) - set(self.stored)) if fork else source
+        length = max(len(self.stored[source]) - back, 0)
+        promised = self.longest[source] - self.rollback
+        narrowest = min(window or np.inf for window in self.windows)
+        with self.refused_if(0 < length < promised and promised >= narrowest, ValueError):
+            if fork:
+                self.cache.fork(source, name, length)
+            else:
+                self.cache.truncate(name, length)
+            self.stored[name] = self.stored[source][:length]
+            self.longest[name] = self.longest[source] if length else 0
+
+    @has_sequences
+    @rule(data=st.data())
+    def step(self, data):
+        counts = self.draw_counts(data)
+        with self.refused_if(not self.cache.fits(counts), tilewise.CacheFullError):
+            with self.cache.step(counts) as step:
+                grown = self.attend(step, counts, range(len(self.windows)))
+            self.stored |= grown
+            self.longest |= {name: max(self.longest[name], len(grown[name])) for name in grown}
+
+    @has_sequences
+    @rule(data=st.data(), layers=st.integers(0, 5))
+    def fail_within_a_step(self, data, layers):
+        counts = self.draw_counts(data)
+        error = Interrupted if self.cache.fits(counts) else tilewise.CacheFullError
+        with self.refused_if(True, error), self.cache.step(counts) as step:
+            self.attend(step, counts, range(len(self.windows))[:layers])
+            raise Interrupted
+
+    @invariant()
+    def lengths_agree(self):
+        lengths = {name: self.cache.length(name) for name in self.cache.sequences}
+        assert lengths == {name: len(tokens) for name, tokens in self.stored.items()}
+
+    @invariant()
+    def every_page_is_held_or_free(self):
+        pool = self.cache._pool
+        held = [page for h in self.cache._held.values() for t in h.tables for page in t.flat]
+        counts = np.bincount(np.array(held, int), minlength=pool.capacity)
+        assert counts.tolist() == pool.holders.tolist()
+        assert sorted(pool._free) == np.flatnonzero(counts == 0).tolist()
+        for slab in pool.slabs:  # so that reading a free page shows
+            slab.k[pool._free] = slab.v[pool._free] = np.nan
+
+    @invariant()
+    def memory_follows_the_windows_and_the_cap(self):
+        tokens = sum(
+            min(len(stored), (window or np.inf) - 1 + self.rollback) + 2 * (self.page_size - 1)
+            for stored in self.stored.values()
+            for window in self.windows
+        )
+        assert self.cache.bytes_used <= tokens * self.token_bytes
+        assert self.cache.bytes_used <= self.cache.bytes_allocated <= (self.max_bytes or np.inf)
+
+    def teardown(self):
+        for name in self.stored:
+            self.cache.free(name)
+        assert not self.stored or self.cache.bytes_used == 0
+
+    def draw_counts(self, data):
+        names, counts = st.sampled_from(sorted(self.stored)), st.sampled_from([1, 1, 0, 2, 5, 17])
+        return data.draw(st.dictionaries(names, counts, min_size=1))
+
+    def attend(self, step, counts, layers):
+        """Checks each layer's result, and returns the sequences with their new tokens."""
+        total, depth = sum(counts.values()), len(self.windows)
+        q = self.rng.standard_normal((total, 4, SIZE), np.float32)
+        new = self.rng.standard_normal((total, depth, 2, 2, SIZE), np.float32)
+        grown = {name: self.stored[name] + list(new[step.rows[name]]) for name in counts}
+        positions = [p for name in counts for p in range(len(self.stored[name]), len(grown[name]))]
+        assert step.positions.tolist() == positions
+        for layer in layers:
+            arrays = q, new[:, layer, 0], new[:, layer, 1]
+            if self.kind != "numpy":
+                arrays = [torch.from_numpy(x).to(self.kind) for x in arrays]
+            out = torch.as_tensor(step.attend(layer, *arrays, alibi_slopes=0.25)).cpu().numpy()
+            for name in filter(counts.get, counts):
+                k, v = np.stack(grown[name])[:, layer].swapaxes(0, 1)
+                options = {"causal": True, "window": self.windows[layer], "alibi_slopes": 0.25}
+                rows = step.rows[name]
+                expected, _ = tilewise.reference.dense(q[rows], k, v, layout="bshd", **options)
+                np.testing.assert_allclose(out[rows], expected, atol=2e-5)
+        return grown
+
+    @contextlib.contextmanager
+    def refused_if(self, condition, error):
+        before = self.tables()
+        with pytest.raises(error) if condition else contextlib.nullcontext():
+            yield
+        assert not condition or self.tables() == before
+
+    def tables(self):
+        held = self.cache._held.items()
+        return {name: (h.length, h.floor, [t.tolist() for t in h.tables]) for name, h in held}
+
+
+@pytest.mark.parametrize("kind", ["numpy", "cpu", *GPU])
+def test_any_history_matches_plain_lists_and_leaks_no_page(kind):
+    examples = (40 if kind == "numpy" else 12) * DEPTH
+    run_state_machine_as_test(
+        lambda: Machine(kind),
+        settings=settings(
+            max_examples=examples,
+            stateful_step_count=40,
+            deadline=None,
+            derandomize=True,
+            database=None,
+        ),
+    )
