@@ -43,10 +43,10 @@ class Backward:
             gradients = Gradients(
                 self._or_scratch(wanted, "q", d_out), alibi_slopes=wanted.alibi_slopes
             )
-            self._run("dq", self._surveys["dq"](sources), upstream, gradients)
+            self._run("dq", self._surveys["dq"](sources), upstream, gradients, None)
         if wanted.k is not None or wanted.v is not None:
             gradients = Gradients(None, *[self._or_scratch(wanted, name, d_out) for name in "kv"])
-            self._run("dkv", self._surveys["dkv"](sources), upstream, gradients)
+            self._run("dkv", self._surveys["dkv"](sources), upstream, gradients, None)
         if wanted.sinks is not None or wanted.alibi_slopes is not None:
             gradients = Gradients(sinks=wanted.sinks, alibi_slopes=wanted.alibi_slopes)
             self._run("heads", sources, upstream, gradients)
@@ -99,7 +99,13 @@ class Backward:
         setting, problem = self._setting, self._problem
         grid = setting.grid(problem.q_heads, problem.q_len, structure.queries, problem.k_len)
         programs = grid.lanes * grid.tiles, setting.slabs(problem.head_size), 1
-        fixed = self._surveys["dq"].layout, self._up, grid, structure
+        fixed = (
+            self._surveys["dq"].layout,
+            self._up,
+            grid,
+            structure,
+            setting.fallback(structure, "keys"),
+        )
         return Program(query_gradients, programs, fixed, aligned=self._aligned)
 
     def _key_program(self, structure: Structure) -> Program:
@@ -107,7 +113,13 @@ class Backward:
         streamed = problem.q_len * problem.group
         grid = setting.grid(problem.kv_heads, problem.k_len, structure.keys, streamed)
         programs = grid.lanes * grid.tiles, setting.slabs(setting.width), 1
-        fixed = self._surveys["dkv"].layout, self._up, grid, structure
+        fixed = (
+            self._surveys["dkv"].layout,
+            self._up,
+            grid,
+            structure,
+            setting.fallback(structure, "queries"),
+        )
         return Program(key_gradients, programs, fixed, aligned=self._aligned)
 
     def _bias_program(self, structure: Structure) -> Program:
@@ -126,5 +138,5 @@ class Backward:
         width = multiple(int, 4)(shape[-1]) if shape[-1] % 4 == 0 else shape[-1]
         size = (multiple(Long, 4) if shape[-1] % 4 == 0 else Long)(math.prod(shape))
         broadcast = Broadcast(owned, summed, members, shape[-2], width, size)
-        fixed = layout, self._up, broadcast, shape[-2] == 1, shape[-1] == 1, structure
+        fixed = layout, self._up, broadcast, shape[-2] == 1, shape[-1] == 1, structure.careful()
         return Program(bias_gradient, (programs, 1, shares), fixed, aligned=self._aligned)

@@ -1,7 +1,6 @@
 """The launches of a forward pass: the append, the attention, and the join of split keys."""
 
 import math
-from dataclasses import replace
 
 import torch
 import triton
@@ -38,7 +37,7 @@ class Forward:
         if rows <= DECODE_ROWS:
             queries = max(triton.next_power_of_2(rows), tiles.SMALLEST)
             first = setting.tiles("decode")._replace(queries=queries)
-        self._attend = setting.fitted(first, (self._survey(sources), outputs), self._program)
+        self._attend = setting.fitted(first, (self._survey(sources), outputs, None), self._program)
         self._splits = self._attend.program.grid[2]
         grid = self._rows, triton.cdiv(problem.value_size, join.COLUMNS.value), 1
         program = Program(
@@ -49,12 +48,12 @@ class Forward:
     def __call__(self, sources: Sources, outputs: Outputs) -> None:
         sources, outputs = self._survey(sources), self._complete(outputs)
         if self._splits == 1:
-            self._attend(sources, outputs)
+            self._attend(sources, outputs, None)
             return
         rows, empty = self._splits * self._rows, self._unused.new_empty
         unrounded = empty(rows * self._problem.value_size)
         parts = Outputs(outputs.out, self._unused, empty(rows), empty(rows), unrounded)
-        self._attend(sources, parts)
+        self._attend(sources, parts, None)
         self._join(parts, outputs)
 
     def _complete(self, outputs: Outputs) -> Outputs:
@@ -71,7 +70,14 @@ class Forward:
             min(WAVES * setting.chip.processors // max(programs, 1), keys // SPLIT_KEYS), 1
         )
         writes = self._writes if splits == 1 else _PARTIAL
-        fixed = self._survey.layout, grid, writes, Long(self._rows), structure
+        fixed = (
+            self._survey.layout,
+            grid,
+            writes,
+            Long(self._rows),
+            structure,
+            setting.fallback(structure, "keys"),
+        )
         return Program(forward, (programs, slabs, splits), fixed, aligned=setting.aligned)
 
 
@@ -81,6 +87,6 @@ def append_launch(setting: Setting, sources: Sources, new: tuple[torch.Tensor, .
     axes = problem.axes["k_new"]
     grid = setting.grid(problem.kv_heads, new[0].shape[axes.index("s") - len(axes)], APPENDED, 0)
     fills = ["s" in problem.axes.get(name, "") for name in ("k_scale", "v_scale")]
-    fixed = setting.layout, grid, strides, *fills, replace(setting.structure, keys=APPENDED)
+    fixed = setting.layout, grid, strides, *fills, setting.structure._replace(keys=APPENDED)
     program = Program(append, (grid.lanes * grid.tiles, 1, 1), fixed, aligned=setting.aligned)
     return Launch(program, (sources, new), setting.chip)

@@ -1,8 +1,8 @@
 """A kernel that is compiled and bound to its fixed arguments, so that a call only launches it.
 
 Triton's own launcher compiles anew whenever an integer becomes 1 or a multiple of 16, and looks at
-every argument on every call. Here the compiler is told only what the host marks: `Long`, `multiple`
-and `tl.constexpr` integers, and the names of aligned arrays.
+every argument on every call. Here the compiler is told only what the host marks: `Long` and
+`multiple` integers, and the names of aligned arrays.
 """
 
 import functools
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
@@ -71,26 +70,26 @@ def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:
     constants: list[tuple[Path, Any]] = []
     divisors: list[tuple[Path, int]] = []
 
-    def type_of(x: Any, name: str, path: Path) -> Any:
+    def type_of(x: Any, name: str, path: Path, constant: bool) -> Any:
         if isinstance(x, tuple):
             names = getattr(x, "_fields", [name] * len(x))
-            types = [type_of(item, names[n], (*path, n)) for n, item in enumerate(x)]
+            types = [type_of(item, names[n], (*path, n), constant) for n, item in enumerate(x)]
             return type(x)(*types) if hasattr(x, "_fields") else tuple(types)
-        if type(x) is float:
+        if constant or x is None:
+            constants.append((path, x))
+            return "constexpr"
+        if isinstance(x, float):
             return "fp32"
         if isinstance(x, int):
-            if getattr(x, "divisor", 1) > 1:
-                divisors.append((path, x.divisor))  # type: ignore[attr-defined]
+            if (divisor := getattr(x, "divisor", 1)) > 1:
+                divisors.append((path, divisor))
             return "i64" if isinstance(x, Long) else "i32"
-        if x is None or isinstance(x, tl.constexpr):
-            constants.append((path, getattr(x, "value", None)))
-            return "constexpr"
         if isinstance(x, torch.Tensor) and name in program.aligned:
             divisors.append((path, ALIGNMENT))
         return mangle_type(x)
 
     types = tuple(
-        type_of(tl.constexpr(x) if parameter.is_constexpr else x, parameter.name, (parameter.num,))
+        type_of(x, parameter.name, (parameter.num,), parameter.is_constexpr)
         for parameter, x in zip(program.kernel.params, arrays + program.fixed, strict=True)
     )
     return _compile(program.kernel, types, tuple(constants), tuple(divisors), program.warps, chip)

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 
 from tilewise.gpu import tiles
 from tilewise.gpu.chip import Chip
@@ -54,13 +52,15 @@ class Setting:
         )
         slab = tiles.SLAB if self.width > tiles.WIDEST[self.itemsize] else 0
         plain = sources.bias is None and sources.alibi_slopes is None and not options.softcap
+        quick = self.itemsize == 2 and not slab
         self.structure = Structure(
             problem.head_size,
             problem.value_size,
             slab,
             precision="bf16x6" if self.itemsize == 4 and not chip.interpreted else "ieee",
-            quick=self.itemsize == 2 and not slab,
-            deferred=plain and problem.scale > 0,
+            quick=quick,
+            fused=quick and sources.bias is None,
+            deferred=quick and plain and problem.scale > 0,
             softcap=bool(options.softcap),
             packed=problem.packed,
             page_size=problem.page_size or 0,
@@ -78,7 +78,7 @@ class Setting:
         if not regular:
             return Strides(tuple(map(Long, batch or (0,))), Long(head), Long(row), Long(column))
         long, short = (multiple(kind, ALIGNMENT // x.itemsize) for kind in (Long, int))
-        return Strides(tuple(map(long, batch or (0,))), long(head), short(row), tl.constexpr(1))
+        return Strides(tuple(map(long, batch or (0,))), long(head), short(row), None)
 
     def grid(self, heads: int, rows: int, size: int, streamed: int) -> Grid:
         """For tiles of `size` over the `rows` of each head, which meets `streamed` other rows."""
@@ -101,11 +101,18 @@ class Setting:
     ) -> Launch:
         """The launch with the largest tiles, from `first` down, that fit in shared memory."""
         for queries, keys, warps, stages in tiles.shrinking(first):
-            structure = replace(self.structure, queries=queries, keys=keys, stages=stages)
+            structure = self.structure._replace(queries=queries, keys=keys, stages=stages)
             launch = Launch(program(structure)._replace(warps=warps), arrays, self.chip)
             if launch.fits:
                 break
         return launch
+
+    @staticmethod
+    def fallback(structure: Structure, streamed: str) -> Structure:
+        """The careful path. Beside a quick one it takes short steps, to claim no more registers."""
+        if not structure.quick:
+            return structure
+        return structure.careful()._replace(stages=1, **{streamed: tiles.SMALLEST})
 
     def _strides(self, sources: Sources) -> Sources:
         strides: dict[str, Strides | None] = dict.fromkeys(Sources._fields)

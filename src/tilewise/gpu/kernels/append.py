@@ -22,7 +22,9 @@ def append(
     fills_v_scale: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    place, head, start = places.locate(sources, layout, grid, 1, C.keys, False, C.packed)
+    place, head, start = places.locate(
+        sources, layout, grid, tl.program_id(0), 1, C.keys, False, C.packed
+    )
     i = start + tl.arange(0, C.keys)
     valid = i < place.sequence.appended
     j = place.sequence.k_len - place.sequence.appended + i
@@ -42,7 +44,7 @@ def append(
             fills = fills_v_scale if n else fills_k_scale
             x = _codes(x.to(tl.float32), scales, valid, fills, caches[n].dtype.element_ty)
         starts = rows.key_starts(caches[n], strides[n], layout, place, head, slots, C)
-        tl.store(starts[:, None] + columns * strides[n].column, x, inside)
+        tl.store(starts[:, None] + columns * places.step(strides[n].column), x, inside)
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """What every kernel is given: addresses, numbers that are fixed for a plan, and its structure."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
@@ -77,16 +76,16 @@ class Writes(NamedTuple):
     unrounded: int
 
 
-@dataclass(frozen=True)
-class Structure:
+class Structure(NamedTuple):
     """What a kernel is compiled for, besides the dtypes and which arrays are present."""
 
     head_size: int
     value_size: int
     slab: int  # where heads are too wide to hold, the columns that a program owns; else 0
     precision: str  # of a product of float32
-    quick: bool  # whether there is a quick path
-    deferred: bool  # whether that path may scale a product as late as in the exponent
+    quick: bool  # the path
+    fused: bool  # whether an exponent is one multiply-add, which a huge bias would overflow
+    deferred: bool  # whether that multiply-add also applies the scale
     softcap: bool
     packed: bool
     page_size: int
@@ -94,3 +93,6 @@ class Structure:
     queries: int = 0  # in a tile
     keys: int = 0
     stages: int = 1
+
+    def careful(self) -> "Structure":
+        return self._replace(quick=False, fused=False, deferred=False)

@@ -11,7 +11,8 @@ import triton.language as tl
 
 from tilewise.gpu.kernels import places
 from tilewise.gpu.kernels.arguments import Layout, Sources
-from tilewise.gpu.kernels.backward import derivatives, load_keys, load_queries, pairs_of
+from tilewise.gpu.kernels.backward import derivatives, load_queries, pairs_of
+from tilewise.gpu.kernels.rows import load_keys
 from tilewise.gpu.kernels.scores import Pairs, load_pairs
 from tilewise.gpu.kernels.terms import Upstream, UpstreamLayout
 
@@ -86,8 +87,8 @@ def _d_scores(
     place = places.place_of(sources, layout, index)
     queries = load_queries(sources, upstream, layout, up, place, head, starts[0], True, C)
     keys = load_keys(sources, layout, place, head // layout.group, starts[1], True, C)
-    pairs = pairs_of(place, queries, keys, False)
-    return derivatives(queries, keys, pairs, bias, sources, layout, False, True, C).d_scores
+    pairs = pairs_of(queries, keys, False)
+    return derivatives(queries, keys, pairs, bias, sources, layout, True, False, C).d_scores
 
 
 @triton.jit

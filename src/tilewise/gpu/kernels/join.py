@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import rules
+from tilewise.gpu.kernels import rules, softmax
 from tilewise.gpu.kernels.arguments import Writes
-from tilewise.gpu.kernels.forward import store_statistics
 from tilewise.gpu.kernels.rules import INF
+from tilewise.gpu.kernels.softmax import Statistics
 from tilewise.problem.call import Outputs
 
 COLUMNS = tl.constexpr(128)
@@ -38,4 +38,4 @@ def join(
     tl.store(outputs.out + row * size + columns, total * factor, columns < size)
     if writes.unrounded != 0:
         tl.store(outputs.unrounded + row * size + columns, total * factor, columns < size)
-    store_statistics(outputs, writes, row, tl.program_id(1) == 0, lse, row_max, row_sum)
+    softmax.store(outputs, writes, row, tl.program_id(1) == 0, Statistics(row_max, row_sum), lse)

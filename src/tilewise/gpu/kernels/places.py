@@ -33,6 +33,12 @@ def offset(strides: Strides, layout: Layout, index: tl.tensor, head: tl.tensor) 
 
 
 @triton.jit
+def step(stride: tl.tensor) -> tl.tensor:
+    """None stands for a stride that the compiler knows to be 1."""
+    return 1 if stride is None else stride
+
+
+@triton.jit
 def batch_offset(steps: tl.tuple, batch: tl.tuple, index: tl.tensor) -> tl.tensor:
     total = tl.cast(0, tl.int64)
     for axis in tl.static_range(len(batch) - 1, 0, -1):
@@ -64,6 +70,12 @@ def place_of(sources: Sources, layout: Layout, index: tl.tensor) -> Place:
 
 
 @triton.jit
+def to_redo(grid: Grid, alarm: tl.tensor) -> tl.tensor:
+    """How much work to redo: all, if a kernel with only a quick path has raised the alarm."""
+    return tl.where(tl.load(alarm) != 0, grid.lanes * grid.tiles, 0)
+
+
+@triton.jit
 def lane_and_tile(grid: Grid, work: tl.tensor, of_keys: tl.constexpr) -> tuple[tl.tensor, ...]:
     """In each bundle of lanes, the tiles that causality makes longest come first."""
     first_lane = work // (grid.bundle * grid.tiles) * grid.bundle
@@ -78,17 +90,18 @@ def locate(
     sources: Sources,
     layout: Layout,
     grid: Grid,
+    work: tl.tensor,
     fold: tl.tensor,
     size: tl.constexpr,
     of_keys: tl.constexpr,
     packed: tl.constexpr,
 ) -> tuple[Place, tl.tensor, tl.tensor]:
-    """This program's (place, head, first row), in tiles of `size` rows at `fold` rows a token.
+    """The (place, head, first row) of `work`, in tiles of `size` rows at `fold` rows a token.
 
     In a pack, sequence n owns the tiles from `first_row // size + n`. That wastes at most one
     for each sequence, and needs neither the longest length nor a sum over the lengths.
     """
-    lane, tile = lane_and_tile(grid, tl.program_id(0), of_keys)
+    lane, tile = lane_and_tile(grid, work, of_keys)
     index = lane // grid.heads
     if packed:
         firsts = sources.sequences + (1 if of_keys else 0)
@@ -143,13 +156,6 @@ def within(sweep: Sweep, start: tl.tensor, stop: tl.tensor) -> Sweep:
     inner_start = tl.minimum(tl.maximum(sweep.inner_start, start), stop)
     inner_stop = tl.minimum(tl.maximum(sweep.inner_stop, inner_start), stop)
     return Sweep(start, inner_start, inner_stop, stop)
-
-
-@triton.jit
-def reopened(sweep: Sweep, spoiled: tl.tensor) -> Sweep:
-    """If `spoiled`, the sweep with every tile counted among the edges."""
-    inner_stop = tl.where(spoiled, sweep.inner_start, sweep.inner_stop)
-    return Sweep(sweep.start, sweep.inner_start, inner_stop, sweep.stop)
 
 
 @triton.jit

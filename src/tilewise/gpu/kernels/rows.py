@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import float8
+from tilewise.gpu.kernels import float8, places, rules
 from tilewise.gpu.kernels.arguments import Layout, Sources
 from tilewise.gpu.kernels.places import Place, offset
 from tilewise.problem.shapes import Strides
@@ -23,6 +23,13 @@ class Tile(NamedTuple):
     valid: tl.tensor  # the other rows are not read, and count as zeros
     step: tl.tensor  # between columns
     pieces: tl.tuple
+
+
+class Keys(NamedTuple):
+    j: tl.tensor
+    slots: tl.tuple
+    k: Tile
+    v: Tile
 
 
 @triton.constexpr_function
@@ -93,12 +100,12 @@ def key_slots(
 def load(
     starts: tl.tensor,
     valid: tl.tensor,
-    step: tl.tensor,
+    stride: tl.tensor,
     size: tl.constexpr,
     dtype: tl.constexpr,
     C: tl.constexpr,
 ) -> Tile:
-    pieces = ()
+    pieces, step = (), places.step(stride)
     for n in tl.static_range(2 if piece_width(size, C.slab, 1) else 1):
         pieces += (_load(starts, valid, step, piece_columns(size, n, C), size, dtype, C),)
     return Tile(starts, valid, step, pieces)
@@ -124,18 +131,31 @@ def load_keys(
     layout: Layout,
     place: Place,
     head: tl.tensor,
-    slots: tl.tuple,
-    valid: tl.tensor,
+    start: tl.tensor,
+    edge: tl.constexpr,
     C: tl.constexpr,
-) -> tuple[Tile, Tile]:
-    """Keys and values in the dtype of q. Those of a quantised cache are not yet scaled."""
+) -> Keys:
+    """In the dtype of q. Those of a quantised cache are not yet scaled."""
     dtype: tl.constexpr = sources.q.dtype.element_ty
+    j, valid = run(start, place.sequence.k_start, place.sequence.k_stop, C.keys, edge)
+    slots = key_slots(sources, layout, place, j, valid, C)
     k = key_starts(sources.k, layout.strides.k, layout, place, head, slots, C)
     v = key_starts(sources.v, layout.strides.v, layout, place, head, slots, C)
-    return (
+    return Keys(
+        j,
+        slots,
         load(k, valid, layout.strides.k.column, C.head_size, dtype, C),
         load(v, valid, layout.strides.v.column, C.value_size, dtype, C),
     )
+
+
+@triton.jit
+def run(
+    start: tl.tensor, first: tl.tensor, last: tl.tensor, size: tl.constexpr, edge: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of a tile, and which lie in [first, last), as all do unless it is on an edge."""
+    rows = start + tl.arange(0, size)
+    return rows, rules.visible(rows, first, last) if edge else tl.full((size,), True, tl.int1)
 
 
 @triton.jit

@@ -7,12 +7,9 @@ import triton.language as tl
 
 from tilewise.gpu.kernels import rules
 from tilewise.gpu.kernels.arguments import Layout, Sources
-from tilewise.gpu.kernels.places import Place, key_span, offset
+from tilewise.gpu.kernels.places import Place, key_span, offset, query_span, step
 from tilewise.gpu.kernels.rules import INF
 from tilewise.problem.shapes import Strides
-
-# Up to this score, the roundings of the quick path's exponent stay below those of a float16 weight.
-QUICK_LIMIT = tl.constexpr(2048.0)
 
 
 class Pairs(NamedTuple):
@@ -40,7 +37,7 @@ def load_pairs(x: tl.tensor, strides: Strides, layout: Layout, pairs: Pairs) -> 
     else:
         x += offset(strides, layout, pairs.place.index, pairs.head)
         x += pairs.i.to(tl.int64) * strides.row
-        tile = tl.load(x + pairs.j.to(tl.int64) * strides.column, pairs.valid, 0)
+        tile = tl.load(x + pairs.j.to(tl.int64) * step(strides.column), pairs.valid, 0)
     return tile
 
 
@@ -51,11 +48,13 @@ def score(
     pairs: Pairs,
     sources: Sources,
     layout: Layout,
-    careful: tl.constexpr,
+    edge: tl.tensor,
+    by_key: tl.constexpr,
     C: tl.constexpr,
 ) -> Scores:
+    """`by_key` says that the keys go down the rows. Rows of padding may come out as anything."""
     visible, cap_slope = pairs.valid, 1.0
-    if C.deferred and not careful:
+    if C.deferred:
         scores, gain = products, layout.scale
     else:
         scores, gain = products * layout.scale, 1.0
@@ -67,7 +66,7 @@ def score(
         slope = tl.load(sources.alibi_slopes + at).to(tl.float32)
         scores = rules.alibi(scores, slope, distances(pairs), rules.absolute)
     if sources.bias is not None:
-        if careful:
+        if not C.quick:
             scores = rules.add_bias(scores, bias.to(tl.float32), rules.where)
             visible &= bias.to(tl.float32) != -INF
         else:
@@ -75,13 +74,23 @@ def score(
     if sources.mask is not None:
         allowed = load_pairs(sources.mask, layout.strides.mask, layout, pairs) != 0
         visible &= allowed
-        if not careful:
+        if C.quick:
             scores = tl.where(allowed, scores, -INF)
-    if careful:
-        first, last = key_span(pairs.place.sequence, pairs.i)
-        visible &= rules.visible(pairs.j, first, last)
+    if not C.quick:
+        visible &= _in_band(pairs, by_key)
         scores = tl.where(visible, scores, -INF)
+    elif edge:
+        scores = tl.where(_in_band(pairs, by_key), scores, -INF)
     return Scores(scores, gain, visible, cap_slope)
+
+
+@triton.jit
+def _in_band(pairs: Pairs, by_key: tl.constexpr) -> tl.tensor:
+    if by_key:
+        inside = rules.visible(pairs.i, *query_span(pairs.place.sequence, pairs.j))
+    else:
+        inside = rules.visible(pairs.j, *key_span(pairs.place.sequence, pairs.i))
+    return inside
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tilewise.gpu.kernels.arguments import Layout, Sources
-from tilewise.gpu.kernels.places import Place, Sweep, batch_offset, offset, within
+from tilewise.gpu.kernels.places import Place, Sweep, batch_offset, offset, step, within
 from tilewise.problem.shapes import Strides
 
 ROWS = tl.constexpr(32)
@@ -28,13 +28,13 @@ def survey(
         batch_offset(strides.batch, batch, lane // heads)
         + (lane % heads).to(tl.int64) * strides.head
     )
-    mask += i[:, None].to(tl.int64) * strides.row
+    mask += i[:, None].to(tl.int64) * step(strides.row)
     first = tl.zeros((ROWS, COLUMNS), tl.int32) + columns
     last = tl.zeros((ROWS, COLUMNS), tl.int32)
     for start in range(0, columns, COLUMNS):
         j = start + tl.arange(0, COLUMNS)[None, :]
         inside = (i[:, None] < rows) & (j < columns)
-        allowed = tl.load(mask + j.to(tl.int64) * strides.column, inside, 0) != 0
+        allowed = tl.load(mask + j.to(tl.int64) * step(strides.column), inside, 0) != 0
         first = tl.where(allowed, tl.minimum(first, j), first)
         last = tl.where(allowed, j + 1, last)
     extents += (lane.to(tl.int64) * rows + i) * 2

@@ -9,12 +9,12 @@ from tilewise.gpu.kernels import places, rules
 from tilewise.gpu.kernels.arguments import Layout, Sources
 from tilewise.gpu.kernels.places import Place
 from tilewise.gpu.kernels.rules import INF, LOG2E
-from tilewise.gpu.kernels.scores import QUICK_LIMIT
+from tilewise.gpu.kernels.softmax import QUICK_LIMIT
 from tilewise.problem.call import Gradients, Outputs
 from tilewise.problem.shapes import Strides
 
-# The planes of `Upstream.terms`. A probability is `exp(score - BASE) * FACTOR`, or on the quick
-# path `exp2(score * log2(e) - LSE2)`. LSE2 is NaN where that would be too coarse.
+# The planes of `Upstream.terms`. A probability is `exp(score - BASE) * FACTOR`, or
+# fused, `exp2(score * log2(e) - LSE2)`. LSE2 is NaN where that would be too coarse.
 LSE2 = tl.constexpr(0)
 DELTA = tl.constexpr(1)  # d_out . out - d_lse
 BASE = tl.constexpr(2)
@@ -58,7 +58,7 @@ def row_terms(
         columns = first + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
         present = inside[:, None] & (columns < size)
         out = tl.load(saved.unrounded + at[:, None] * size + columns, present, 0.0)
-        d_out = tl.load(starts[:, None] + columns * up.d_out.column, present, 0.0)
+        d_out = tl.load(starts[:, None] + columns * places.step(up.d_out.column), present, 0.0)
         products += tl.where(out == 0.0, 0.0, out * d_out.to(tl.float32))  # padding may hold NaN
     delta = tl.sum(products, 1)
     if d_lse is not None:

@@ -1,0 +1,124 @@
+"""The softmax over a tile of scores, and its derivative. Nothing here multiplies matrices."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewise.gpu.kernels import places, rules
+from tilewise.gpu.kernels.arguments import Layout, Sources, Writes
+from tilewise.gpu.kernels.places import Place
+from tilewise.gpu.kernels.rules import INF, LOG2E
+from tilewise.gpu.kernels.scores import Pairs, Scores, survives
+from tilewise.problem.call import Outputs
+
+# Up to this score, a fused exponent is rounded less than a float16 weight is.
+QUICK_LIMIT = tl.constexpr(2048.0)
+
+
+class Statistics(NamedTuple):
+    row_max: tl.tensor
+    row_sum: tl.tensor
+
+
+@triton.jit
+def update(
+    old: Statistics, scores: Scores, pairs: Pairs, sources: Sources, layout: Layout, C: tl.constexpr
+) -> tuple[Statistics, tl.tensor, tl.tensor]:
+    """(statistics, the weights that dropout keeps, rescale) with one more tile of keys."""
+    top = tl.max(scores.scores, 1) * scores.gain
+    row_max, base, rescale = rules.advance(old.row_max, top, rules.maximum, rules.where, rules.exp)
+    if C.fused:
+        weights = tl.exp2(tl.fma(scores.scores, scores.gain * LOG2E, (base * -LOG2E)[:, None]))
+    else:
+        weights = rules.exp(scores.scores - base[:, None])
+    row_sum = tl.fma(old.row_sum, rescale, tl.sum(weights, 1))
+    if sources.seed is not None:
+        weights = tl.where(survives(pairs, sources, layout), weights, 0.0)
+    return Statistics(row_max, row_sum), weights, rescale
+
+
+@triton.jit
+def unsound(statistics: Statistics, C: tl.constexpr) -> tl.tensor:
+    """The rows whose weights the quick path may have got wrong."""
+    row_max, row_sum = statistics
+    rows = row_sum != row_sum
+    if C.fused:
+        rows |= (tl.abs(row_max) > QUICK_LIMIT) & (row_max != -INF)
+    return rows
+
+
+@triton.jit
+def only(statistics: Statistics, kept: tl.tensor) -> Statistics:
+    row_max, row_sum = statistics
+    return Statistics(tl.where(kept, row_max, -INF), tl.where(kept, row_sum, 0.0))
+
+
+@triton.jit
+def conclude(
+    statistics: Statistics, place: Place, head: tl.tensor, sources: Sources, layout: Layout
+) -> tuple[Statistics, tl.tensor, tl.tensor]:
+    """(statistics with the sink, the factor that turns the weighted values into `out`, lse)."""
+    row_max, row_sum = statistics
+    gain = layout.kept_gain
+    if sources.sinks is not None:
+        sinks = sources.sinks + places.offset(layout.strides.sinks, layout, place.index, head)
+        owned = (tl.program_id(2) == 0) & (place.index < layout.count)  # by the first split
+        sink = tl.load(sinks, owned, -INF).to(tl.float32)
+        row_max, base, rescale = rules.advance(row_max, sink, rules.maximum, rules.where, rules.exp)
+        row_sum = row_sum * rescale + rules.exp(sink - base)
+        gain *= rescale
+    row_sum = tl.where(place.sequence.bad != 0, float("nan"), row_sum)
+    factor, lse = rules.normalise(row_max, row_sum, rules.where, rules.log)
+    return Statistics(row_max, row_sum), factor * gain, lse
+
+
+@triton.jit
+def store(
+    outputs: Outputs,
+    writes: Writes,
+    at: tl.tensor,
+    inside: tl.tensor,
+    statistics: Statistics,
+    lse: tl.tensor,
+) -> None:
+    tl.store(outputs.lse + at, lse, inside & (writes.lse != 0))
+    tl.store(outputs.row_max + at, statistics.row_max, inside & (writes.row_max != 0))
+    tl.store(outputs.row_sum + at, statistics.row_sum, inside & (writes.row_sum != 0))
+
+
+@triton.jit
+def rebuild(
+    scores: Scores, lse2: tl.tensor, base: tl.tensor, factor: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The probabilities, from the planes of `terms`."""
+    if C.fused:
+        weights = tl.exp2(tl.fma(scores.scores, scores.gain * LOG2E, lse2 * -1.0))
+    else:
+        weights = rules.exp(scores.scores - base) * factor
+    return weights
+
+
+@triton.jit
+def derivatives(
+    weights: tl.tensor,
+    d_kept: tl.tensor,
+    delta: tl.tensor,
+    scores: Scores,
+    pairs: Pairs,
+    sources: Sources,
+    layout: Layout,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """(the weights that dropout keeps, d_scores, d_products but for the scale)."""
+    kept = weights
+    if sources.seed is not None:
+        survivors = survives(pairs, sources, layout)
+        kept = tl.where(survivors, weights, 0.0)
+        d_kept = tl.where(survivors, d_kept * layout.kept_gain, 0.0)
+    d_scores = weights * (d_kept - delta)
+    d_products = d_scores * scores.cap_slope if C.softcap else d_scores
+    if not C.quick:
+        d_scores = tl.where(scores.visible, d_scores, 0.0)
+        d_products = tl.where(scores.visible, d_products, 0.0)
+    return kept, d_scores, d_products
