@@ -12,6 +12,7 @@ from tilewise.cpu.kernels.forward import forward
 from tilewise.cpu.kernels.structure import Storage
 from tilewise.cpu.launch import Launch
 from tilewise.cpu.operands import Operands
+from tilewise.cpu.pages import LARGE, advise_huge_pages
 from tilewise.cpu.schedule import Scheduler
 from tilewise.cpu.summary import MaskSummary
 from tilewise.cpu.threads import get_num_threads
@@ -40,6 +41,7 @@ class CpuPlan:
             inputs.add(name, name, dtype, shape, memory.byte_strides(getattr(call.inputs, name)))
         self._pick: Callable[[Inputs], tuple[Array, ...]] = operator.attrgetter(*names)
         self._rows_used = int(sequences.q_len.sum()) if problem.packed else problem.q_len
+        self._out_size = math.prod(problem.out_shape)
         self._forward: dict[Hashable, _Forward] = {}
         self._backward: dict[Hashable, BackwardPlan] = {}
 
@@ -57,6 +59,10 @@ class CpuPlan:
             addresses.append(flags.ctypes.data)
         if call.inputs.k_new is not None:
             append(problem, call, self._memory, append_slots(problem, self._sequences, block_table))
+        if self._out_size * 8 >= LARGE:
+            for x in outputs:
+                if x is not None:
+                    advise_huge_pages(address(x), x.nbytes)
         for launch in launches:
             launch.run(addresses)
         if self._rows_used < problem.q_len:
@@ -74,6 +80,9 @@ class CpuPlan:
         arrays = {name: numpy(x) for name, x in given.items() if x is not None}
         if arrays["d_out"].strides[-1] != arrays["d_out"].itemsize:  # as from `out.sum()`
             arrays["d_out"] = arrays["d_out"].copy()
+        for x in gradients:
+            if x is not None:
+                advise_huge_pages(address(x), x.nbytes)
         threads = get_num_threads()
         key = threads, *((name, x.strides, x.dtype) for name, x in arrays.items())
         if key not in self._backward:

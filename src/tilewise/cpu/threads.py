@@ -79,7 +79,7 @@ def _team() -> Callable[..., None] | None:
 
     So work on that very team, except in a forked child, which has lost its threads.
     """
-    return _torch_team() if "torch" in sys.modules and not _forked else None
+    return _torch_team() if sys.modules.get("torch") and not _forked else None
 
 
 def _wait(helpers: list[Any]) -> None:

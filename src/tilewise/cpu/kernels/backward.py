@@ -7,7 +7,7 @@ from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient, announce_finished, turn_at
 from tilewise.cpu.kernels.packed import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
-from tilewise.cpu.kernels.prefetch import Lookahead
+from tilewise.cpu.kernels.lookahead import Lookahead
 from tilewise.cpu.kernels.scores import TileScores
 from tilewise.cpu.kernels.softmax_gradient import SoftmaxGradient
 from tilewise.cpu.kernels.task import Task, Worker
@@ -46,9 +46,9 @@ def _differentiate(task: Task) -> None:
             dropout.enter(chunk)
             lookahead.plan(chunk)
             for tile in sweep.tiles(panel, chunk, largest):
-                scores.multiply(keys.along(tile), tile, lookahead.step)
+                scores.multiply(keys.along(tile), tile, lookahead.agenda)
                 if softmax.needs_values:
-                    softmax.multiply(values.along(tile), tile, lookahead.step)
+                    softmax.multiply(values.along(tile), tile, lookahead.agenda)
                 softmax.update(dropout, tile)
                 for gradient, factors in key_gradients:
                     gradient.add(factors, tile)

@@ -178,10 +178,7 @@ class _Decode:
                         self._prefetch(self.keys, slot + TILE + rank, start, width)
                         value = Row(self.values.array, self.values.addresses[slot + rank])
                         vectors = [value.load(start + n, min(width - n, lanes)) for n in offsets]
-                        weights = self.scores[first, rank]
-                        add_outer_product(
-                            sums, lambda m, weights=weights: weights.at(m).load(), vectors
-                        )  # type: ignore[misc]
+                        add_outer_product(sums, self.scores[first, rank], vectors)
                     for olds, totals in zip(corners, sums, strict=True):
                         for old, total in zip(olds, totals, strict=True):
                             old.store(total.value)

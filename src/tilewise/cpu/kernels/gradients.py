@@ -23,7 +23,9 @@ class QueryGradient:
     """dQ^T += K^T dS. A task sees all of its rows' keys, so it owns their gradient."""
 
     def __init__(self, panel: Panel) -> None:
-        self._panel, self._sums = panel, Blocks.zeros(panel, panel.structure.head_size)
+        self._panel, self._sums = panel, Blocks(panel, panel.structure.head_size)
+        for strip in panel.strips(panel.rows):
+            self._sums.clear(strip)
 
     def add(self, keys: PackedKeys, d_products: Matrix, tile: Tile) -> None:
         panel, structure = self._panel, self._panel.structure

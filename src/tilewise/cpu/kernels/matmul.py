@@ -1,16 +1,19 @@
 """The one matrix product: broadcast an element of A, and multiply it by vectors of B."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.structure import TILE_HEIGHT, Structure
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.casts import dot_pairs
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
-from tilewise.cpu.simd.values import U32, Type, Value, ceil_div, constant, fma, round_up
+from tilewise.cpu.simd.values import U32, Type, Value, ceil_div, constant, fma, round_up, where
 
 NARROW_HEIGHT = 8  # rows of a register tile of fewer vectors: enough sums to hide an FMA's latency
+TRIP = 24  # multiply-adds in a trip of the inner loop, or nearly: a small tile is unrolled
 SLACK = 8  # spare rows of a buffer, for a register tile that overhangs its end
 
 
@@ -59,12 +62,10 @@ def multiply_add(a: Value, b: Value, total: Value) -> Value:
     return dot_pairs(a.spread(total.type.lanes), b, total)
 
 
-def add_outer_product(
-    sums: list[list[Variable]], a: Callable[[int], Value], b: list[Value]
-) -> None:
-    """One step of a register tile: sums[m][n] += a(m) * b[n]."""
+def add_outer_product(sums: list[list[Variable]], a: Matrix, b: list[Value]) -> None:
+    """One step of a register tile: sums[m][n] += a[m, 0] * b[n]."""
     for m, row in enumerate(sums):
-        left = a(m).spread(b[0].type.lanes)
+        left = a.at(m).load().spread(b[0].type.lanes)
         for total, right in zip(row, b, strict=True):
             total.value = multiply_add(left, right, total.value)
 
@@ -80,19 +81,25 @@ class Product:
     rows: Index
     depth: Index
     vectors: Index
-    meanwhile: Callable[[], None] = lambda: None  # traced once a register tile
+    agenda: Agenda | None = None  # what to prefetch meanwhile
 
     def assign(self, c: Matrix, a: Matrix, b: Matrix, scale: Value | None = None) -> None:
         """C = A B * scale."""
         self._run(c, a, b, lambda old, column: constant(self.structure.vector, 0.0), scale)
 
     def add(self, c: Matrix, a: Matrix, b: Matrix, rescale: Pointer | None = None) -> None:
-        """C = C * rescale + A B, with a number in `rescale` for each column."""
+        """C = C * rescale + A B, with a number in `rescale` for each column.
+
+        A negative one stands for a column of C that is not yet written, and counts as zeros.
+        """
         lanes = self.structure.lanes
 
         def initial(old: Pointer, column: Index) -> Value:
             x = old.load(lanes)
-            return x if rescale is None else x * (rescale + column).load(lanes)
+            if rescale is None:
+                return x
+            factor = (rescale + column).load(lanes)
+            return where(factor < 0.0, 0.0, x * factor)
 
         self._run(c, a, b, initial, None)
 
@@ -107,20 +114,27 @@ class Product:
         lanes = self.structure.lanes
         with subroutine():
             for column, width, row, height in self._register_tiles():
-                self.meanwhile()
                 left, right, out = a[row, 0], b[0, column], c[row, column]
                 corners = [[out.at(m, n * lanes) for n in range(width)] for m in range(height)]
                 sums = [
                     [Variable(initial(old, column + n * lanes)) for n, old in enumerate(olds)]
                     for olds in corners
                 ]
-                for k in loop(0, self.depth):
-                    a_k, b_k = left[0, k], right.at(k)
-                    vectors = [(b_k + n * lanes).load(lanes) for n in range(width)]
-                    add_outer_product(sums, lambda m, a_k=a_k: a_k.at(m).load(), vectors)  # type: ignore[misc]
+                for k in self._steps(ceil_div(2 * TRIP // 3, width * height)):
+                    vectors = [(right.at(k) + n * lanes).load(lanes) for n in range(width)]
+                    add_outer_product(sums, left[0, k], vectors)
                 for olds, totals in zip(corners, sums, strict=True):
                     for old, total in zip(olds, totals, strict=True):
                         old.store(total.value if scale is None else total.value * scale)
+
+    def _steps(self, unroll: int) -> Iterator[Value]:
+        whole = self.depth // unroll * unroll
+        with self.agenda.walk() if self.agenda else nullcontext(lambda: None) as prefetch:
+            for k in loop(0, whole, unroll):
+                prefetch()
+                yield from (k + i for i in range(unroll))
+        if unroll > 1:
+            yield from loop(whole, self.depth)
 
     def _register_tiles(self) -> Iterator[tuple[Index, int, Index, int]]:
         """(column, vectors, row, rows) of each shape of register tile, inside its loops."""

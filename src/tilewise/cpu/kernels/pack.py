@@ -71,20 +71,15 @@ class Blocks:
         element = word(structure) if packed else structure.real
         self._pointer = panel.task.worker.allocate(element, structure.panel * self._height)
 
-    @staticmethod
-    def zeros(panel: Panel, size: int) -> "Blocks":
-        blocks, structure = Blocks(panel, size), panel.structure
-        for strip in panel.strips(panel.rows):
-            matrix = blocks[strip]
-            for i in loop(0, size, structure.lanes):
-                for j in range(structure.lanes):
-                    matrix[i, 0].at(j).store(constant(structure.vector, 0.0))
-        return blocks
-
     def __getitem__(self, row: Value) -> Matrix:
         """From this row to the end of its block."""
         lane = row % self._structure.block
         return Matrix(self._pointer + ((row - lane) * self._height + lane), self._structure.block)
+
+    def clear(self, strip: Value) -> None:
+        matrix = self[strip]
+        for i in loop(0, self.depth):
+            matrix.at(i).store(constant(self._structure.vector, 0.0))
 
     def pack(self, source: Source) -> None:
         panel, structure = self._panel, self._structure

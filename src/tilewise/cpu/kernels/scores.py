@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilewise.cpu.kernels import masks
+from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
 from tilewise.cpu.kernels.pack import Blocks, turn
 from tilewise.cpu.kernels.panel import Panel, PerRow
-from tilewise.cpu.kernels.prefetch import BiasLookahead
+from tilewise.cpu.kernels.lookahead import BiasLookahead
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import loop, subroutine, when
@@ -65,23 +66,20 @@ class TileScores:
             if structure.has("alibi_slopes"):
                 for strip in panel.strips(panel.rows):
                     self._slopes[strip] = panel.gather("alibi_slopes", strip)
-        if structure.hides_pairs:
+        if structure.has("bias"):
             self._lookahead = BiasLookahead(panel, largest)
+        if structure.hides_pairs:
             self._bias_rows = Matrix.padded(task, structure.real, structure.lanes, keys)
             self._bias = Matrix.allocate(task, structure.real, keys, structure.lanes)
 
-    def multiply(self, keys: Matrix, tile: Tile, meanwhile: Callable[[], None]) -> None:
+    def multiply(self, keys: Matrix, tile: Tile, agenda: Agenda) -> None:
+        """Walks `agenda`, unless it has a bias to fetch."""
         panel = self.panel
-        if panel.structure.hides_pairs:
-            self._lookahead.plan(tile)
-
-        def step() -> None:
-            meanwhile()
-            if panel.structure.hides_pairs:
-                self._lookahead.step()
-
+        if panel.structure.has("bias"):
+            self._lookahead.plan(tile, self._queries.depth)
+            agenda = self._lookahead.agenda
         strips = panel.strip_count(tile.block)
-        product = Product(panel.structure, tile.keys.count, self._queries.depth, strips, step)
+        product = Product(panel.structure, tile.keys.count, self._queries.depth, strips, agenda)
         product.assign(self.matrix, keys, self._queries[tile.block.start], self._scale)
 
     def needs_rules(self, tile: Tile) -> Value | bool:

@@ -11,7 +11,7 @@ from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.simd.casts import round_to_pairs
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.elementary import EXP_DEGREE, exp
-from tilewise.cpu.simd.values import Value, constant, maximum, where
+from tilewise.cpu.simd.values import Value, constant, fma, maximum, where
 from tilewise.problem import softmax
 
 MAXIMA = 4  # running maxima, to hide the latency of one
@@ -40,11 +40,13 @@ class OnlineSoftmax:
                 for i in range(MAXIMA - 1):
                     column.at(tile.keys.count + i).store(constant(structure.vector, -math.inf))
                 tile_max = self._maximum(column, tile.keys.count)
-                self.row_max[strip], base, self.rescale[strip] = softmax.advance(
-                    self.row_max[strip], tile_max, maximum, where, exp
+                before = self.row_max[strip]
+                self.row_max[strip], base, rescale = softmax.advance(
+                    before, tile_max, maximum, where, exp
                 )
+                self.rescale[strip] = where(before == -math.inf, -1.0, rescale)  # see `Product.add`
                 tile_sum = self._weigh(column, base, tile, dropout, strip)
-                self.row_sum[strip] = self.row_sum[strip] * self.rescale[strip] + tile_sum
+                self.row_sum[strip] = fma(self.row_sum[strip], rescale, tile_sum)
         return scores.matrix.view(word(structure))
 
     def _maximum(self, column: Matrix, count: Value) -> Value:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.gradients import BiasGradient
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
@@ -59,11 +60,9 @@ class SoftmaxGradient:
         source = self._panel.row(name, row)
         return Row(source.array, where(self._base.of(row) == math.inf, blank(), source.address))
 
-    def multiply(self, values: Matrix, tile: Tile, meanwhile: Callable[[], None]) -> None:
+    def multiply(self, values: Matrix, tile: Tile, agenda: Agenda) -> None:
         strips = self._panel.strip_count(tile.block)
-        product = Product(
-            self._panel.structure, tile.keys.count, self._d_out.depth, strips, meanwhile
-        )
+        product = Product(self._panel.structure, tile.keys.count, self._d_out.depth, strips, agenda)
         product.assign(self._d_weights, values, self._d_out[tile.block.start])
 
     def update(self, dropout: Dropout, tile: Tile) -> None:

@@ -9,7 +9,7 @@ from tilewise.cpu.simd.targets import Target
 from tilewise.cpu.simd.values import Type, round_up
 from tilewise.problem.dtypes import accumulator
 
-TILE_BYTES = 33 * 1024  # a tile's scores, in L1
+TILE_BYTES = 24 * 1024  # a tile's scores, in L1
 CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in L2 ...
 PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
 MAX_PANEL = 512  # rows; more would save under 1% of packing

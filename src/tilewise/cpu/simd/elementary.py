@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewise.cpu.simd.program import program
 from tilewise.cpu.simd.values import Type, Value, constant, fma, intrinsic, maximum, where
 
 # The degree of exp's polynomial whose error is well below the rounding of each dtype.
@@ -21,8 +22,15 @@ def exp(x: Value, degree: int | None = None) -> Value:
     A result near the subnormals, on which x86 is many times slower, is an exact 0 instead.
     """
     degree = degree or EXP_DEGREE[f"float{x.type.bits}"]
-    power, fraction = _split(x)
-    result = _horner(fraction, [*_exp2_slope(degree), 1.0]) * power
+    if program().target.has("avx512dq") and x.type.bits * x.type.lanes == 512:
+        y, name = x * math.log2(math.e), "ps" if x.type.bits == 32 else "pd"
+        every_lane = x, f"i{x.type.lanes} -1", "i32 4"
+        fraction = intrinsic(f"x86.avx512.mask.reduce.{name}.512", x.type, y, "i32 9", *every_lane)
+        mantissa = _horner(fraction, [*_exp2_slope(degree, 0.5), 1.0])  # 2^(y - floor(y))
+        result = intrinsic(f"x86.avx512.mask.scalef.{name}.512", x.type, mantissa, y, *every_lane)
+    else:
+        power, fraction = _split(x)
+        result = _horner(fraction, [*_exp2_slope(degree), 1.0]) * power
     return where(x < (16 - _BIAS[x.type.bits]) * math.log(2), 0.0, result)
 
 
@@ -56,9 +64,9 @@ def _split(x: Value) -> tuple[Value, Value]:
 
 
 @functools.cache
-def _exp2_slope(degree: int) -> list[float]:
-    """The q for which 1 + f * q(f) is nearest to 2^f, highest power first."""
-    f = 0.5 * np.cos(np.linspace(0, np.pi, 64))
+def _exp2_slope(degree: int, centre: float = 0.0) -> list[float]:
+    """The q for which 1 + f * q(f) is nearest to 2^f within 1/2 of `centre`; highest power first."""
+    f = centre + 0.5 * np.cos((np.arange(64) + 0.5) * np.pi / 64)
     fit = np.polyfit(f, np.expm1(f * math.log(2)) / f, degree - 1, w=np.abs(f) / 2**f)
     return [float(coefficient) for coefficient in fit]
 
