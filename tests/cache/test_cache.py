@@ -67,6 +67,21 @@ def test_token_by_token_equals_one_causal_call_with_every_option():
     assert_near(torch.cat([result[0][1] for result in results]), lse / np.log(2))
 
 
+def test_each_back_end_serves_a_mixed_step_after_a_window_has_moved(backend):
+    cache, arrays = make(layers=1, window=5, device=backend.device), draw(20)
+    cache.add("a"), cache.add("b")
+
+    def step(counts, rows):
+        return run(
+            cache, counts, [x[rows].to(backend.device) for x in arrays], 1, backend=backend.name
+        )[0]
+
+    step({"a": 14}, slice(14))
+    out = step({"a": 1, "b": 5}, slice(14, 20))
+    assert_near(out[:1], dense(*(x[:15] for x in arrays), window=5)[0][14:])
+    assert_near(out[1:], dense(*(x[15:] for x in arrays), window=5)[0])
+
+
 def test_a_prompt_may_attend_both_ways():
     cache, arrays = make(), draw(9)
     cache.add("a")

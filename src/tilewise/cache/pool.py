@@ -12,6 +12,7 @@ from tilewise.arrays.framework import Eager
 from tilewise.problem.call import Array
 from tilewise.problem.dtypes import FLOATS, QUANTISED
 from tilewise.problem.sequences import Integers
+from tilewise.problem.shapes import Spec
 
 
 class CacheFullError(MemoryError):
@@ -46,10 +47,10 @@ class Pool:
             raise TypeError(f"dtype must be one of {', '.join((*FLOATS, *QUANTISED))}, got {dtype}")
 
         rows, sizes = (shape.kv_heads, shape.tokens), (shape.head_size, shape.value_size)
-        self._parts = [((*rows, size), stored) for size in sizes]
+        self._parts = [Spec((*rows, size), stored) for size in sizes]
         row_bytes = sum(sizes) * self._like.itemsize
         if stored in QUANTISED:
-            self._parts += [(rows, "float32")] * 2
+            self._parts += [Spec(rows, "float32")] * 2
             row_bytes += 2 * 4
         self.page_size = shape.tokens
         self.page_bytes: int = shape.layers * math.prod(rows) * row_bytes

@@ -54,7 +54,7 @@ def flash_attn_func(
         return_lse=return_attn_probs,
         **_scores(softmax_scale, causal, window_size, softcap, alibi_slopes),
     )
-    return _with_probabilities(*result, dropout_p) if return_attn_probs else result
+    return _with_probabilities(result, dropout_p) if return_attn_probs else result
 
 
 def flash_attn_kvpacked_func(
@@ -148,7 +148,7 @@ def flash_attn_varlen_func(
             )
         options |= {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q, "layout": "bshd"}
         result = cached_attention(q, k, v, torch.as_tensor(cu_seqlens_k).diff(), **options)
-    return _with_probabilities(*result, dropout_p) if return_attn_probs else result
+    return _with_probabilities(result, dropout_p) if return_attn_probs else result
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -174,9 +174,10 @@ def flash_attn_varlen_kvpacked_func(
     torch.Size([5, 2, 8])
     """
     k, v = _unpack("kv", kv, 4)
-    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *sequences, *tail, return_attn_probs)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *tail, return_attn_probs
+    )
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -198,9 +199,10 @@ def flash_attn_varlen_qkvpacked_func(
     torch.Size([5, 2, 8])
     """
     q, k, v = _unpack("qkv", qkv, 4)
-    sequences = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *sequences, *tail, return_attn_probs)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *tail, return_attn_probs
+    )
 
 
 def flash_attn_with_kvcache(
@@ -346,5 +348,6 @@ def _heads_first(lse: Tensor) -> Tensor:
     return lse.nan_to_num(math.nan, math.inf, math.inf).mT.contiguous()
 
 
-def _with_probabilities(out: Tensor, lse: Tensor, dropout_p: float) -> tuple[Any, ...]:
+def _with_probabilities(result: tuple[Tensor, Tensor], dropout_p: float) -> tuple[Any, ...]:
+    out, lse = result
     return out, _heads_first(lse), None if dropout_p else out.new_empty(0)

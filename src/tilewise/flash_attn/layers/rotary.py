@@ -80,7 +80,7 @@ def apply_rotary_emb_torch(
     wide = torch.promote_types(x.dtype, torch.float32)
     cos, sin = cos.to(wide).unsqueeze(-2), sin.to(wide).unsqueeze(-2)
     pairs, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
-    first, second = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
+    first, second = torch.unflatten(x[..., : 2 * half], -1, pairs).unbind(axis)
     turned = torch.stack([first * cos - second * sin, first * sin + second * cos], axis)
     turned = turned.flatten(-2).to(x.dtype)
     return turned if 2 * half == x.shape[-1] else torch.cat([turned, x[..., 2 * half :]], -1)
@@ -175,7 +175,8 @@ class RotaryEmbedding(torch.nn.Module):
         if max_seqlen is None:
             max_seqlen = qkv.shape[1] + int(torch.as_tensor(seqlen_offset).max())
         if max_seqlen > self._tables.shape[1] or self._tables.device != qkv.device:
-            self._tables = self._tabulate(max_seqlen, qkv.device)
+            with torch.inference_mode(False):  # they may serve training later
+                self._tables = self._tabulate(max_seqlen, qkv.device)
         cos, sin, cos_k, sin_k = self._tables
         interleaved = self.interleaved
         if kv is None:

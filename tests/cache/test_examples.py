@@ -5,7 +5,8 @@ import torch
 
 import tilewise
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "continuous_batching.py"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "continuous_batching.py"
 
 
 def test_continuous_batching_generates_what_each_request_would_alone(monkeypatch):
@@ -29,3 +30,9 @@ def test_continuous_batching_generates_what_each_request_would_alone(monkeypatch
             logits = model.cpu()(tokens, torch.arange(len(tokens)), attend)
         assert len(tokens) == request.length
         assert logits.argmax(1)[-13:-1].tolist() == request.tokens[-12:]
+
+
+def test_the_manual_gives_the_quantisation_errors_that_are_measured(capsys):
+    runpy.run_path(str(ROOT / "examples" / "quantisation_error.py"), run_name="__main__")
+    table = capsys.readouterr().out
+    assert table.count("%") == 15 and table in (ROOT / "docs" / "serving.md").read_text()
