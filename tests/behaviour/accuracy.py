@@ -42,37 +42,49 @@ def check_results(case, results):
 
 def check_gradients(backend, case, rng, wanted=DIFFERENTIABLE, sources=("out", "lse")):
     """Holds the gradients of the `wanted` tensors, from random ones of `sources`, to the rule."""
-    inputs = {name: x for name, x in case.arguments.items() if name in wanted}
     dtype, upstream = case.q.dtype, {}
 
     def gradients(function, case):
-        leaves = {name: case.arguments[name].clone().requires_grad_() for name in inputs}
+        leaves = {n: x.clone().requires_grad_() for n, x in case.arguments.items() if n in wanted}
         results = dict(zip(("out", "lse"), function(case.with_tensors(leaves)), strict=True))
-        outputs = [results[name] for name in sources]
+        outputs = {name: results[name] for name in sources if results[name].requires_grad}
         seeds = [
             upstream.setdefault(name, normal(rng, *x.shape, dtype=dtype)).to(x.dtype)
-            for name, x in zip(sources, outputs, strict=True)
+            for name, x in outputs.items()
         ]
-        return torch.autograd.grad(outputs, list(leaves.values()), seeds, materialize_grads=True)
+        found = torch.autograd.grad(
+            [*outputs.values()], [*leaves.values()], seeds, materialize_grads=True
+        )
+        return dict(zip(leaves, found, strict=True))
 
     def formula(case):
         return [case.select(x) for x in unfused(**case.arguments)]
 
     with _naming(case):
         actual = gradients(lambda case: case.poisoned().run(backend, rng), case)
-        floats = {name: x.double() for name, x in case.arguments.items() if name in DIFFERENTIABLE}
-        exact = gradients(formula, case.with_tensors(floats))
-        rough = exact if dtype == torch.float64 else gradients(formula, case)
+        wide = {name: x.double() for name, x in case.arguments.items() if name in DIFFERENTIABLE}
+        if "alibi_slopes" in actual:  # a slope for each pair, to see the terms of its gradient
+            pairs = (max(len(case.q), len(case.k)), *case.q.shape[1:3], case.k.shape[2])
+            wide["alibi_slopes"] = wide["alibi_slopes"][..., None, None].expand(pairs)
+        exact = gradients(formula, case.with_tensors(wide))
 
-        # A gradient that cancels to zero still carries the rounding of the terms that were summed.
-        terms = max(1, *map(_largest, exact))
-        for name, result, x, y in zip(inputs, actual, exact, rough, strict=True):
+        # A gradient that cancels to nearly nothing still carries the rounding of its terms. Those
+        # of a slope grow with the distances, and the others are about as large as any gradient.
+        sizes = [_largest(x) for name, x in exact.items() if name != "alibi_slopes"]
+        terms = dict.fromkeys(exact, FEW * max([1, *sizes]))
+        if "alibi_slopes" in actual:
+            each, shape = exact["alibi_slopes"], actual["alibi_slopes"].shape
+            exact["alibi_slopes"] = each.sum((2, 3)).sum_to_size(shape)
+            terms["alibi_slopes"] += _largest(each.abs().sum((2, 3)).sum_to_size(shape))
+
+        rough = exact if dtype == torch.float64 else gradients(formula, case)
+        for name, x in exact.items():
             if dtype == torch.float64:
-                tolerance = 1e-12 * terms
+                tolerance = 1e-12 * max(1, _largest(x)) + terms[name] * torch.finfo(dtype).eps
             else:
-                summed = terms * torch.finfo(torch.float32).eps
-                tolerance = 3 * _largest(y - x) + FEW * (_ulp(x, dtype) + summed)
-            _assert_within(f"the gradient of {name}", result, x, tolerance)
+                summed = terms[name] * torch.finfo(torch.float32).eps
+                tolerance = 3 * _largest(rough[name] - x) + FEW * _ulp(x, dtype) + summed
+            _assert_within(f"the gradient of {name}", actual[name], x, tolerance)
 
 
 def _float64_tolerance(case, lse):

@@ -32,6 +32,8 @@ OPTIONS = {
     "negative scale": {"causal": True, "scale": -0.4},
     "softcap": {"softcap": 1.5},
     "alibi": {"alibi_slopes": 0.125},
+    "one number as the bias": {"bias": torch.tensor(0.5), "sinks": 1.0},
+    "one boolean as the mask": {"mask": torch.tensor(False)},
     "base 2": {"lse_base": 2, "sinks": 1.0},
 }
 
@@ -71,6 +73,15 @@ def test_scores_in_the_millions(backend, queries):
     rng = np.random.default_rng(0)
     case = plain_case(rng, Structure(backend.widest), Sizes(1, 1, 1, queries, 130))
     check_forward(backend, replace(case, q=1000 * case.q, k=1000 * case.k), rng)
+
+
+@pytest.mark.parametrize("queries", [2, 600])
+def test_rounding_does_not_pile_up_over_many_keys(backend, queries):
+    """Values with a mean make the running sum large beside each term that joins it."""
+    rng = np.random.default_rng(0)
+    sizes = Sizes(1, 1, 1, 2, 600) if backend.interpreted else Sizes(1, 1, 1, queries, 12_000)
+    case = plain_case(rng, Structure(torch.float32, 64, 64), sizes)
+    check_forward(backend, replace(case, v=case.v + 1), rng)
 
 
 @pytest.mark.parametrize(("head_size", "value_size"), [(1, 1), (576, 512), (1024, 1024)])

@@ -17,6 +17,7 @@ from tests.behaviour.draw import (
     packed_case,
     plain_case,
 )
+from tests.behaviour.unfused import unfused
 
 TINY = Sizes(1, 1, 2, 6, 11)
 
@@ -75,6 +76,31 @@ def test_one_long_sequence_with_one_kv_head(backend):
     length = 130 if backend.interpreted else 1400
     case = plain_case(rng, Structure(backend.widest), Sizes(1, 1, 1, length, length))
     check_gradients(backend, case.with_options(causal=True), rng)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(200, 12_000), (12_000, 200)])
+def test_rounding_does_not_pile_up_over_many_rows(backend, queries, keys):
+    if backend.interpreted:
+        pytest.skip("the interpreter would take minutes")
+    rng = np.random.default_rng(0)
+    case = plain_case(rng, Structure(torch.float32, 64, 64), Sizes(1, 1, 1, queries, keys))
+    check_gradients(backend, case, rng)
+
+
+def test_the_slopes_gradient_has_at_most_three_times_the_error_of_unfused_torch(backend):
+    """One number's error is a matter of luck, so this takes many heads, and adds no allowance."""
+    rng, heads = np.random.default_rng(0), 12 if backend.interpreted else 64
+    case = plain_case(rng, Structure(torch.float32), Sizes(1, heads, 1, 15, 60))
+    slopes, upstream = torch.linspace(0.01, 0.1, heads), normal(rng, *case.q.shape).float()
+
+    def gradient(function, dtype, device="cpu"):
+        q, k, v, leaf = (x.to(device, dtype, copy=True) for x in (case.q, case.k, case.v, slopes))
+        out, _ = function(q, k, v, alibi_slopes=leaf.requires_grad_(), q_offset=99, return_lse=True)
+        return torch.autograd.grad(out, leaf, upstream.to(out))[0].cpu()
+
+    exact = gradient(unfused, torch.float64)
+    error = (gradient(backend.attention, torch.float32, backend.device) - exact).norm()
+    assert error <= 3 * (gradient(unfused, torch.float32) - exact).norm()
 
 
 def test_gradients_have_the_same_bits_from_run_to_run(backend):

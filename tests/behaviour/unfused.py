@@ -19,7 +19,8 @@ def unfused(q, k, v, **options):
     p, t = _positions(q, k, options)
 
     def per_head(name):
-        return torch.as_tensor(option(name), dtype=torch.float64)[..., None, None]
+        x = torch.as_tensor(option(name), dtype=torch.float64)
+        return x if x.ndim == 4 else x[..., None, None]
 
     scores = q @ k.mT * option("scale", q.shape[-1] ** -0.5)
     if option("softcap"):

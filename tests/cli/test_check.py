@@ -21,9 +21,9 @@ def one_variant(monkeypatch):
 
 def test_every_variant_passes_in_every_dtype_without_torch():
     script = """
-import runpy, sys
-sys.modules.update(torch=None, jax=None, triton=None)
-runpy.run_module("tilewise.cli", run_name="__main__")
+import sys
+from tilewise.cli import main
+sys.exit(main() or "torch" in sys.modules)
 """
     command = [sys.executable, "-c", script, "check", "--json", "--seed", "7"]
     report = strict(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)

@@ -178,8 +178,8 @@ def test_the_largest_heads_run_on_a_small_stack():
 def test_an_allocation_that_fails_is_a_memory_error():
     """Under a limit that rises step by step, first the output and then the scratch finds room."""
     use("own")
-    attend()
-    x, outcomes = np.broadcast_to(np.float32(1), (8, 4096, 64)), []
+    attend()  # LLVM aborts when it runs out of memory, so compile first
+    x, outcomes = np.broadcast_to(np.ones(64, np.float32), (8, 4096, 64)), []
     unlimited = resource.getrlimit(resource.RLIMIT_AS)
     for room in [*range(2**20, 2**24, 2**19), 2**30]:
         resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + room, unlimited[1]))

@@ -35,7 +35,6 @@ def run(args: Namespace) -> int:
         row = [kernels.check(variant, dtype, args.device, args.seed) for dtype in dtypes]
         show(variant, *map(_error, row))
         variants += row
-    show("tolerance", *(f"{TOLERANCES[dtype]:.1e}" for dtype in dtypes))
 
     show("")
     show("tiled reference", "in order", "reversed", "row_max", "row_sum")
