@@ -1,0 +1,128 @@
+"""The arguments of torch's `scaled_dot_product_attention`, in tilewise's terms."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+import tilewise
+
+# tilewise raises these before it does any work, so torch can still answer the call or reject it.
+REFUSALS = (TypeError, ValueError)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, computed by tilewise.
+
+    A call that tilewise cannot serve, such as one on another device, goes on to torch.
+
+    Args:
+        query: `(..., Hq, Sq, D)`.
+        key: `(..., Hkv, Sk, D)`.
+        value: `(..., Hkv, Sk, Dv)`.
+        attn_mask: broadcasts to `(..., Hq, Sq, Sk)`; booleans (True is visible), floats to add
+            to the scores, or a `CausalBias`.
+        dropout_p: the probability of dropping a weight.
+        is_causal: query i sees the keys up to i, so the first query stands on the first key.
+        scale: by default `1 / sqrt(D)`.
+        enable_gqa: lets Hq be a multiple of Hkv.
+
+    Returns:
+        `(..., Hq, Sq, Dv)`, laid out in memory as torch's result is.
+
+    >>> q = k = torch.zeros(3, 8)
+    >>> scaled_dot_product_attention(q, k, torch.tensor([[1.0], [2.0], [3.0]]), is_causal=True).T
+    tensor([[1.0000, 1.5000, 2.0000]])
+    """
+    try:
+        return serve(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    except REFUSALS:
+        pass
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def serve(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The result from tilewise, or one of `REFUSALS`."""
+    if type(query) is not Tensor or type(key) is not Tensor or type(value) is not Tensor:
+        _check_types(query, key, value)
+    if query.is_nested or key.is_nested or value.is_nested:
+        raise TypeError("tilewise takes no nested tensors")
+    if not (query.is_cpu or query.is_cuda):
+        raise ValueError(f"tilewise has no back end for {query.device}")
+    q_shape, k_shape = query.shape, key.shape
+    if len(q_shape) < 2 or len(k_shape) < 2:
+        raise ValueError("query and key must have 2 or more axes")
+    if not enable_gqa and len(q_shape) > 2 and len(k_shape) > 2:  # noqa: SIM102
+        if k_shape[-3] != q_shape[-3] and k_shape[-3] != 1:
+            raise ValueError("query and key differ in their heads, and enable_gqa is off")
+
+    options: dict[str, Any] = {"scale": scale, "dropout": dropout_p, "causal": is_causal}
+    if is_causal and q_shape[-2] != k_shape[-2]:
+        options["q_offset"] = 0
+    if attn_mask is not None:
+        options |= _mask_options(attn_mask, is_causal, q_shape[-2], k_shape[-2])
+
+    # Callers `view` the result, so it must lie in memory as torch's does: in the query's order
+    # where the fused kernels apply, and otherwise contiguous.
+    steps = None
+    if not query.is_contiguous() and _fusable(query, k_shape, value.shape):
+        steps = query.stride()
+    if steps and steps[1] < steps[2]:
+        rows_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        out: Tensor = tilewise.attention(*rows_first, layout="bshd", **options).transpose(1, 2)
+    else:
+        out = tilewise.attention(query, key, value, **options)
+    if steps and q_shape[0] > 1 and 0 < steps[0] < max(steps):  # the batch is not outermost
+        return torch.empty_like(query, dtype=out.dtype).copy_(out)
+    return out
+
+
+def _check_types(*tensors: Any) -> None:
+    for x in tensors:
+        if not isinstance(x, Tensor) or is_traceable_wrapper_subclass(x):  # a DTensor, say
+            raise TypeError(f"tilewise takes no {type(x).__name__}")
+
+
+def _fusable(query: Tensor, k_shape: torch.Size, v_shape: torch.Size) -> bool:
+    q_shape = query.shape
+    return (
+        len(q_shape) == len(k_shape) == 4
+        and k_shape == v_shape
+        and q_shape[0] == k_shape[0]
+        and query.stride(3) == 1
+    )
+
+
+def _mask_options(attn_mask: Tensor, is_causal: bool, q_len: int, k_len: int) -> dict[str, Any]:
+    if type(attn_mask) is not Tensor:
+        # Here, because this import loads torch's compiler.
+        from torch.nn.attention.bias import CausalBias, CausalVariant
+
+        if isinstance(attn_mask, CausalBias):
+            if is_causal or (attn_mask.seq_len_q, attn_mask.seq_len_kv) != (q_len, k_len):
+                raise ValueError("a CausalBias must have the call's lengths, and no is_causal")
+            upper_left = attn_mask.variant == CausalVariant.UPPER_LEFT
+            return {"causal": True, "q_offset": 0 if upper_left else None}
+        _check_types(attn_mask)
+    return {"mask" if attn_mask.dtype is torch.bool else "bias": attn_mask}

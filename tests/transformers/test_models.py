@@ -1,0 +1,190 @@
+"""Whole models against their eager attention."""
+
+import pytest
+import torch
+
+from tests.spy import DEVICES, spy
+from tests.transformers.models import (
+    CONFIGS,
+    DECODERS,
+    ENCODER_DECODERS,
+    LENGTH,
+    OWN_ATTENTION,
+    WINDOW,
+    assert_same,
+    build,
+    generate,
+    inputs,
+    pair,
+)
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+
+PADDED = [
+    (name, padding)
+    for name in CONFIGS
+    for padding in (["none"] if name in ("vit", "whisper") else ["none", "left", "right", "gaps"])
+]
+LOCAL = ("mistral", "gemma2", "gemma3_text", "llama4_text", "modernbert")
+STRUCTURED = [name for name in DECODERS if name != "llama4_text"]  # whose chunks become a mask
+
+
+def layers(name):
+    return 0 if name in OWN_ATTENTION else 6 if name in ENCODER_DECODERS else 2
+
+
+def train(model, given, rows=..., **options):
+    """The output at `rows`, and the gradients of a loss that is made of it."""
+    model.zero_grad()
+    out = model(**given, **options)[0][rows]
+    (out * torch.arange(out.shape[-1], device=out.device).cos()).mean().backward()
+    gradients = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+    return out, gradients
+
+
+@pytest.mark.parametrize(("name", "padding"), PADDED)
+def test_outputs_and_gradients_are_eagers(name, padding, device):
+    ours, eager = pair(name, device)
+    given, rows = inputs(name, padding, device), ...
+    if name in LOCAL or (name in DECODERS and padding != "right"):
+        rows = given["attention_mask"].bool()  # a padded row may see no key, which eager averages
+    with spy() as calls:
+        got = train(ours, given, rows)
+    assert len(calls) == layers(name)
+    assert_same(got, train(eager, given, rows))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODER_DECODERS, "bloom"])
+def test_generate_gives_eagers_tokens_and_logits(name, padding, cache, device):
+    ours, eager = pair(name, device)
+    given = inputs(name, padding, device)
+    with spy() as calls:
+        got = generate(ours, given, cache_implementation=cache)
+    assert len(calls) >= 2 * layers(name)
+    assert_same(got, generate(eager, given, cache_implementation=cache))
+    if name in STRUCTURED:
+        assert not any("mask" in call or "bias" in call for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "padding", "options"),
+    [
+        ("llama", "right", {}),
+        ("llama", "right", {"cache_implementation": "static"}),
+        ("gemma3_text", "gaps", {}),
+        ("gemma3_text", "left", {"num_beams": 2}),
+        ("gemma3_text", "left", {"prefill_chunk_size": 5, "cache_implementation": "static"}),
+        ("mistral", "left", {"use_cache": False}),
+        ("t5", "right", {"num_beams": 2}),
+    ],
+    ids=str,
+)
+def test_other_ways_to_generate_agree_too(name, padding, options, device):
+    given = inputs(name, padding, device)
+    assert_same(*(generate(model, given, **options) for model in pair(name, device)))
+
+
+def test_window_and_padding_arrive_as_structure(device):
+    with spy() as calls:
+        pair("gemma3_text", device)[0](**inputs("gemma3_text", "left", device))
+    sliding, full = calls
+    assert (sliding["window"], full["causal"]) == ((WINDOW - 1, 0), True)
+    for call in calls:
+        assert (call["k_range"][0].tolist(), call["k_range"][1]) == ([0, 4], LENGTH)
+        assert not {"mask", "bias"} & set(call)
+
+
+def test_padding_between_tokens_needs_only_one_row_of_mask(device):
+    with spy() as calls:
+        pair("llama", device)[0](**inputs("llama", "gaps", device))
+    assert [call["mask"].shape for call in calls] == [(2, 1, 1, LENGTH)] * 2
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "bert", "modernbert", "t5"])
+def test_unpadded_skips_padded_queries_but_not_in_cross_attention(name, device):
+    given = inputs(name, "right", device)
+    rows = ... if name == "t5" else given["attention_mask"].bool()
+    with spy() as calls:
+        got = train(build(name, "tilewise_unpadded", device), given, rows)
+    assert_same(got, train(pair(name, device)[1], given, rows))
+    if name != "t5":
+        assert [call["q_range"][1].tolist() for call in calls] == [[LENGTH, 7]] * 2
+
+
+def packed_positions(device):
+    rows = [[3, 8, 1], [LENGTH]]
+    return torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows]).to(device)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_positions_that_restart_keep_packed_sequences_apart(name, device):
+    ours, eager = pair(name, device)
+    given = inputs(name, device=device) | {"attention_mask": None}
+    options = {"position_ids": packed_positions(device), "use_cache": False}
+    with spy() as calls:
+        got = train(ours, given, **options)
+    assert_same(got, train(eager, given, **options))
+    if name in STRUCTURED:
+        assert [call["function"] for call in calls] == ["varlen_attention"] * 2
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_a_collators_offsets_keep_packed_sequences_apart(name, device):
+    ours, eager = pair(name, device)
+    tokens = inputs(name, device=device)["input_ids"][:1]
+    offsets = torch.tensor([0, 3, 11, 12], dtype=torch.int32, device=device)
+    packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 8}
+    got = ours(tokens, position_ids=packed_positions(device)[:1], **packing).logits
+    assert_same(got, torch.cat([eager(x).logits for x in tokens.split([3, 8, 1], 1)], 1))
+
+
+def test_a_decoder_can_be_made_bidirectional(device):
+    given = {"input_ids": inputs("llama", device=device)["input_ids"], "is_causal": False}
+    assert_same(*(model(**given).logits for model in pair("llama", device)))
+
+
+def test_a_users_own_mask_has_the_last_word(device):
+    given = inputs("mistral", device=device)
+    given["attention_mask"] = torch.randn(2, 1, LENGTH, LENGTH, device=device)
+    assert_same(*(train(model, given) for model in pair("mistral", device)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_dropout_and_keeps_the_structure(reentrant, device):
+    def step(**options):
+        torch.manual_seed(2)
+        return train(model, inputs("gpt2", "right", device), use_cache=False, **options)
+
+    model = build("gpt2", "tilewise", device, attn_pdrop=0.3).train()
+    expected = step()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with spy() as calls:
+        assert_same(step(), expected)
+    assert [(call["dropout"], "bias" in call) for call in calls] == [(0.3, False)] * 4
+
+
+def test_autocast_is_as_accurate_as_eager(device):
+    ours, eager = pair("llama", device)
+    given = inputs("llama", "right", device)
+    exact = eager(**given).logits
+    with torch.autocast(device, torch.bfloat16):
+        errors = [(model(**given).logits - exact).abs().max() for model in (ours, eager)]
+    assert errors[0] <= 2 * errors[1]
+
+
+def test_a_compiled_model_is_one_graph(device):
+    ours, eager = pair("gemma3_text", device)
+    given = inputs("gemma3_text", "right", device) | {"use_cache": False}
+    rows = given["attention_mask"].bool()
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    assert_same(compiled(**given).logits[rows], eager(**given).logits[rows])
+
+
+def test_generate_can_hand_its_masks_to_a_compiled_model(device):
+    ours = build("llama", "tilewise", device, num_hidden_layers=1)
+    given, options = inputs("llama", "left", device), {"cache_implementation": "static"}
+    expected = generate(ours, given, **options)
+    ours.forward = torch.compile(ours.forward, backend="aot_eager", fullgraph=True)
+    assert_same(generate(ours, given, **options), expected)
