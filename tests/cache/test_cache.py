@@ -143,6 +143,17 @@ def test_sixteen_forks_hold_a_prompt_once():
     assert cache.bytes_used == prompt + 16 * page  # each has copied the half-filled last page
 
 
+@pytest.mark.parametrize("length", [4, 5, 7])
+def test_a_fork_and_its_source_do_not_see_each_other(length):
+    cache, control = with_prompt(7), with_prompt(7)
+    cache.fork("a", "b", length)
+    run(cache, {"b": 2}, draw(2, seed=1))
+    torch.testing.assert_close(run(cache, {"a": 1}), run(control, {"a": 1}))
+    control.truncate("a", length)
+    run(control, {"a": 2}, draw(2, seed=1))
+    torch.testing.assert_close(run(cache, {"b": 1}), run(control, {"a": 1}))
+
+
 def test_a_window_keeps_an_endless_sequence_within_a_small_cap():
     cache = with_prompt(1, window=6, max_bytes=2 * 12 * TOKEN_BYTES)
     for _ in range(100):

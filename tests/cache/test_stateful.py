@@ -38,7 +38,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(
         windows=st.sampled_from(WINDOWS),
-        page_size=st.sampled_from([1, 2, 3, 8]),
+        page_size=st.sampled_from([3, 8, 2, 1]),
         rollback=st.sampled_from([0, 3]),
         cap=st.sampled_from([None, 40]),
     )
@@ -58,6 +58,7 @@ class Machine(RuleBasedStateMachine):
             max_bytes=self.max_bytes,
         )
         self.add(0)
+        self.step({0: 7})
 
     @rule(name=st.integers(0, 4))
     def add(self, name):
@@ -72,7 +73,11 @@ class Machine(RuleBasedStateMachine):
             del self.stored[name]
 
     @has_sequences
-    @rule(data=st.data(), back=st.sampled_from([0, 0, 1, 2, 3, 4, 9, 99]), fork=st.booleans())
+    @rule(
+        data=st.data(),
+        back=st.sampled_from([0, 0, 1, 2, 3, 4, 9, 99]),
+        fork=st.sampled_from([True, False]),
+    )
     def fork_or_truncate(self, data, back, fork):
         source = data.draw(st.sampled_from(sorted(self.stored)))
         name = min(set(range(99)) - set(self.stored)) if fork else source
@@ -89,8 +94,18 @@ class Machine(RuleBasedStateMachine):
 
     @has_sequences
     @rule(data=st.data())
-    def step(self, data):
-        counts = self.draw_counts(data)
+    def step_some(self, data):
+        self.step(self.draw_counts(data))
+
+    @has_sequences
+    @rule()
+    def decode_each_in_turn(self):
+        """Shows at once what one sequence has written over another's tokens."""
+        for name in self.stored:
+            self.step({name: 1})
+        self.step(dict.fromkeys(self.stored, 1))
+
+    def step(self, counts):
         with self.refused_if(not self.cache.fits(counts), tilewise.CacheFullError):
             with self.cache.step(counts) as step:
                 grown = self.attend(step, counts, range(len(self.windows)))
