@@ -11,8 +11,8 @@ endif
 
 TILEWISE := $(PYTHON) -m tilewise.cli
 WORKERS := 2
-# A worker takes whole files, whose tests share their compiled kernels.
-PYTEST := $(PYTHON) -m pytest -n $(WORKERS) --dist loadfile
+# A worker takes whole files, whose tests share their compiled kernels. WORKERS= needs no xdist.
+PYTEST := $(PYTHON) -m pytest $(if $(WORKERS),-n $(WORKERS) --dist loadfile)
 
 .PHONY: demo test lint gpu
 

@@ -71,7 +71,7 @@ def check_gradients(backend, case, rng, wanted=DIFFERENTIABLE, sources=("out", "
         # A gradient that cancels to nearly nothing still carries the rounding of its terms. Those
         # of a slope grow with the distances, and the others are about as large as any gradient.
         sizes = [_largest(x) for name, x in exact.items() if name != "alibi_slopes"]
-        terms = dict.fromkeys(exact, FEW * max([1, *sizes]))
+        terms = dict.fromkeys(exact, FEW * max(sizes, default=0))
         if "alibi_slopes" in actual:
             each, shape = exact["alibi_slopes"], actual["alibi_slopes"].shape
             exact["alibi_slopes"] = each.sum((2, 3)).sum_to_size(shape)

@@ -35,7 +35,7 @@ class Backend:
 
     def generators(self, count, *salt):
         """Seeded generators: `count` on the CPU, and fewer for Triton."""
-        share = 1 if self.name == "cpu" else 8 if self.interpreted else 4
+        share = 1 if self.name == "cpu" else 4
         stream = zlib.crc32(repr(salt).encode())
         seeds = range(max(count // share, 1) * DEPTH)
         return (np.random.default_rng([stream, seed]) for seed in seeds)

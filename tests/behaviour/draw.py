@@ -138,7 +138,9 @@ def _sizes(rng, backend, max_batch=3):
         (between(1, 130), between(1, 200)),
         (between(1, 20) // _pick(rng, 1, group) or 1, between(1, 300)),
     ]
-    if not backend.interpreted:
+    if backend.interpreted:
+        regimes += [(1, between(500, 1100))]
+    else:
         regimes += [
             (between(500, 700) // group, between(550, 1300)),  # several panels and key chunks
             (between(1, 20) // group or 1, near(1024, 2048, between(1000, 4200))),  # split keys
@@ -150,7 +152,7 @@ def _sizes(rng, backend, max_batch=3):
     # The cost in tiles of 64 by 64: the interpreter's on Triton, and otherwise the oracles'.
     tiles, budget = (
         math.ceil(queries / 64) * math.ceil(keys / 64),
-        12 if backend.interpreted else 300,
+        24 if backend.interpreted else 300,
     )
     for name in rng.permutation(["batch", "kv_heads"]).tolist() + ["group"] * backend.interpreted:
         while sizes.batch * sizes.kv_heads * sizes.group * tiles > budget and vars(sizes)[name] > 1:
