@@ -11,7 +11,7 @@ import numpy as np
 from tilewise.cpu.kernels import records
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Worker
-from tilewise.cpu.schedule import Schedule, slices, table
+from tilewise.cpu.schedule import TASKS_PER_THREAD, Schedule, slices, table
 from tilewise.cpu.simd.jit import compile_kernel
 from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
 from tilewise.cpu.threads import handover_cost, run_on_threads
@@ -19,6 +19,7 @@ from tilewise.problem.sequences import Integers
 
 Kernel = Callable[[Worker], None]
 FRAME_BYTES = 512
+MAX_RUN = 8
 
 
 class Placement(NamedTuple):
@@ -90,13 +91,18 @@ class Launch:
         )
         self._shares = schedule.partials > 0 or structure.has("d_out")
 
+        # Neighbouring heads often share pages of memory, so a thread does well to take several.
+        largest = int(schedule.costs.max(initial=1)) * TASKS_PER_THREAD * self._threads
+        run = min(int(schedule.costs.sum()) * heads // max(largest, 1), heads, MAX_RUN)
+        run = 1 if structure.has("d_out") else max(run, 1)  # backward tasks wait for each other
+
         arrays = [placements[array.name] for array in structure.arrays]
         offsets = table(tuple(array.offsets for array in arrays), len(sequences))
         tables = {"sequences": sequences, "offsets": offsets, "items": schedule.items}
         addresses = {name: x.ctypes.data for name, x in tables.items()}
-        constants = constants._replace(threads=self._threads, **addresses)
+        constants = constants._replace(threads=self._threads, run=run, **addresses)
         strides = [stride for array in arrays for stride in array.strides]
-        words = np.frombuffer(struct.pack(f"8q3d{len(strides)}q", *constants, *strides), np.int64)
+        words = np.frombuffer(struct.pack(f"9q3d{len(strides)}q", *constants, *strides), np.int64)
         self._constants, self._memory = words.ctypes.data, (words, tables)
         fields = len(records.Frame._fields) + len(arrays)
         self._write_frame = struct.Struct(f"2q{8 * records.COUNTERS - 16}x{fields}Q").pack_into

@@ -44,10 +44,11 @@ class Operands:
         by_role = self.problem.strides(like, shape, strides)
         key_rows = name.removeprefix("d_")[0] in "kv"
         first = self.sequences.k_first if key_rows else self.sequences.q_first
-        # A mask's single column serves every key, whereas a head of size 1 is just short.
-        short = "d" not in self.problem.axes[like] or (
-            shape[-1] == 1 and like not in ("mask", "bias")
-        )
+        if name.endswith("_scale"):  # its vectors run along the keys
+            by_role = by_role._replace(column=by_role.row)
+        # A single column of a mask or a scale serves every key, whereas a head of 1 is just short.
+        runs_along_keys = like in ("mask", "bias", "k_scale", "v_scale")
+        short = not runs_along_keys and ("d" not in self.problem.axes[like] or shape[-1] == 1)
         storage = Storage(name, dtype, short or by_role.column == size)
         self.place(storage, by_role, first, paged=key_rows and self.problem.page_size is not None)
 
@@ -80,7 +81,7 @@ class Operands:
     ) -> Launch:
         problem, sequences, rate = self.problem, self.sequences, self.problem.options.dropout
         constants = records.Constants(
-            0, 0, 0, threads, heads or problem.kv_heads, problem.group, problem.page_size or 0,
+            0, 0, 0, threads, 1, heads or problem.kv_heads, problem.group, problem.page_size or 0,
             dropout.threshold(rate), problem.scale, problem.options.softcap or 0.0, 1 / (1 - rate),
         )  # fmt: skip
         columns = tuple(getattr(sequences, name) for name in records.Sequence._fields)

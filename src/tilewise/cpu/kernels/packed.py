@@ -32,9 +32,10 @@ class PackedKeys:
     def pack(self, chunk: Chunk) -> None:
         structure, rows = self._panel.structure, self._rows
         with subroutine():
-            rows.hide(chunk.slots.start)  # in case it is only there to fill a word
-            rows.hide(chunk.slots.stop - 1)
+            # The slot at either end may be there only to fill a word.
+            rows.hide(chunk.slots.start)
             rows.locate(*chunk.keys, chunk.origin)
+            rows.hide(chunk.keys.stop - chunk.origin)
         if self._across is not None and structure.hides_pairs:
             masks.hide_unseen(self._panel, rows, chunk.keys, chunk.origin)
         if self._along is not None:

@@ -26,6 +26,7 @@ class Constants(NamedTuple):
     offsets: Field  # (sequence, array): where the sequence starts in the array, in bytes
     items: Field  # a table of `Item`
     threads: Field
+    run: Field  # the tasks that a thread takes at once
     kv_heads: Field
     group: Field
     page_size: Field

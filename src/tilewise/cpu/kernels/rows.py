@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Operand, Task
 from tilewise.cpu.simd.casts import FLOAT8_UNIT, narrow, widen
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
 from tilewise.cpu.simd.lanes import lane_numbers
 from tilewise.cpu.simd.memory import Index, Pointer, gather, zeros
-from tilewise.cpu.simd.values import I64, Value, constant, minimum, where
+from tilewise.cpu.simd.values import I64, U8, Value, constant, minimum, where
 from tilewise.problem.dtypes import QUANTISED
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 
@@ -79,6 +78,7 @@ class KeyRows:
         structure = task.structure
         self.task, self.name, self.array = task, name, task[name]
         self.size = structure.size_of(name)
+        capacity += structure.lanes
         self.addresses = task.worker.allocate(I64, capacity)
         quantised = self.array.dtype in QUANTISED
         self.scales = task.worker.allocate(structure.real, capacity) if quantised else None
@@ -92,24 +92,24 @@ class KeyRows:
             self.scales[slot] = 0.0
 
     def locate(self, start: Value, stop: Value, origin: Value) -> None:
-        """Find the keys [start, stop). Key j gets the slot `j - origin`."""
-        task, structure = self.task, self.task.structure
+        """Find the keys [start, stop). Key j gets the slot `j - origin`; later slots get junk."""
+        task, lanes = self.task, self.task.structure.lanes
+        steps = lane_numbers(I64, lanes) * self.array.strides.row
         for first, count, page, row in page_runs(task, start, stop):
-            address = row_address(task, self.name, page, row)
-            stride = self.array.strides.row
-            for i in loop(0, count):
-                self.addresses[first - origin + i] = address + i * stride
+            for i in loop(0, count, lanes):
+                slot = first - origin + i
+                self.addresses[slot] = steps + row_address(task, self.name, page, row + i)
                 if self.scales is not None:
-                    self.scales[first - origin + i] = self._scale(structure, page, row + i)
+                    self.scales[slot] = self._load_scales(page, row + i, minimum(count - i, lanes))
 
-    def _scale(self, structure: Structure, page: Index, row: Value) -> Value:
-        unit = constant(structure.real, FLOAT8_UNIT if self.array.dtype != "int8" else 1.0)
-        name = f"{self.name}_scale"
-        if not structure.has(name):
+    def _load_scales(self, page: Index, row: Value, count: Value) -> Value:
+        task, name = self.task, f"{self.name}_scale"
+        unit = constant(task.structure.vector, 1.0 if self.array.dtype == "int8" else FLOAT8_UNIT)
+        if not task.structure.has(name):
             return unit
-        scales = self.task[name]
-        stored = Pointer.at(row_address(self.task, name, page, row), scales.element).load(1)
-        return widen(stored, scales.dtype, structure.real)[0] * unit
+        address = row_address(task, name, page, row)
+        Pointer.at(address + task[name].strides.head, U8).prefetch(2)  # for the next task
+        return Row(task[name], address).load(0, count) * unit
 
 
 def page_runs(task: Task, start: Value, stop: Value) -> Iterator[tuple[Value, Value, Index, Value]]:

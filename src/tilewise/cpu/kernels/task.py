@@ -8,7 +8,7 @@ from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.simd.casts import STORAGE, widen
 from tilewise.cpu.simd.control import Variable, repeat_while, when
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer, gather
-from tilewise.cpu.simd.values import F64, I64, U8, Type, Value, round_up
+from tilewise.cpu.simd.values import F64, I64, U8, Type, Value, round_up, where
 
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
@@ -56,22 +56,33 @@ class Worker:
 
     def tasks(self) -> Iterator["Task"]:
         """Pull tasks until none is left."""
-        self._next = Variable(self._counter.increment())
+        self._next, self._end = Variable(0), Variable(0)
+        self._claim()
         with repeat_while(lambda: self._next.value < self.frame.stop):
             task = Task(self, self._next.value)
-            self._next.value = -1
             yield task
-            with when(self._next.value < 0):
-                self._next.value = self._counter.increment()
+            with when(self._next.value == task.number):
+                self._claim()
 
     def claim_early(self, task: "Task") -> Value:
         """The number of this thread's next task, so that its inputs can be prefetched.
 
         It is -1 near the end, where holding a second task would leave other threads idle.
         """
-        with when(task.number + 3 * self.constants.threads < self.frame.stop):
-            self._next.value = self._counter.increment()
-        return self._next.value
+        with when(self._plenty(task.number, 1) | (self.constants.threads == 1)):
+            self._claim()
+        return where(self._next.value == task.number, -1, self._next.value)
+
+    def _claim(self) -> None:
+        self._next.value += 1
+        with when(self._next.value >= self._end.value):
+            run = self.constants.run
+            count = where(self._plenty(self._counter.peek(), run), run, 1)
+            self._next.value = self._counter.increment(count)
+            self._end.value = self._next.value + count
+
+    def _plenty(self, first: Value, each: Index) -> Value:
+        return first + 2 * each * self.constants.threads < self.frame.stop
 
 
 class Task:

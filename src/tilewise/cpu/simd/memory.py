@@ -80,9 +80,13 @@ class Pointer:
         arguments = f"ptr {self.name}, i32 0, i32 {4 - level}, i32 1"
         program().emit(f"call void @llvm.prefetch.p0({arguments})")
 
-    def increment(self) -> Value:
-        """Add 1 atomically, and return the value before."""
-        return compute(I64, f"atomicrmw add ptr {self.name}, i64 1 acq_rel")
+    def increment(self, step: Index = 1) -> Value:
+        """Add atomically, and return the value before."""
+        return compute(I64, f"atomicrmw add ptr {self.name}, {constant(I64, step)} acq_rel")
+
+    def peek(self) -> Value:
+        """Load what another thread may be changing."""
+        return compute(I64, f"load atomic i64, ptr {self.name} acquire, align 8")
 
     def publish(self, number: Index) -> None:
         """Store after all of this thread's earlier writes."""
@@ -90,8 +94,7 @@ class Pointer:
 
     def await_at_least(self, number: Index) -> None:
         """Spin until another thread has published `number` or more."""
-        load = f"load atomic i64, ptr {self.name} acquire, align 8"
-        with repeat_while(lambda: compute(I64, load) < number):
+        with repeat_while(lambda: self.peek() < number):
             if program().target.has("avx2"):
                 program().emit("call void @llvm.x86.sse2.pause()")
 

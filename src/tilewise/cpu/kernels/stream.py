@@ -1,0 +1,153 @@
+"""The decode kernel's two products, straight from the cache's memory.
+
+Each prefetches, evenly and in order, what the other will read next.
+"""
+
+from collections.abc import Iterator
+
+from tilewise.cpu.kernels.matmul import Matrix, add_outer_product, multiply_add, word
+from tilewise.cpu.kernels.pack import pack_along, row_words
+from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.rows import KeyRows, Row, blank, columns
+from tilewise.cpu.simd.control import Variable, loop, subroutine, when
+from tilewise.cpu.simd.lanes import section, sum_each
+from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
+from tilewise.cpu.simd.values import U8, Value, ceil_div, constant, minimum, round_up
+
+TILE_BYTES = 8 * 1024  # of keys, or of values: one being read and one arriving share L1
+CHUNK = 1024  # keys that are located at a time
+GROUP = 4  # rows that share each load and conversion of a key or value
+PAGE_BYTES = 4096
+
+
+class Stream:
+    def __init__(self, panel: Panel) -> None:
+        self._panel, task = panel, panel.task
+        structure = self._structure = panel.structure
+        widest = max(structure.size_of(name) * task[name].element.bits // 8 for name in "kv")
+        self.tile = min(max(1 << (TILE_BYTES // widest).bit_length() - 1, 16), 128)
+        self.height: int = round_up(structure.decode_rows, GROUP)
+        self.keys, self.values = (KeyRows(task, name, CHUNK + 4 * self.tile) for name in "kv")
+        self.scores = Matrix.allocate(task, structure.real, self.height, self.tile)
+        self.out = Matrix.padded(task, structure.real, self.height, structure.value_size)
+        # Only a bfloat16 cache is multiplied in pairs; a quantised one widens straight to float.
+        self._products = structure if task["k"].dtype == "bfloat16" else structure.unpaired()
+        self._queries = Matrix.padded(task, word(self._products), self.height, structure.head_size)
+
+        def query(row: Value) -> Row:
+            return panel.row("q", minimum(row, task.rows - 1))
+
+        rows = Range.upto(round_up(task.rows, GROUP))
+        pack_along(self._products, self._queries, query, rows, structure.head_size)
+        for row in loop(*rows):
+            for column in loop(0, structure.value_size, structure.lanes):
+                self.out.at(row, column).store(constant(structure.vector, 0.0))
+
+    def tiles(self) -> Iterator[tuple[Value, Range]]:
+        """(the slot of its first key, its keys) for each tile."""
+        keys = self._panel.keys
+        for origin in loop(*keys, CHUNK):
+            with subroutine():
+                located = minimum(keys.stop - origin, CHUNK + 2 * self.tile)  # more, to prefetch
+                for rows in (self.keys, self.values):
+                    rows.locate(origin, origin + located, origin)
+                    self._pad(rows, located)
+            stop = minimum(origin + CHUNK, keys.stop)
+            for start in loop(origin, stop, self.tile):
+                yield start - origin, Range(start, minimum(start + self.tile, stop))
+
+    def multiply_keys(self, slot: Value, count: Value) -> None:
+        """scores = Q K^T."""
+        with subroutine():
+            self._touch_pages(slot + 2 * self.tile)
+            for first, height in self._groups():
+                width = min(self._sums // height, self._structure.lanes, 8)
+                for rank in loop(0, count, width):
+                    self._dot(first, height, slot, rank, width)
+
+    def add_values(self, slot: Value, count: Value, rescale: Matrix) -> None:
+        """out = out * rescale + scores V."""
+        lanes, size = self._structure.lanes, self.values.size
+        with subroutine():
+            for first, height in self._groups():
+                span = min(self._sums // height, 8) * lanes
+                passes = ceil_div(size, span)
+                for start, width in columns(size, span, unroll=1):
+                    out, offsets = self.out[first, start], range(0, width, lanes)
+                    factors = [rescale.at(first + m).load(lanes) for m in range(height)]
+                    sums = [
+                        [Variable(out.at(m, n).load(lanes) * factor) for n in offsets]
+                        for m, factor in enumerate(factors)
+                    ]
+                    for rank in loop(0, count):
+                        step = start // span * self.tile + rank
+                        ahead = slot + self.tile + step // passes
+                        _prefetch(self.keys, ahead, step % passes, passes)
+                        value = Row(self.values.array, self.values.addresses[slot + rank])
+                        vectors = [value.load(start + n, min(width - n, lanes)) for n in offsets]
+                        add_outer_product(sums, self.scores[first, rank], vectors)
+                    for m, totals in enumerate(sums):
+                        for n, total in zip(offsets, totals, strict=True):
+                            out.at(m, n).store(total.value)
+
+    @property
+    def _sums(self) -> int:
+        return self._structure.target.registers // 2
+
+    def _groups(self) -> Iterator[tuple[Value, int]]:
+        """(first row, rows) of each group. A last single row is a group of its own."""
+        rows = self._panel.rows.stop
+        for first in loop(0, rows - 1, GROUP):
+            yield first, GROUP
+        with when(rows % GROUP == 1):
+            yield rows - 1, 1
+
+    def _dot(self, first: Value, height: int, slot: Value, rank: Value, width: int) -> None:
+        """The scores of `height` rows and `width` keys, each summed in a vector of its own."""
+        products, lanes = self._products, self._structure.lanes
+        keys = [Row(self.keys.array, self.keys.addresses[slot + rank + n]) for n in range(width)]
+        sums = [[Variable(constant(products.vector, 0.0)) for _ in keys] for _ in range(height)]
+        span = lanes * products.per_word
+        steps = ceil_div(self.keys.size, span)
+        for column, count in columns(self.keys.size, span, unroll=4):
+            for n in range(width):
+                share = column // span * width + n
+                _prefetch(self.values, slot + rank + share // steps, share % steps, steps)
+            words = [row_words(products, key, column, count) for key in keys]
+            for m, totals in enumerate(sums):
+                query = self._queries.at(first + m, column // products.per_word).load(lanes)
+                for total, key in zip(totals, words, strict=True):
+                    total.value = multiply_add(query, key, total.value)
+        together = min(lanes // width, height)
+        for m in range(0, height, together):
+            dots = sum_each([total.value for totals in sums[m : m + together] for total in totals])
+            for i in range(together):
+                self.scores.at(first + m + i, rank).store(section(dots, i * width, width))
+
+    def _pad(self, rows: KeyRows, located: Value) -> None:
+        """Blank the rest of the last tile. Past it, which is only prefetched, put the next head."""
+        lanes, end = self._structure.lanes, round_up(located, self.tile)
+        for slot in loop(located, end, lanes):
+            rows.addresses[slot] = blank().spread(lanes)
+        for slot in loop(0, 2 * self.tile, lanes):
+            rows.addresses[end + slot] = (rows.addresses + slot).load(
+                lanes
+            ) + rows.array.strides.head
+
+    def _touch_pages(self, slot: Value) -> None:
+        """Fetch a line of each page further ahead, which has its address translated in time."""
+        for rows in (self.keys, self.values):
+            each = max(PAGE_BYTES * 8 // (rows.size * rows.array.element.bits), 1)
+            for i in loop(0, self.tile, min(each, 16)):
+                Pointer.at(rows.addresses[slot + i], U8).prefetch(2)
+
+
+def _prefetch(rows: KeyRows, slot: Value, share: Index, shares: int) -> None:
+    """Fetch one of so many equal shares of a row."""
+    lines = ceil_div(rows.size * rows.array.element.bits // 8, CACHE_LINE)
+    each = ceil_div(lines, shares)
+    first = share * lines // shares
+    if isinstance(share, int):
+        each = (share + 1) * lines // shares - first
+    for line in range(each):
+        (Pointer.at(rows.addresses[slot], U8) + (first + line) * CACHE_LINE).prefetch(1)
