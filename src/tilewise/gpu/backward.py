@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton
 
+from tilewise.gpu import hopper, tiles
 from tilewise.gpu.kernels import terms
 from tilewise.gpu.kernels.arguments import Sources, Structure
 from tilewise.gpu.kernels.backward import key_gradients, query_gradients
@@ -32,6 +33,7 @@ class Backward:
         self._up = UpstreamLayout(setting.strides("out", d_out, regular), pitch)
         self._surveys = {side: Survey(setting, sources, side == "dkv") for side in ("dq", "dkv")}
         self._launches: dict[str, Launch] = {}
+        self._sweeps: dict[str, tuple[hopper.Quick | None, Launch]] = {}
 
     def __call__(
         self, sources: Sources, saved: Outputs, d_out: torch.Tensor, d_lse: Any, wanted: Gradients
@@ -43,10 +45,10 @@ class Backward:
             gradients = Gradients(
                 self._or_scratch(wanted, "q", d_out), alibi_slopes=wanted.alibi_slopes
             )
-            self._run("dq", self._surveys["dq"](sources), upstream, gradients, None)
+            self._sweep("dq", sources, upstream, gradients)
         if wanted.k is not None or wanted.v is not None:
             gradients = Gradients(None, *[self._or_scratch(wanted, name, d_out) for name in "kv"])
-            self._run("dkv", self._surveys["dkv"](sources), upstream, gradients, None)
+            self._sweep("dkv", sources, upstream, gradients)
         if wanted.sinks is not None or wanted.alibi_slopes is not None:
             gradients = Gradients(sinks=wanted.sinks, alibi_slopes=wanted.alibi_slopes)
             self._run("heads", sources, upstream, gradients)
@@ -61,6 +63,32 @@ class Backward:
         if name not in self._launches:
             self._launches[name] = self._build(name, arrays)
         self._launches[name](*arrays)
+
+    def _sweep(
+        self, name: tiles.Kernel, sources: Sources, upstream: Upstream, gradients: Gradients
+    ) -> None:
+        setting, arrays = self._setting, (self._surveys[name](sources), upstream, gradients)
+        if name not in self._sweeps:
+            quick, signals = None, hopper.new_signals(sources.q)
+            if gradients.alibi_slopes is None:
+                quick = hopper.quick(
+                    name, setting, (*arrays, signals), lambda grid: (setting.layout, self._up, grid)
+                )
+            program = self._query_program if name == "dq" else self._key_program
+            general = setting.fitted(
+                tiles.REDONE[name] if quick else setting.tiles(name),
+                (*arrays, quick and signals),
+                program,
+                quick is not None,
+            )
+            self._sweeps[name] = quick, general
+        quick, general = self._sweeps[name]
+        if quick is None:
+            general(*arrays, None)
+        else:
+            signals = hopper.new_signals(sources.q)
+            quick(*arrays, signals)
+            general(*arrays, signals)
 
     def _bias_gradient(self, sources: Sources, upstream: Upstream, gradient: torch.Tensor) -> None:
         if "dbias" not in self._launches:
@@ -78,10 +106,6 @@ class Backward:
 
     def _build(self, name: str, arrays: tuple[Any, ...]) -> Launch:
         setting, problem = self._setting, self._problem
-        if name == "dq":
-            return setting.fitted(setting.tiles("dq"), arrays, self._query_program)
-        if name == "dkv":
-            return setting.fitted(setting.tiles("dkv"), arrays, self._key_program)
         if name == "dbias":
             return setting.fitted(setting.tiles("dbias"), arrays, self._bias_program)
         if name == "terms":

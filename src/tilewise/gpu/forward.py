@@ -5,7 +5,7 @@ import math
 import torch
 import triton
 
-from tilewise.gpu import tiles
+from tilewise.gpu import hopper, tiles
 from tilewise.gpu.kernels import join
 from tilewise.gpu.kernels.append import append
 from tilewise.gpu.kernels.arguments import Sources, Structure, Writes
@@ -37,7 +37,18 @@ class Forward:
         if rows <= DECODE_ROWS:
             queries = max(triton.next_power_of_2(rows), tiles.SMALLEST)
             first = setting.tiles("decode")._replace(queries=queries)
-        self._attend = setting.fitted(first, (self._survey(sources), outputs, None), self._program)
+        self._quick, signals = None, None
+        if problem.q_len > DECODE_ROWS and rows > DECODE_ROWS:
+            signals = hopper.new_signals(sources.q)
+            self._quick = hopper.quick(
+                "forward",
+                setting,
+                (sources, outputs, signals),
+                lambda grid: (setting.layout, grid, self._writes),
+            )
+        first = tiles.REDONE["forward"] if self._quick else first
+        arrays = self._survey(sources), outputs, self._quick and signals
+        self._attend = setting.fitted(first, arrays, self._program, self._quick is not None)
         self._splits = self._attend.program.grid[2]
         grid = self._rows, triton.cdiv(problem.value_size, join.COLUMNS.value), 1
         program = Program(
@@ -47,6 +58,11 @@ class Forward:
 
     def __call__(self, sources: Sources, outputs: Outputs) -> None:
         sources, outputs = self._survey(sources), self._complete(outputs)
+        if self._quick is not None:
+            signals = hopper.new_signals(sources.q)
+            self._quick(sources, outputs, signals)
+            self._attend(sources, outputs, signals)
+            return
         if self._splits == 1:
             self._attend(sources, outputs, None)
             return
@@ -69,6 +85,7 @@ class Forward:
         splits = max(
             min(WAVES * setting.chip.processors // max(programs, 1), keys // SPLIT_KEYS), 1
         )
+        splits = 1 if self._quick else splits
         writes = self._writes if splits == 1 else _PARTIAL
         fixed = (
             self._survey.layout,

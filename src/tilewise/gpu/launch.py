@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import mangle_type
 
 from tilewise.gpu.chip import Chip
@@ -104,7 +105,7 @@ def _compile(
     warps: int,
     chip: Chip,
 ) -> Any:
-    source = ASTSource(
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
         kernel,
         dict(zip(kernel.arg_names, types, strict=True)),
         dict(constants),

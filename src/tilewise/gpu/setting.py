@@ -84,11 +84,13 @@ class Setting:
         """For tiles of `size` over the `rows` of each head, which meets `streamed` other rows."""
         problem = self.problem
         if problem.packed:
-            return Grid(heads, heads, rows // size + self.count + 1, heads)
+            return Grid(heads, heads, rows // size + self.count + 1, 0, heads)
         lanes = self.count * heads
         lane_bytes = streamed * (problem.head_size + problem.value_size) * self.itemsize
         bundle = min(self.chip.cache // 3 // max(lane_bytes, 1), lanes)
-        return Grid(heads, lanes, triton.cdiv(rows, size), max(bundle, 1))
+        bias = self.layout.strides.bias
+        by_head = int(bias is not None and bias.head != 0 and not any(bias.batch))
+        return Grid(heads, lanes, triton.cdiv(rows, size), by_head, max(bundle, 1))
 
     def slabs(self, size: int) -> int:
         return triton.cdiv(size, self.structure.slab) if self.structure.slab else 1
@@ -97,12 +99,23 @@ class Setting:
         return tiles.choose(kernel, self.chip, self.width, self.itemsize)
 
     def fitted(
-        self, first: Tiles, arrays: tuple[Any, ...], program: Callable[[Structure], Program]
+        self,
+        first: Tiles,
+        arrays: tuple[Any, ...],
+        program: Callable[[Structure], Program],
+        redoes: bool = False,
     ) -> Launch:
-        """The launch with the largest tiles, from `first` down, that fit in shared memory."""
+        """The launch with the largest tiles, from `first` down, that fit in shared memory.
+
+        One that `redoes` a Hopper kernel's work is careful throughout, and has few programs,
+        since they nearly always find no alarm and end.
+        """
+        structure = self.structure.careful() if redoes else self.structure
         for queries, keys, warps, stages in tiles.shrinking(first):
-            structure = self.structure._replace(queries=queries, keys=keys, stages=stages)
-            launch = Launch(program(structure)._replace(warps=warps), arrays, self.chip)
+            sized = program(structure._replace(queries=queries, keys=keys, stages=stages))
+            if redoes:
+                sized = sized._replace(grid=(min(sized.grid[0], 2 * self.chip.processors), 1, 1))
+            launch = Launch(sized._replace(warps=warps), arrays, self.chip)
             if launch.fits:
                 break
         return launch

@@ -30,8 +30,31 @@ OTHERS: dict[Kernel, dict[int, Tiles]] = {
     "dkv": {64: Tiles(32, 128, 8, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2)},
     "dbias": {64: Tiles(64, 64, 8, 2), 128: Tiles(64, 64, 8, 2), 256: Tiles(32, 32, 4, 2)},
 }
+# The Gluon kernels, without and with a bias. They have a warp group for each 64 rows.
+QUICK: dict[Kernel, dict[tuple[int, bool], Tiles]] = {
+    "forward": {
+        (64, False): Tiles(192, 128, 1, 3),
+        (64, True): Tiles(128, 128, 1, 3),
+        (128, False): Tiles(128, 128, 1, 2),
+        (128, True): Tiles(128, 64, 1, 3),
+    },
+    "dq": {
+        (64, False): Tiles(128, 128, 4, 3),
+        (64, True): Tiles(128, 64, 4, 3),
+        (128, False): Tiles(128, 64, 4, 3),
+        (128, True): Tiles(128, 64, 4, 2),
+    },
+    "dkv": {
+        (64, False): Tiles(64, 128, 4, 3),
+        (64, True): Tiles(64, 128, 4, 3),
+        (128, False): Tiles(64, 128, 4, 3),
+        (128, True): Tiles(64, 128, 4, 2),
+    },
+}
 # A product of float32 holds each operand three times over, and a wide head is streamed.
 SMALL = Tiles(32, 32, 4, 2)
+REDONE: dict[Kernel, Tiles] = dict.fromkeys(("forward", "dq"), Tiles(64, 32, 4, 1))
+REDONE["dkv"] = Tiles(16, 64, 4, 1)
 INTERPRETED = Tiles(64, 64, 4, 1)
 
 WIDEST = {2: 256, 4: 128}  # the widest head that a program holds, by the bytes of an element
@@ -46,6 +69,11 @@ def choose(kernel: Kernel, chip: Chip, width: int, itemsize: int) -> Tiles:
         return SMALL
     table = (HOPPER if chip.capability == 90 else OTHERS)[kernel]
     return next(tiles for widest, tiles in table.items() if width <= widest)
+
+
+def choose_quick(kernel: Kernel, chip: Chip, width: int, bias: bool) -> Tiles | None:
+    entries = QUICK[kernel].items() if chip.capability == 90 else ()
+    return next((t for (widest, biased), t in entries if width <= widest and biased == bias), None)
 
 
 def shrinking(tiles: Tiles) -> Iterator[Tiles]:

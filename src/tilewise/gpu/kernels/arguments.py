@@ -63,6 +63,7 @@ class Grid(NamedTuple):
     heads: int
     lanes: int
     tiles: int
+    by_head: int  # 1 if the lanes of one head follow each other, since they share a bias
     bundle: int  # lanes that run together, few enough for what they stream to stay in L2
 
 
@@ -93,6 +94,7 @@ class Structure(NamedTuple):
     queries: int = 0  # in a tile
     keys: int = 0
     stages: int = 1
+    turns: bool = False
 
     def careful(self) -> "Structure":
         return self._replace(quick=False, fused=False, deferred=False)

@@ -102,7 +102,9 @@ def locate(
     for each sequence, and needs neither the longest length nor a sum over the lengths.
     """
     lane, tile = lane_and_tile(grid, work, of_keys)
-    index = lane // grid.heads
+    count = grid.lanes // grid.heads
+    index = tl.where(grid.by_head != 0, lane % count, lane // grid.heads)
+    head = tl.where(grid.by_head != 0, lane // count, lane % grid.heads)
     if packed:
         firsts = sources.sequences + (1 if of_keys else 0)
         beyond, own_start = layout.count + 1, 0
@@ -113,7 +115,7 @@ def locate(
             index = tl.where(start <= tile, middle, index)
             beyond = tl.where(start <= tile, beyond, middle)
         tile -= own_start
-    return place_of(sources, layout, index), lane % grid.heads, tile * size
+    return place_of(sources, layout, index), head, tile * size
 
 
 @triton.jit
@@ -156,6 +158,11 @@ def within(sweep: Sweep, start: tl.tensor, stop: tl.tensor) -> Sweep:
     inner_start = tl.minimum(tl.maximum(sweep.inner_start, start), stop)
     inner_stop = tl.minimum(tl.maximum(sweep.inner_stop, inner_start), stop)
     return Sweep(start, inner_start, inner_stop, stop)
+
+
+@triton.jit
+def on_edge(sweep: Sweep, tile: tl.tensor) -> tl.tensor:
+    return (tile < sweep.inner_start) | (tile >= sweep.inner_stop)
 
 
 @triton.jit

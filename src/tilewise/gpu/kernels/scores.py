@@ -48,7 +48,7 @@ def score(
     pairs: Pairs,
     sources: Sources,
     layout: Layout,
-    edge: tl.tensor,
+    edge: tl.constexpr,
     by_key: tl.constexpr,
     C: tl.constexpr,
 ) -> Scores:

@@ -1,0 +1,148 @@
+"""The quick path, on aligned tensors long enough to have inner tiles, and its fall to the careful."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.behaviour.accuracy import check_forward, check_gradients
+from tests.behaviour.backend import Backend
+from tests.behaviour.cases import Case
+from tests.behaviour.draw import Sizes, Structure, dense_case, normal, packed_case, plain_case
+from tilewise.gpu import hopper
+
+HALF = Structure(torch.bfloat16, 64, 64)
+STRUCTURES = [
+    HALF,
+    Structure(torch.float16, 128, 128),
+    Structure(torch.bfloat16, 96, 40),
+    Structure(torch.bfloat16, 192, 128),
+    Structure(torch.bfloat16, 256, 256),
+    Structure(torch.bfloat16, 128, 128, ("bias",)),
+    Structure(torch.float16, 64, 64, ("softcap", "alibi_slopes", "dropout")),
+]
+BANDS = [{}, {"causal": True}, {"window": (150, 40), "k_range": (3, 196), "sinks": torch.ones(1)}]
+
+
+class Aligned(Backend):
+    def place(self, x, rng):
+        return x.to(self.device).contiguous()
+
+
+@pytest.fixture
+def aligned(triton_backend):
+    return Aligned("triton", triton_backend.device)
+
+
+@pytest.fixture
+def clean(monkeypatch):
+    """No NaN is planted, and no Hopper kernel may leave its work to the general one."""
+    signals, new = [], hopper.new_signals
+    monkeypatch.setattr(Case, "poisoned", lambda self: self)
+    monkeypatch.setattr(hopper, "new_signals", lambda x: signals.append(new(x)) or signals[-1])
+    yield
+    assert not any(alarm for alarm, _ in signals)
+
+
+def long_case(backend, rng, structure=HALF):
+    sizes = Sizes(1, 1, 1, 140, 200) if backend.interpreted else Sizes(2, 2, 3, 700, 840)
+    return plain_case(rng, structure, sizes)
+
+
+def check_both(backend, case, rng):
+    check_forward(backend, case, rng)
+    check_gradients(backend, case, rng, wanted=("q", "k", "v", "bias", "sinks"))
+
+
+@pytest.mark.parametrize("structure", STRUCTURES, ids=str)
+@pytest.mark.usefixtures("clean")
+def test_each_band(aligned, structure):
+    rng = np.random.default_rng(0)
+    case = long_case(aligned, rng, structure)
+    if "bias" in structure.features:
+        pairs = case.q.shape[1], case.q.shape[2], case.k.shape[2]
+        case = case.with_options(bias=normal(rng, *pairs, dtype=structure.dtype))
+    if "softcap" in structure.features:
+        case = case.with_options(softcap=3.0, alibi_slopes=torch.tensor(0.01), dropout=0.2, seed=1)
+    for band in BANDS[-1:] if aligned.interpreted else BANDS:
+        check_both(aligned, case.with_options(**band), rng)
+
+
+@pytest.mark.parametrize("draw", [dense_case, packed_case])
+@pytest.mark.parametrize("structure", STRUCTURES[:2], ids=str)
+@pytest.mark.usefixtures("clean", "gpu")
+def test_any_mix_of_options_and_sizes(aligned, draw, structure):
+    for rng in aligned.generators(48, "quick", draw.__name__, structure):
+        check_both(aligned, draw(rng, structure, aligned), rng)
+
+
+@pytest.mark.parametrize("rule", ["mask", "bias", "k_range"])
+def test_a_hidden_nan_in_an_inner_tile_does_not_spread(aligned, rule):
+    rng = np.random.default_rng(0)
+    case = long_case(aligned, rng)
+    seen = torch.arange(case.k.shape[2]).expand(case.q.shape[2], -1) != 70
+    bias = torch.where(seen, 0, -torch.inf).bfloat16()
+    option = {"mask": seen, "bias": bias, "k_range": (None, 70)}[rule]
+    check_both(aligned, case.with_options(**{rule: option}), rng)
+
+
+@pytest.mark.parametrize("size", [2.0**8, 2.0**40])
+def test_huge_scores_keep_their_weights(aligned, size):
+    """Equal scores, whose exponents a fused multiply-add would leave far from 0."""
+    length = 128 if aligned.interpreted else 512
+    q = aligned.tensor(torch.full((1, 1, length, 64), 1.1 * size), torch.bfloat16)
+    v = torch.ones_like(q, requires_grad=True)
+    out = aligned.attention(q, q, v, scale=0.1)
+    assert_close(out, v, rtol=0, atol=0)
+    assert_close(torch.autograd.grad(out, v, v)[0], v, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("clean")
+def test_the_least_float_as_a_bias_stays_on_the_quick_path(aligned):
+    rng = np.random.default_rng(0)
+    case = long_case(aligned, rng)
+    bias = torch.zeros(case.q.shape[2], case.k.shape[2], dtype=torch.bfloat16)
+    bias[:, :130] = bias[:9] = torch.finfo(torch.bfloat16).min
+    check_forward(aligned, case.with_options(bias=bias), rng)
+    check_gradients(aligned, case.with_options(bias=bias), rng, sources=["out"])
+
+
+def test_a_nan_stays_in_its_sequence_of_a_pack(aligned):
+    x = aligned.tensor(torch.ones(300, 1, 64), torch.bfloat16)
+    x[100] = torch.nan
+    out = aligned.varlen_attention(x.requires_grad_(), x, x, [0, 100, 200, 300])
+    for result in out, torch.autograd.grad(out, x, torch.ones_like(out))[0]:
+        assert (
+            result.isnan().any(-1).flatten().tolist()
+            == [False] * 100 + [True] * 100 + [False] * 100
+        )
+
+
+def test_tiles_that_a_mask_hides_are_skipped_without_loss(aligned):
+    rng = np.random.default_rng(0)
+    case = long_case(aligned, rng)
+    rows, columns = (torch.arange(x.shape[2]) // 66 for x in (case.q, case.k))
+    check_both(aligned, case.with_options(mask=rows[:, None] + 1 == columns), rng)
+
+
+def test_gradients_of_a_head_too_wide_to_hold(aligned):
+    rng = np.random.default_rng(0)
+    case = plain_case(rng, replace(HALF, head_size=576, value_size=512), Sizes(1, 1, 2, 20, 40))
+    check_both(aligned, case.with_options(causal=True), rng)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_results_have_the_same_bits_whoever_takes_which_job(aligned):
+    q, k, v = (
+        torch.randn(3, 16, 2000, 128, device="cuda").bfloat16().requires_grad_() for _ in "qkv"
+    )
+
+    def results():
+        out = aligned.attention(q, k, v, causal=True)
+        return out, *torch.autograd.grad(out, (q, k, v), out)
+
+    first = results()
+    for _ in range(10):
+        assert_close(results(), first, rtol=0, atol=0)
