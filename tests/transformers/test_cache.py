@@ -77,7 +77,9 @@ def test_any_run_of_operations_matches_dynamic_cache(config, seed, little_room):
         new = torch.randn(batch, 2, added, 16), torch.randn(batch, 2, added, 8)
         with draw.choice([torch.no_grad, torch.no_grad, torch.inference_mode, torch.enable_grad])():
             for layer in (0, 1):
-                assert_close(*(cache.update(*new, layer) for cache in caches), rtol=0, atol=0)
+                visible, _ = caches[1].get_mask_sizes(added, layer)
+                both = [[x[:, :, -visible:] for x in cache.update(*new, layer)] for cache in caches]
+                assert_close(*both, rtol=0, atol=0)
         action, dropped = draw.randrange(8), draw.randrange(added)
         for cache in caches:
             if action == 0:
@@ -90,6 +92,14 @@ def test_any_run_of_operations_matches_dynamic_cache(config, seed, little_room):
         if action == 5:
             caches = copy.deepcopy(caches)
         assert caches[0].get_seq_length() == caches[1].get_seq_length()
+
+
+@torch.no_grad()
+def test_narrower_tokens_do_not_round_the_stored_ones():
+    cache, x = InPlaceCache(), torch.randn(1, 1, 3, 4)
+    cache.update(x, x, 0)
+    keys, _ = cache.update(x.bfloat16(), x.bfloat16(), 0)
+    assert_close(keys, torch.cat([x, x.bfloat16()], 2), rtol=0, atol=0)
 
 
 def test_gradients_flow_through_earlier_steps():

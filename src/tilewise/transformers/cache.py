@@ -47,7 +47,8 @@ class _Buffer:
             if kept and (*stored.shape[:2], stored.shape[3]) != (batch, heads, size):
                 raise ValueError(f"cannot append {tuple(new.shape)} to {tuple(stored.shape)}")
             capacity = kept + added + max(MIN_ROOM, (kept + added) // 4)
-            self.memory, start = new.new_empty(batch, heads, capacity, size), 0
+            dtype = torch.promote_types(stored.dtype, new.dtype) if kept else new.dtype
+            self.memory, start = new.new_empty(batch, heads, capacity, size, dtype=dtype), 0
             if kept:
                 self.memory[:, :, :kept] = stored
         self.memory.narrow(2, start + kept, added).copy_(new)
