@@ -78,7 +78,7 @@ def test_one_long_sequence_with_one_kv_head(backend):
     check_gradients(backend, case.with_options(causal=True), rng)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(200, 12_000), (12_000, 200)])
+@pytest.mark.parametrize(("queries", "keys"), [(300, 16_000), (16_000, 300)])
 def test_rounding_does_not_pile_up_over_many_rows(backend, queries, keys):
     if backend.interpreted:
         pytest.skip("the interpreter would take minutes")
