@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewise.arrays.framework import Framework
 from tilewise.problem.call import Array, Indices, Inputs, integer
-from tilewise.problem.dtypes import FLOATS, INTEGERS, QUANTISED
+from tilewise.problem.dtypes import FLOATS, QUANTISED
 from tilewise.problem.shapes import argument
 from tilewise.problem.visibility import MAX_OFFSET
 
@@ -24,7 +24,11 @@ def accept_inputs(framework: Framework, inputs: Inputs, kind: str) -> Inputs:
     else:
         if inputs.q is not None and inputs.k is not None and inputs.v is not None:
             return inputs
-    q = inputs.q if owns(inputs.q) else _as_numpy("q", inputs.q, "float64")
+    q = (
+        inputs.q
+        if owns(inputs.q) and framework.namespace is not np
+        else _as_numpy("q", inputs.q, "float64")
+    )
     accepted = [q]
     for name, x in zip(Inputs._fields[1:], inputs[1:], strict=True):
         if name in ("k", "v") if x is None else not owns(x):
@@ -110,7 +114,7 @@ def _as_numpy(name: str, x: Any, dtype: str | None) -> np.ndarray[Any, Any]:
         values = np.asarray(x)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must be an array or a regular list of numbers: {error}") from None
-    if values.dtype.name not in ("bool", *INTEGERS, *FLOATS, *QUANTISED):
+    if values.dtype.kind not in "biu" and values.dtype.name not in (*FLOATS, *QUANTISED):
         raise TypeError(f"{name} must hold numbers of 64 bits at most, got {values.dtype}")
     if dtype is not None and isinstance(x, _PYTHON) and values.dtype.kind in "iuf":
         return values.astype(dtype)

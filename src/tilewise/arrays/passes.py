@@ -18,7 +18,7 @@ Keep = Literal["out", "lse", "all"]  # each includes the one before; a backward 
 
 def forward(framework: Eager, call: Call, keep: Keep, outputs: Outputs | None = None) -> Outputs:
     """Run the forward pass, into `outputs` if given."""
-    (problem, plan, shape, dtype, wide), call = prepare(framework, call)
+    (problem, plan, shape, dtype, wide, _, _), call = prepare(framework, call)
     q = call.inputs.q
     if outputs is None:
         out = framework.empty(shape, dtype, q)
@@ -33,7 +33,8 @@ def forward(framework: Eager, call: Call, keep: Keep, outputs: Outputs | None = 
     if call.options.check_finite:
         finite.check_inputs(call)
     if call.inputs.k_new is not None:
-        _claim_cache(framework, problem, call)
+        for name in problem.written:
+            framework.claim(argument(name, "cached"), getattr(call.inputs, name))
     plan.forward(call, outputs)
     if call.options.check_finite:
         finite.check_scores(call, outputs.out, lambda probe: forward(framework, probe, "lse").lse)
@@ -65,7 +66,7 @@ def backward(
     for zeros. With `rounded` a gradient has its input's dtype, and otherwise the accumulator's.
     `into`, if given, has a contiguous array for each wanted gradient to be written to.
     """
-    (problem, plan, _, dtype, wide), call = prepare(framework, call)
+    (problem, plan, _, dtype, wide, _, _), call = prepare(framework, call)
     shapes = {name: problem.gradient_shape(name) for name in wanted}
     # Where broadcast axes remain to be summed, round after the sum.
     direct = rounded and all(
@@ -96,13 +97,3 @@ def _sum_to_input(problem: Problem, name: str, gradient: Array) -> Array:
     aligned = (1,) * (gradient.ndim - len(aligned)) + aligned
     axes = tuple(axis for axis, size in enumerate(aligned) if size != gradient.shape[axis])
     return (gradient.sum(axes) if axes else gradient).reshape(shape)
-
-
-def _claim_cache(framework: Eager, problem: Problem, call: Call) -> None:
-    for name in ("k", "v", "k_scale", "v_scale"):
-        if "s" in problem.axes.get(name, ""):
-            x, shown = getattr(call.inputs, name), argument(name, "cached")
-            steps = zip(x.shape, framework.byte_strides(x), strict=True)
-            if 0 not in x.shape and any(size > 1 and step == 0 for size, step in steps):
-                raise ValueError(f"{shown} is a broadcast view, so it cannot be appended to")
-            framework.claim(shown, x)

@@ -22,6 +22,8 @@ class Prepared(NamedTuple):
     out_shape: Shape
     dtype: str
     accumulator: str
+    indices: list[Any]  # as the plan takes them ...
+    varying: list[int]  # ... but for those at these places, which each call brings
 
 
 _plans: dict[Hashable, Prepared] = {}
@@ -30,10 +32,7 @@ _plans: dict[Hashable, Prepared] = {}
 def prepare(framework: Eager, call: Call) -> tuple[Prepared, Call]:
     """The plan for `call`, and the call with its indices in the form that plans take."""
     options, inputs, indices = call
-    index_key: Hashable = None
-    if indices is not NO_INDICES:
-        indices, index_key = _settle(framework, call)
-        call = Call(options, inputs, indices)
+    index_key = None if indices is NO_INDICES else _index_key(framework, indices)
     key = (options, framework.signature(inputs), index_key)
     prepared = _plans.get(key)
     if prepared is None:
@@ -41,6 +40,11 @@ def prepare(framework: Eager, call: Call) -> tuple[Prepared, Call]:
         if len(_plans) >= MAX_PLANS:
             _plans.clear()  # atomic, unlike an eviction, and a plan is quick to build again
         _plans[key] = prepared
+    if index_key is not None:
+        settled = list(prepared.indices)
+        for i in prepared.varying:
+            settled[i] = _settle(framework, Indices._fields[i], indices[i])
+        call = Call(options, inputs, Indices(*settled))
     return prepared, call
 
 
@@ -65,25 +69,37 @@ def check_devices(framework: Eager, call: Call) -> str:
     return device
 
 
-def _settle(framework: Eager, call: Call) -> tuple[Indices, Hashable]:
-    """Copy the indices that lie on the host. Their contents are part of the plan's key."""
-    settled: list[Any] = []
+def _index_key(framework: Eager, indices: Indices) -> Hashable:
+    """With the contents of those on the host, which a plan is built from; but not a page table's."""
     key: list[Hashable] = []
-    for name, x in zip(Indices._fields, call.indices, strict=True):
-        if x is None:
-            key.append(None)
-        elif framework.owns(x) and framework.device(x) != "cpu":
+    for name, x in zip(Indices._fields, indices, strict=True):
+        if x is None or type(x) is int:
+            key.append(x)
+        elif _on_device(framework, x):
             key.append((x.shape, x.stride(), x.dtype, x.device))
         else:
-            x = host_index(name, framework.numpy(x) if framework.owns(x) else x)
-            contents = None if name == "block_table" or type(x) is int else x.tobytes()
-            key.append(x if type(x) is int else (np.shape(x), contents))
-        settled.append(x)
-    return Indices(*settled), tuple(key)
+            x = framework.numpy(x) if framework.owns(x) else x
+            x = x if type(x) is np.ndarray else host_index(name, x)
+            key.append((x.shape, x.dtype, name == "block_table" or x.tobytes()))
+    return tuple(key)
+
+
+def _on_device(framework: Eager, x: Any) -> bool:
+    return framework.owns(x) and framework.device(x) != "cpu"
+
+
+def _settle(framework: Eager, name: str, x: Any) -> Any:
+    if x is None or _on_device(framework, x):
+        return x
+    return host_index(name, framework.numpy(x) if framework.owns(x) else x)
 
 
 def _build(framework: Eager, call: Call) -> Prepared:
+    named = zip(Indices._fields, call.indices, strict=True)
+    call = call._replace(indices=Indices(*[_settle(framework, name, x) for name, x in named]))
     problem = describe(framework, call)
+    if call.inputs.k_new is not None:
+        _check_distinct(framework, problem, call.inputs)
     device = check_devices(framework, call)
     backend = call.options.backend or {"cpu": "cpu", "cuda": "triton"}.get(device.split(":")[0])
     plan: Plan
@@ -100,4 +116,21 @@ def _build(framework: Eager, call: Call) -> Prepared:
             f"backend={call.options.backend!r} cannot run {framework.name} arrays on {device}: "
             "'cpu' takes arrays on the CPU, and 'triton' takes torch tensors on a CUDA device"
         )
-    return Prepared(problem, plan, problem.out_shape, problem.dtype, accumulator(problem.dtype))
+    varying = [
+        i
+        for i, (name, x) in enumerate(zip(Indices._fields, call.indices, strict=True))
+        if x is not None and (name == "block_table" or _on_device(framework, x))
+    ]
+    fixed = [None if i in varying else x for i, x in enumerate(call.indices)]
+    wide = accumulator(problem.dtype)
+    return Prepared(problem, plan, problem.out_shape, problem.dtype, wide, fixed, varying)
+
+
+def _check_distinct(framework: Eager, problem: Problem, inputs: Inputs) -> None:
+    """An append must not write several tokens to one place."""
+    for name in problem.written:
+        x = getattr(inputs, name)
+        steps = zip(x.shape, framework.byte_strides(x), strict=True)
+        if 0 not in x.shape and any(size > 1 and step == 0 for size, step in steps):
+            shown = argument(name, "cached")
+            raise ValueError(f"{shown} is a broadcast view, so it cannot be appended to")

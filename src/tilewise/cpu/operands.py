@@ -42,13 +42,13 @@ class Operands:
         if strides is None:
             strides = [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         by_role = self.problem.strides(like, shape, strides)
-        key_rows = name.removeprefix("d_")[0] in "kv"
+        key_rows = name.removeprefix("d_")[0] in "kv" and not name.endswith("_new")
         first = self.sequences.k_first if key_rows else self.sequences.q_first
         if name.endswith("_scale"):  # its vectors run along the keys
             by_role = by_role._replace(column=by_role.row)
         # A single column of a mask or a scale serves every key, whereas a head of 1 is just short.
         runs_along_keys = like in ("mask", "bias", "k_scale", "v_scale")
-        short = not runs_along_keys and ("d" not in self.problem.axes[like] or shape[-1] == 1)
+        short = not runs_along_keys and ("d" not in self.problem.axes[like] or shape[-1:] == (1,))
         storage = Storage(name, dtype, short or by_role.column == size)
         self.place(storage, by_role, first, paged=key_rows and self.problem.page_size is not None)
 

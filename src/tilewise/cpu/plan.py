@@ -3,30 +3,31 @@
 import math
 import operator
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
-from tilewise.cpu.append import append
 from tilewise.cpu.backward_plan import BackwardPlan
+from tilewise.cpu.kernels.append import append
 from tilewise.cpu.kernels.decode import decode
 from tilewise.cpu.kernels.forward import forward
 from tilewise.cpu.kernels.structure import Storage
 from tilewise.cpu.launch import Launch
 from tilewise.cpu.operands import Operands
 from tilewise.cpu.pages import LARGE, advise_huge_pages
-from tilewise.cpu.schedule import Scheduler
+from tilewise.cpu.schedule import Scheduler, append_schedule
 from tilewise.cpu.summary import MaskSummary
 from tilewise.cpu.threads import get_num_threads
 from tilewise.problem.backend import Memory
 from tilewise.problem.call import Array, Call, Gradients, Inputs, Outputs
 from tilewise.problem.dtypes import accumulator
-from tilewise.problem.sequences import append_slots, check_pages, check_sequences
+from tilewise.problem.sequences import check_pages, check_sequences
 from tilewise.problem.shapes import Problem, Strides
 
 EMPTY_ROW = Outputs(out=0.0, lse=-math.inf, row_max=-math.inf, row_sum=0.0, unrounded=0.0)
 
 
 class _Forward(NamedTuple):
-    launches: list[Launch]
+    launches: list[Launch]  # all take the same addresses
     summary: MaskSummary | None
 
 
@@ -35,40 +36,41 @@ class CpuPlan:
         self._problem, self._memory = problem, memory
         self._sequences = sequences = check_sequences(problem, call.indices)
         self._inputs = inputs = Operands(problem, sequences)
-        names = [name for name in Inputs._fields if name in problem.specs and "_new" not in name]
+        names = [name for name in Inputs._fields if name in problem.specs]
         for name in names:
             shape, dtype = problem.specs[name]
             inputs.add(name, name, dtype, shape, memory.byte_strides(getattr(call.inputs, name)))
         self._pick: Callable[[Inputs], tuple[Array, ...]] = operator.attrgetter(*names)
-        self._rows_used = int(sequences.q_len.sum()) if problem.packed else problem.q_len
-        self._out_size = math.prod(problem.out_shape)
+        self._large = 8 * math.prod(problem.out_shape) >= LARGE
+        used = int(sequences.q_len.sum()) if problem.packed else problem.q_len
+        self._unused_rows = slice(used, None) if used < problem.q_len else None
+        self._checked_table: bytes | None = None
         self._forward: dict[Hashable, _Forward] = {}
         self._backward: dict[Hashable, BackwardPlan] = {}
 
     def forward(self, call: Call, outputs: Outputs) -> None:
-        problem, address = self._problem, self._memory.address
+        address = self._memory.address
         key = get_num_threads(), outputs.row_max is not None
         launches, summary = self._forward.get(key) or self._plan_forward(*key)
         addresses = [0 if x is None else address(x) for x in self._pick(call.inputs) + outputs]
         block_table = call.indices.block_table
         if block_table is not None:
-            check_pages(problem, self._sequences, block_table)
+            contents = block_table.tobytes()
+            if contents != self._checked_table:
+                check_pages(self._problem, self._sequences, block_table)
+                self._checked_table = contents
             addresses.append(block_table.ctypes.data)
         if summary is not None:
             flags = summary.of(address(call.inputs.mask))
             addresses.append(flags.ctypes.data)
-        if call.inputs.k_new is not None:
-            append(problem, call, self._memory, append_slots(problem, self._sequences, block_table))
-        if self._out_size * 8 >= LARGE:
-            for x in outputs:
-                if x is not None:
-                    advise_huge_pages(address(x), x.nbytes)
+        if self._large:
+            self._prepare(outputs)
         for launch in launches:
             launch.run(addresses)
-        if self._rows_used < problem.q_len:
+        if self._unused_rows is not None:
             for x, value in zip(outputs, EMPTY_ROW, strict=True):
                 if x is not None:
-                    self._memory.numpy(x)[self._rows_used :] = value
+                    self._memory.numpy(x)[self._unused_rows] = value
 
     def backward(
         self, call: Call, saved: Outputs, d_out: Array, d_lse: Array, gradients: Gradients
@@ -80,15 +82,17 @@ class CpuPlan:
         arrays = {name: numpy(x) for name, x in given.items() if x is not None}
         if arrays["d_out"].strides[-1] != arrays["d_out"].itemsize:  # as from `out.sum()`
             arrays["d_out"] = arrays["d_out"].copy()
-        for x in gradients:
-            if x is not None:
-                advise_huge_pages(address(x), x.nbytes)
         threads = get_num_threads()
         key = threads, *((name, x.strides, x.dtype) for name, x in arrays.items())
         if key not in self._backward:
             self._backward[key] = BackwardPlan(self._inputs.copy(), arrays, threads)
-        inputs = [address(x) for x in self._pick(call.inputs)]
-        self._backward[key].run(inputs, arrays)
+        self._prepare(gradients)
+        self._backward[key].run([address(x) for x in self._pick(call.inputs)], arrays)
+
+    def _prepare(self, results: tuple[Array, ...]) -> None:
+        for x in results:
+            if x is not None:
+                advise_huge_pages(self._memory.address(x), x.nbytes)
 
     def _plan_forward(self, threads: int, training: bool) -> _Forward:
         problem, operands = self._problem, self._inputs.copy()
@@ -103,11 +107,17 @@ class CpuPlan:
             operands.place(Storage("block_table", "int64", True), Strides((8 * pages,), 0, 0, 8))
         summary = MaskSummary(operands, threads) if "mask" in problem.specs else None
 
-        structure = operands.structure()
+        structure, launches = operands.structure(), []
+        if "k_new" in problem.specs:
+            schedule = append_schedule(self._sequences, problem.head_size + problem.value_size)
+            launches.append(
+                operands.launch(
+                    append, replace(structure, written=problem.written), schedule, threads
+                )
+            )
         scheduler = Scheduler(problem, self._sequences, structure)
         # The backward pass must rebuild the very scores that `row_max` was taken from.
         decodes = scheduler.decodes() * (not training and not problem.options.dropout)
-        launches = []
         for kernel, chosen in ((forward, 1 - decodes), (decode, decodes)):
             if chosen.any() and len((schedule := scheduler.forward(chosen, threads)).items):
                 launches.append(operands.launch(kernel, structure, schedule, threads))

@@ -22,6 +22,8 @@ SPLIT_KEYS = 1024
 LONG_KEYS = 2**17  # with more rows, keys are split only to keep an item short for Ctrl-C
 KEYS_PER_ROW = 16  # in a part at least, which keeps the partial results far smaller than the keys
 
+APPEND_TOKENS = 256  # of an item
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -141,6 +143,14 @@ class Scheduler:
 
     def _ordered(self, item: Item, order: Integers, partials: int = 0, work: int = 1) -> Schedule:
         return Schedule(table(item, len(order))[order], self._costs(item)[order] * work, partials)
+
+
+def append_schedule(sequences: Sequences, row_cost: int) -> Schedule:
+    sequence, rank = enumerate_runs(ceil_div(sequences.appended, APPEND_TOKENS))
+    start, count = rank * APPEND_TOKENS, sequences.appended[sequence]
+    stop, stored = np.minimum(start + APPEND_TOKENS, count), sequences.k_len[sequence] - count
+    item = Item(sequence, start, stop, stored + start, stored + stop)
+    return Schedule(table(item, len(sequence)), (stop - start) * row_cost)
 
 
 def table(record: tuple[object, ...], length: int) -> Integers:

@@ -104,20 +104,13 @@ def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -
                 f"but the cache has the pages 0 to {pages - 1}"
             )
     if "k_new" in problem.specs:
-        page, slot = append_slots(problem, sequences, block_table)
-        if len(set((page * problem.page_size + slot).tolist())) < len(page):
+        sequence, rank = enumerate_runs(sequences.appended)
+        entry, row = np.divmod(
+            (sequences.k_len - sequences.appended)[sequence] + rank, problem.page_size
+        )
+        slots = block_table[sequence, entry] * problem.page_size + row
+        if len(set(slots.tolist())) < len(slots):
             raise ValueError("block_table sends two new tokens to the same slot of a page")
-
-
-def append_slots(
-    problem: Problem, sequences: Sequences, block_table: Integers | None
-) -> tuple[Integers, Integers]:
-    """Where each new token goes, in order: (its page or sequence, its row there)."""
-    sequence, rank = enumerate_runs(sequences.appended)
-    row = (sequences.k_len - sequences.appended)[sequence] + rank
-    if block_table is None or problem.page_size is None:
-        return sequence, row
-    return block_table[sequence, row // problem.page_size], row % problem.page_size
 
 
 def enumerate_runs(counts: Integers) -> tuple[Integers, Integers]:

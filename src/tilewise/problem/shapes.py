@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from tilewise.problem.call import Options
@@ -60,6 +61,12 @@ class Problem:
     def packed(self) -> bool:
         """Whether the sequences' queries follow each other along one axis."""
         return "cu_seqlens_q" in self.specs
+
+    @cached_property
+    def written(self) -> tuple[str, ...]:
+        """The inputs that an append writes to: the caches, and scales that are per token."""
+        names = ("k", "v", "k_scale", "v_scale")
+        return tuple(name for name in names if "s" in self.axes.get(name, ""))
 
     @property
     def out_shape(self) -> Shape:

@@ -48,7 +48,7 @@ class Tensors(Eager):
         return tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in inputs])
 
     def device(self, x: Array) -> str:
-        return str(x.device)
+        return "cpu" if x.is_cpu else str(x.device)
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype))
@@ -61,7 +61,7 @@ class Tensors(Eager):
     def numpy(self, x: Array) -> np.ndarray[Any, Any]:
         name = _dtype_name(x.dtype)
         if name not in _FOREIGN:
-            return np.asarray(x.detach().numpy())
+            return (x.detach() if x.requires_grad else x).numpy()  # type: ignore[no-any-return]
         import ml_dtypes  # here, because loading it takes as long as compiling a kernel
 
         bits = x.detach().view(getattr(torch, _FOREIGN[name])).numpy()

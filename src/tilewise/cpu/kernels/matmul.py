@@ -85,47 +85,43 @@ class Product:
 
     def assign(self, c: Matrix, a: Matrix, b: Matrix, scale: Value | None = None) -> None:
         """C = A B * scale."""
-        self._run(c, a, b, lambda old, column: constant(self.structure.vector, 0.0), scale)
+        self._run(c, a, b, lambda total, old, column: total if scale is None else total * scale)
 
     def add(self, c: Matrix, a: Matrix, b: Matrix, rescale: Pointer | None = None) -> None:
         """C = C * rescale + A B, with a number in `rescale` for each column.
 
         A negative one stands for a column of C that is not yet written, and counts as zeros.
+        C joins last, so rounding errors pile up over a tile and over the tiles, not over all keys.
         """
         lanes = self.structure.lanes
 
-        def initial(old: Pointer, column: Index) -> Value:
-            x = old.load(lanes)
+        def result(total: Value, old: Pointer, column: Index) -> Value:
             if rescale is None:
-                return x
+                return total + old.load(lanes)
             factor = (rescale + column).load(lanes)
-            return where(factor < 0.0, 0.0, x * factor)
+            return where(factor < 0.0, total, fma(old.load(lanes), factor, total))
 
-        self._run(c, a, b, initial, None)
+        self._run(c, a, b, result)
 
     def _run(
-        self,
-        c: Matrix,
-        a: Matrix,
-        b: Matrix,
-        initial: Callable[[Pointer, Index], Value],
-        scale: Value | None,
+        self, c: Matrix, a: Matrix, b: Matrix, result: Callable[[Value, Pointer, Index], Value]
     ) -> None:
-        lanes = self.structure.lanes
+        lanes, zero = self.structure.lanes, constant(self.structure.vector, 0.0)
         with subroutine():
             for column, width, row, height in self._register_tiles():
                 left, right, out = a[row, 0], b[0, column], c[row, column]
-                corners = [[out.at(m, n * lanes) for n in range(width)] for m in range(height)]
-                sums = [
-                    [Variable(initial(old, column + n * lanes)) for n, old in enumerate(olds)]
-                    for olds in corners
-                ]
+                sums = [[Variable(zero) for _ in range(width)] for _ in range(height)]
                 for k in self._steps(ceil_div(2 * TRIP // 3, width * height)):
                     vectors = [(right.at(k) + n * lanes).load(lanes) for n in range(width)]
                     add_outer_product(sums, left[0, k], vectors)
-                for olds, totals in zip(corners, sums, strict=True):
-                    for old, total in zip(olds, totals, strict=True):
-                        old.store(total.value if scale is None else total.value * scale)
+                for n in range(width):
+                    olds = [out.at(m, n * lanes) for m in range(height)]
+                    news = [
+                        result(sums[m][n].value, old, column + n * lanes)
+                        for m, old in enumerate(olds)
+                    ]
+                    for old, new in zip(olds, news, strict=True):
+                        old.store(new)
 
     def _steps(self, unroll: int) -> Iterator[Value]:
         whole = self.depth // unroll * unroll

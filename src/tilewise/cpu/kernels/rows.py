@@ -7,7 +7,7 @@ from tilewise.cpu.kernels.task import Operand, Task
 from tilewise.cpu.simd.casts import FLOAT8_UNIT, narrow, widen
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
 from tilewise.cpu.simd.lanes import lane_numbers
-from tilewise.cpu.simd.memory import Index, Pointer, gather, zeros
+from tilewise.cpu.simd.memory import Index, Pointer, gather, scatter, zeros
 from tilewise.cpu.simd.values import I64, U8, Value, constant, minimum, where
 from tilewise.problem.dtypes import QUANTISED
 from tilewise.problem.shapes import MAX_HEAD_SIZE
@@ -61,9 +61,15 @@ class Row:
         return narrow(self.load(column, count, lanes), "bfloat16")
 
     def store(self, column: Index, x: Value, count: Index | None) -> None:
-        """For results, which are contiguous."""
-        pointer = Pointer.at(self.address, self.array.element) + column
-        pointer.store(narrow(x, self.array.dtype), count)
+        self.store_raw(column, narrow(x, self.array.dtype), count)
+
+    def store_raw(self, column: Index, x: Value, count: Index | None) -> None:
+        array = self.array
+        if array.contiguous:
+            (Pointer.at(self.address, array.element) + column).store(x, count)
+        else:
+            offsets = (lane_numbers(I64, x.type.lanes) + column) * array.strides.column
+            scatter(self.address + offsets, x, count)
 
 
 def blank() -> Value:

@@ -12,7 +12,7 @@ from tilewise.cpu.kernels.rows import KeyRows, Row, blank, columns
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import section, sum_each
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
-from tilewise.cpu.simd.values import U8, Value, ceil_div, constant, minimum, round_up
+from tilewise.cpu.simd.values import U8, Value, ceil_div, constant, fma, minimum, round_up
 
 TILE_BYTES = 8 * 1024  # of keys, or of values: one being read and one arriving share L1
 CHUNK = 1024  # keys that are located at a time
@@ -74,11 +74,8 @@ class Stream:
                 passes = ceil_div(size, span)
                 for start, width in columns(size, span, unroll=1):
                     out, offsets = self.out[first, start], range(0, width, lanes)
-                    factors = [rescale.at(first + m).load(lanes) for m in range(height)]
-                    sums = [
-                        [Variable(out.at(m, n).load(lanes) * factor) for n in offsets]
-                        for m, factor in enumerate(factors)
-                    ]
+                    zero = constant(self._structure.vector, 0.0)
+                    sums = [[Variable(zero) for _ in offsets] for _ in range(height)]
                     for rank in loop(0, count):
                         step = start // span * self.tile + rank
                         ahead = slot + self.tile + step // passes
@@ -87,8 +84,9 @@ class Stream:
                         vectors = [value.load(start + n, min(width - n, lanes)) for n in offsets]
                         add_outer_product(sums, self.scores[first, rank], vectors)
                     for m, totals in enumerate(sums):
+                        factor = rescale.at(first + m).load(lanes)
                         for n, total in zip(offsets, totals, strict=True):
-                            out.at(m, n).store(total.value)
+                            out.at(m, n).store(fma(out.at(m, n).load(lanes), factor, total.value))
 
     @property
     def _sums(self) -> int:

@@ -10,7 +10,7 @@ from tilewise.cpu.simd.values import Type, round_up
 from tilewise.problem.dtypes import accumulator
 
 TILE_BYTES = 24 * 1024  # a tile's scores, in L1
-CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in L2 ...
+CHUNK_BYTES = 128 * 1024  # a chunk's packed keys and values, in L2 ...
 PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
 MAX_PANEL = 512  # rows; more would save under 1% of packing
 TILE_HEIGHT = 6  # rows of a full register tile: 6 x 4 sums + 4 + 1 operands fit 32 registers
@@ -35,6 +35,7 @@ class Structure:
     softcap: bool
     paged: bool
     arrays: tuple[Storage, ...]
+    written: tuple[str, ...] = ()  # by an append
 
     def has(self, name: str) -> bool:
         return any(array.name == name for array in self.arrays)
@@ -95,7 +96,7 @@ class Structure:
     @property
     def backward_chunk(self) -> int:
         """The chunk's gradients lie beside it."""
-        return max(self.chunk // 2 // self.per_word, 64)
+        return max(self.chunk // self.per_word, 64)
 
     @cached_property
     def panel(self) -> int:

@@ -19,6 +19,7 @@ from tilewise.cpu.simd.values import (
     U32,
     Type,
     Value,
+    constant,
     fma,
     minimum,
     shuffle,
@@ -56,9 +57,18 @@ def widen(stored: Value, dtype: str, to: Type) -> Value:
 
 
 def narrow(x: Value, dtype: str) -> Value:
+    """For int8 and float8, `x` must lie within their range."""
+    if dtype in ("float64", "float32"):
+        return x.to(STORAGE[dtype])
+    if dtype == "int8":  # the addition rounds, and leaves the integer in the lowest bits
+        rounder = 1.5 * 2 ** (52 if x.type.bits == 64 else 23)
+        return (x + rounder).view(Type("int", x.type.bits)).to(I8)
+    x = x.to(F32)
     if dtype == "bfloat16":
         return _to_bfloat(x)
-    return _to_half(x) if dtype == "float16" else x.to(STORAGE[dtype])
+    if dtype == "float16":
+        return x.to(F16).view(U16) if _has_half() else _to_small(x, U16, 10, 0x7C00, 0x7E00)
+    return _to_small(x, I8, 3, 0x7F, 0x7F)
 
 
 def interleave(a: Value, b: Value) -> Value:
@@ -113,11 +123,13 @@ def _from_half(stored: Value) -> Value:
     return (where(size < 0x400, subnormal, normal) | ((bits ^ size) << 16)).view(F32)
 
 
-def _to_half(x: Value) -> Value:
-    if _has_half():
-        return x.to(F16).view(U16)
+def _to_small(x: Value, storage: Type, mantissa: int, overflow: int, nan: int) -> Value:
+    """To a float with fewer bits of exponent, given its codes for overflow and NaN."""
+    bias, dropped = 2 ** (storage.bits - mantissa - 2) - 1, 23 - mantissa
     size = abs(x).view(U32)
-    normal = minimum((size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13, 0x7C00)
-    subnormal = (abs(x) + 0.5).view(U32) - 0x3F000000  # the addition rounds to a multiple of 2^-24
-    half = where(x != x, 0x7E00, where(size < (113 << 23), subnormal, normal))
-    return (half | ((x.view(U32) ^ size) >> 16)).to(U16)
+    rounded = size + (2 ** (dropped - 1) - 1) + ((size >> dropped) & 1)
+    normal = minimum((rounded - ((127 - bias) << 23)) >> dropped, overflow)
+    rounder = constant(x.type, 2.0 ** (dropped + 1 - bias))  # its last bit is the least subnormal
+    subnormal = (abs(x) + rounder).view(U32) - rounder.view(U32)
+    code = where(x != x, nan, where(size < ((128 - bias) << 23), subnormal, normal))
+    return (code | ((x.view(U32) ^ size) >> (32 - storage.bits))).to(storage)

@@ -101,21 +101,28 @@ class Pointer:
 
 def gather(addresses: Value, element: Type, count: Index | None = None) -> Value:
     """A lane from each address. With `count`, only so many are read and the rest are 0."""
-    lanes = addresses.type.lanes
-    type, pointers = element.times(lanes), f"<{lanes} x ptr>"
-    name = program().define(pointers, f"inttoptr {addresses} to {pointers}")
-    chosen = _first(lanes if count is None else count, lanes)
-    return intrinsic(
-        f"masked.gather.{type.suffix}.v{lanes}p0",
-        type,
-        *(f"{pointers} {name}", "i32 1", chosen, constant(type, 0)),
-    )
+    type = element.times(addresses.type.lanes)
+    name = f"masked.gather.{type.suffix}.v{type.lanes}p0"
+    return intrinsic(name, type, _places(addresses, count), constant(type, 0))
+
+
+def scatter(addresses: Value, x: Value, count: Index | None = None) -> None:
+    name = f"masked.scatter.{x.type.suffix}.v{x.type.lanes}p0"
+    program().emit(f"call void @llvm.{name}({x}, {_places(addresses, count)})")
 
 
 def zeros(size: int) -> Pointer:
     """`size` read-only bytes of zeros."""
     program().declare(f"@zeros{size} = internal constant [{size} x i8] zeroinitializer, align 64")
     return Pointer(f"@zeros{size}", Type("uint", 8))
+
+
+def _places(addresses: Value, count: Index | None) -> str:
+    """The pointers, alignment and mask of a gather or scatter."""
+    lanes = addresses.type.lanes
+    pointers = f"<{lanes} x ptr>"
+    name = program().define(pointers, f"inttoptr {addresses} to {pointers}")
+    return f"{pointers} {name}, i32 1, {_first(lanes if count is None else count, lanes)}"
 
 
 def _first(count: Index, lanes: int) -> Value:
