@@ -54,7 +54,10 @@ def test_an_append_fills_the_scales_of_a_paged_int8_cache():
     def step(q, new, k_cache, v_cache, k_scale, v_scale):
         return tilewise.cached_attention(
             *(q, k_cache, v_cache, [0]),
-            **{"k_new": new, "v_new": -new, "k_scale": k_scale, "v_scale": v_scale},
+            k_new=new,
+            v_new=-new,
+            k_scale=k_scale,
+            v_scale=v_scale,
             block_table=[[2, 0]],
         )
 

@@ -149,7 +149,7 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
         with enable_single_level_autograd_function():
             if reverse and operator is not BACKWARD:
                 call, extra = operators.unflatten(arguments)
-                keep = extra[0] if extra else "lse"
+                keep: Keep = extra[0] if extra else "lse"
                 return list(record(lambda _, keep: from_node(*arguments[:-1], keep), call, keep))
             return _Final.record(lambda: from_node(*arguments), *tensors)
 

@@ -138,7 +138,7 @@ def fake_attention(*arguments: Any) -> list[Tensor]:
     placed = (x if isinstance(x, Tensor) and x.device.type != "cpu" else None for x in call.indices)
     check_devices(TENSORS, call._replace(indices=Indices(*placed)))
     specs = passes.output_specs(problem, keep)
-    return [TENSORS.empty(*spec, q) for spec in specs if spec is not None]
+    return [TENSORS.empty(spec.shape, spec.dtype, q) for spec in specs if spec is not None]
 
 
 def fake_backward(*arguments: Any) -> tuple[Tensor, ...]:

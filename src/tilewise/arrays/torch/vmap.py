@@ -61,7 +61,7 @@ def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
             for i in range(size)
         ]
         results = [torch.stack(part) for part in zip(*parts, strict=True)]
-    return type(likes)(results), 0
+    return results if operator is ATTENTION else tuple(results), 0
 
 
 def _example(x: Any, dim: int | None, i: int) -> Any:

@@ -20,7 +20,7 @@ def watched(arrays: Iterable[Any]) -> bool:
     return (
         is_dynamo_compiling()
         or _transforms()
-        or _dispatch_modes()
+        or _dispatch_modes() > 0
         or _function_modes()
         or _jit_tracing()
         or forward_ad._current_level >= 0

@@ -1,0 +1,186 @@
+"""Exact attention over a sequence that is split across the ranks of a `torch.distributed` group.
+
+Every function but `shard` and `positions` is collective: all ranks of the group call it, in the
+same order. In the examples the group has one rank.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from tilewise.api import Window, lse_unit
+from tilewise.arrays.accept import seed_bits
+from tilewise.arrays.torch.tensors import TENSORS
+from tilewise.distributed import arguments, decode, documents, shards
+from tilewise.distributed.agreement import agreement, place
+from tilewise.distributed.ring import Ring, RingAttention
+from tilewise.distributed.schedule import Pattern
+from tilewise.distributed.shards import positions, shard, unshard
+from tilewise.problem.call import Inputs, check_options, flag
+
+__all__ = ["attention", "cached_attention", "positions", "shard", "unshard"]
+
+_P = ParamSpec("_P")
+
+
+def _uncompiled(function: Callable[_P, Any]) -> Callable[_P, Any]:
+    """`torch.compiler.disable`, put off until a compiler runs, since it takes seconds to load."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@_uncompiled
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Any = None,
+    cu_seqlens: Any = None,
+    causal: bool = False,
+    window: Window = None,
+    q_offset: int | None = None,
+    k_offset: int = 0,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+    lse_base: float = math.e,
+    backend: str | None = None,
+    **unsupported: Any,
+) -> Any:
+    """`tilewise.attention` over the whole sequence, for this rank's queries.
+
+    Args:
+        q: this rank's `shard` of `(..., Hq, Sq, D)`.
+        k, v: its shards of `(..., Hkv, Sk, D)` and `(..., Hkv, Sk, Dv)`.
+        group: the process group; by default all processes.
+        cu_seqlens: the n + 1 offsets of the documents in the whole sequence, for every batch entry
+            alike. A query sees only its own document, as in `tilewise.varlen_attention`.
+
+    The other options are those of `tilewise.attention`, the same on every rank; the offsets are
+    ints. The gradient of `sinks` and `alibi_slopes` is this rank's share, to be summed over the
+    ranks like that of any weight that they all hold.
+
+    Returns:
+        This rank's shard of `out`, or of `(out, lse)`.
+
+    >>> q = k = shard(torch.zeros(3, 8))
+    >>> v = shard(torch.tensor([[1.0], [3.0], [7.0]]))
+    >>> unshard(attention(q, k, v, causal=True, cu_seqlens=[0, 2, 3])).ravel()
+    tensor([1., 2., 7.])
+    """
+    with agreement(group) as terms:
+        arguments.refuse(unsupported)
+        options = check_options(
+            "dense", layout, causal, window, scale, softcap, dropout, False, backend
+        )
+        unit, return_lse = lse_unit(lse_base), flag("return_lse", return_lse)
+        q_offset, k_offset = arguments.offsets(q_offset, k_offset)
+        cu = None if cu_seqlens is None else documents.host_offsets(cu_seqlens)
+        inputs = Inputs(q, k, v, sinks=sinks, alibi_slopes=alibi_slopes)
+        if options.dropout:
+            inputs = inputs._replace(seed=TENSORS.seed(seed, arguments.plain("q", q)))
+        local, problem = arguments.accept(options, inputs, group)
+        arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
+        terms.shared |= {
+            "q_offset and k_offset": (q_offset, k_offset),
+            "cu_seqlens": None if cu is None else cu.tolist(),
+            "seed": seed_bits(seed) if options.dropout and seed is not None else None,
+        }
+        terms.own = problem.q_len, problem.k_len
+
+    q_len, k_len = map(shards.whole_length, "qk", terms.everyones)
+    if cu is not None:
+        documents.check_lengths(cu, q_len, k_len)
+        local = documents.pack(local, problem)
+    q_offset = k_len - q_len if q_offset is None else q_offset
+    pattern = Pattern(q_len, k_len, options.left, options.right, q_offset, k_offset, cu)
+    ring = Ring(group, pattern, local)
+    out, lse = RingAttention.apply(ring, local.options, *local.inputs)  # type: ignore[no-untyped-call]
+    if cu is not None:
+        out, lse = documents.unpack(out, lse, problem)
+    out, lse = out.reshape(problem.out_shape), lse.reshape(problem.out_shape[:-1])
+    return (out, lse * unit) if return_lse else out
+
+
+@_uncompiled
+def cached_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    prompt_len: int | None = None,
+    generated: int = 0,
+    *,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    group: Any = None,
+    causal: bool = True,
+    window: Window = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+    lse_base: float = math.e,
+    backend: str | None = None,
+    **unsupported: Any,
+) -> Any:
+    """Decode over a cache that is split across the ranks. Only q and the partial results travel.
+
+    Each rank's cache starts with its `shard` of the prompt's keys and values. Later tokens follow
+    on rank 0, which holds the prompt's end; it alone needs room for them.
+
+    Args:
+        q: `(..., Hq, Sq, D)`, the sequence's last positions after the append; not a shard. Rank 0's
+            is used, and the others only give its shape.
+        k_cache, v_cache: `(..., Hkv, capacity, D or Dv)`, in the dtype of q.
+        prompt_len: the prompt's whole length. By default the caches hold its shards and no more.
+        generated: the tokens already stored after the prompt.
+        k_new, v_new: `(..., Hkv, S_new, D or Dv)`; rank 0 writes its own after the stored tokens.
+
+    The other options are those of `tilewise.cached_attention`, the same on every rank.
+
+    Returns:
+        `out` or `(out, lse)`, with the same bits on every rank.
+
+    >>> k_cache, v_cache = torch.zeros(4, 8), torch.ones(4, 1)
+    >>> q = k = torch.zeros(1, 8)
+    >>> cached_attention(q, k_cache, v_cache, 1, k_new=k, v_new=torch.tensor([[5.0]]))
+    tensor([[3.]])
+    """
+    with agreement(group) as terms:
+        arguments.refuse(unsupported)
+        options = check_options(
+            "cached", layout, causal, window, scale, softcap, 0.0, False, backend
+        )
+        unit, return_lse = lse_unit(lse_base), flag("return_lse", return_lse)
+        inputs = Inputs(q, k_cache, v_cache, None, None, sinks, alibi_slopes, None, k_new, v_new)
+        local, problem = arguments.accept(options, inputs, group)
+        arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
+        prompt_len = None if prompt_len is None else shards.count("prompt_len", prompt_len)
+        generated = shards.count("generated", generated)
+        terms.shared |= {"prompt_len": prompt_len, "generated": generated}
+        terms.own = problem.k_len, 0
+        generated = decode.check_and_append(local, prompt_len, generated, *place(group))
+
+    if prompt_len is None:
+        prompt_len = shards.whole_length("k_cache", terms.everyones[0])
+    out, lse = decode.attend(local, prompt_len, generated, group)
+    out, lse = out.reshape(problem.out_shape), lse.reshape(problem.out_shape[:-1])
+    return (out, lse * unit) if return_lse else out

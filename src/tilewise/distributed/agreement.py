@@ -1,0 +1,75 @@
+"""The check that all ranks make the same call. It comes before any transfer that could hang."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass
+class Terms:
+    """What a rank brings to a call."""
+
+    shared: dict[str, Any] = field(default_factory=dict)  # must be the same on every rank
+    own: tuple[int, int] = (0, 0)  # lengths, which may differ
+    everyones: list[list[int]] = field(default_factory=list)  # each of `own`, by rank
+
+
+@contextmanager
+def agreement(group: Any) -> Iterator[Terms]:
+    """Raise on every rank if the body raises on one, or if their shared terms differ.
+
+    When all is well it costs one all-gather of three integers.
+    """
+    ranks, _ = place(group)
+    terms, failure = Terms(), None
+    try:
+        yield terms
+    except Exception as error:
+        failure = error
+    described = {name: repr(value) for name, value in terms.shared.items()}
+    digest = int.from_bytes(hashlib.sha256(repr(described).encode()).digest()[:7])
+
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+    own = torch.tensor([-1 if failure else digest, *terms.own], device=device)
+    digests, *terms.everyones = torch.stack(gather(own, group), dim=1).tolist()
+    if failure is None and len(set(digests)) == 1:
+        return
+
+    reports: list[Any] = [None] * ranks
+    dist.all_gather_object(reports, f"{failure}" if failure else described, group)
+    if failure:
+        raise failure
+    raise ValueError(_explain(reports))
+
+
+def place(group: Any) -> tuple[int, int]:
+    """The number of ranks in `group`, and this one's."""
+    if (rank := dist.get_rank(group)) < 0:
+        raise ValueError("this process is not a member of group")
+    return dist.get_world_size(group), rank
+
+
+def gather(x: torch.Tensor, group: Any) -> list[torch.Tensor]:
+    """Every rank's `x`, which has the same shape on each."""
+    x = x.contiguous()
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, x, group)
+    return parts
+
+
+def _explain(reports: list[Any]) -> str:
+    for rank, report in enumerate(reports):
+        if isinstance(report, str):
+            return f"rank {rank} refused its arguments: {report}"
+    first = reports[0]
+    rank, other = next((rank, x) for rank, x in enumerate(reports) if x != first)
+    name = next(name for name in first | other if first.get(name) != other.get(name))
+    return (
+        f"the ranks must agree on {name}, "
+        f"but rank 0 has {first.get(name)} and rank {rank} has {other.get(name)}"
+    )

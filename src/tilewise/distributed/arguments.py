@@ -1,0 +1,91 @@
+"""A user's arguments, checked on this rank and written down for the ranks to compare."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tilewise.arrays.accept import accept_inputs, host_index
+from tilewise.arrays.plans import NO_INDICES, check_devices, describe
+from tilewise.arrays.torch import autocast
+from tilewise.arrays.torch.tensors import TENSORS
+from tilewise.arrays.torch.watchers import opaque
+from tilewise.distributed.agreement import Terms
+from tilewise.distributed.partial import PER_HEAD, Local
+from tilewise.problem.call import Call, Inputs, Options, integer
+from tilewise.problem.shapes import Problem, argument
+
+
+def refuse(unsupported: dict[str, Any]) -> None:
+    for name, value in unsupported.items():
+        if value is not None and value is not False:
+            raise TypeError(f"tilewise.distributed does not support the option {name}")
+
+
+def plain(name: str, x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
+    tensor = x.resolve_neg()
+    if opaque([tensor]) and (x.numel() or x.is_meta):
+        raise TypeError(f"{name} must be a plain dense tensor with contents, got a {x.type()}")
+    return tensor
+
+
+def accept(options: Options, inputs: Inputs, group: Any) -> tuple[Local, Problem]:
+    """Check the call as if it were this rank's alone."""
+    plain("q", inputs.q)
+    inputs = autocast(accept_inputs(TENSORS, inputs, options.kind), options.kind)
+    inputs = Inputs(
+        *(
+            x if x is None else plain(argument(name, options.kind), x)
+            for name, x in inputs._asdict().items()
+        )
+    )
+    call = Call(options, inputs, NO_INDICES)
+    problem, device = describe(TENSORS, call), check_devices(TENSORS, call)
+    if device != "cpu" and "cuda:nccl" not in dist.get_backend_config(group):
+        raise ValueError(f"q is on {device}, which needs a group with the NCCL backend")
+    if device == "cpu" and "cpu:" not in dist.get_backend_config(group):
+        raise ValueError("q is on the CPU, which needs a group with the gloo backend")
+    return _with_heads(Local(options, inputs), problem.q_heads), problem
+
+
+def _with_heads(local: Local, q_heads: int) -> Local:
+    """Matrices as arrays of one head, and a number for all heads as one for each."""
+    changed = {}
+    for name, x in local.inputs._asdict().items():
+        if x is not None and name in PER_HEAD:
+            changed[name] = x.expand(*x.shape[:-1], q_heads)
+        elif x is not None and x.ndim == 2:
+            changed[name] = x.unsqueeze(local.head_axis)
+    return local._replace(inputs=local.inputs._replace(**changed))
+
+
+def declare(terms: Terms, local: Local, **others: Any) -> None:
+    """All that the ranks must agree on. Of q, k and v they may hold different numbers of rows."""
+    options = local.options._asdict()
+    options["causal and window"] = options.pop("left"), options.pop("right")
+    terms.shared |= options | others
+    for name, x in local.inputs._asdict().items():
+        if x is not None and name != "seed":
+            shown, shape = argument(name, local.options.kind), list[Any](x.shape)
+            if name in ("k", "v") or (name == "q" and local.options.kind != "cached"):
+                shape[local.axis] = "S"
+            terms.shared |= {
+                f"the shape of {shown}": shape,
+                f"the dtype of {shown}": x.dtype,
+                f"the device type of {shown}": x.device.type,
+                f"whether {shown} needs a gradient": x.requires_grad and torch.is_grad_enabled(),
+            }
+            if name in PER_HEAD:
+                terms.shared[name] = x.tolist()
+
+
+def offsets(q_offset: Any, k_offset: Any) -> tuple[int | None, int]:
+    k_offset = host_index("k_offset", integer("k_offset", k_offset))
+    if q_offset is not None:
+        return host_index("q_offset", integer("q_offset", q_offset, "an int or None")), k_offset
+    if k_offset:
+        raise ValueError("k_offset needs q_offset, without which it would change nothing")
+    return None, 0

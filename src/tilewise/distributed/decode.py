@@ -1,0 +1,68 @@
+"""A few queries over a cache that is split across the ranks."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tilewise.arrays.torch.autograd import needs_gradient, refuse_gradients
+from tilewise.distributed import shards
+from tilewise.distributed.agreement import gather, place
+from tilewise.distributed.partial import Local, Partial
+from tilewise.distributed.schedule import Pattern
+
+
+def check_and_append(
+    local: Local, prompt_len: int | None, generated: int, ranks: int, rank: int
+) -> int:
+    """The number of tokens after the prompt, the new ones included.
+
+    The append fills only unused slots, so it does no harm if another rank then refuses the call.
+    """
+    inputs = local.inputs
+    if needs_gradient(inputs):
+        refuse_gradients(inputs)
+    if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
+        raise TypeError("a cache that is split across ranks must have the dtype of q")
+    new = 0 if inputs.k_new is None else inputs.k_new.shape[local.axis]
+    if prompt_len is None:
+        if generated or new:
+            raise ValueError("generated and k_new need prompt_len, to tell where the prompt ends")
+        return 0
+
+    needed = shards.shard_length(prompt_len, ranks, rank) + (generated + new if rank == 0 else 0)
+    if needed > (capacity := inputs.k.shape[local.axis]):
+        raise ValueError(f"k_cache must have room for {needed} tokens, got {capacity}")
+    if new and rank == 0:
+        for cache, tokens in ((inputs.k, inputs.k_new), (inputs.v, inputs.v_new)):
+            slots = cache.narrow(local.axis, needed - new, new)
+            slots.copy_(tokens.reshape(slots.shape))
+    return generated + new
+
+
+def attend(local: Local, prompt_len: int, generated: int, group: Any) -> tuple[Tensor, Tensor]:
+    ranks, rank = place(group)
+    q = local.inputs.q.detach().clone(memory_format=torch.contiguous_format)
+    dist.broadcast(q, group=group, group_src=0)
+    options = local.options._replace(kind="dense")
+    local = Local(options, local.inputs._replace(q=q, k_new=None, v_new=None))
+    k, v = local.inputs.k, local.inputs.v
+
+    early, late = shards.chunks(prompt_len, ranks, rank)
+    q_len, k_len = q.shape[local.axis], prompt_len + generated
+    q_runs, k_runs = [range(q_len)], [early, range(late.start, k_len) if rank == 0 else late]
+    pattern = Pattern(q_len, k_len, options.left, options.right, k_len - q_len, 0)
+    (start,) = pattern.without_keys(q_runs)
+    own = local.forward(start, k, v, local.inputs.sinks if rank == 0 else None)
+    for block in pattern.blocks(q_runs, k_runs):
+        for piece in block.pieces:
+            local.accumulate(own, piece, local.rows(k, block.keys), local.rows(v, block.keys))
+
+    sizes = [x.shape[-1] for x in own]
+    parts = gather(torch.cat(own, -1), group)
+    total, *others = (Partial(*torch.split(part, sizes, -1)) for part in parts)
+    for other in others:
+        total.join(other)
+    outputs = total.finish()
+    return outputs.out.to(q.dtype).contiguous(), outputs.lse

@@ -1,0 +1,47 @@
+"""Packed documents: the arrays of a dense call in the form that `varlen_attention` takes."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tilewise.arrays.accept import host_index
+from tilewise.distributed.partial import PER_HEAD, Local
+from tilewise.problem.sequences import Integers
+from tilewise.problem.shapes import Problem
+
+
+def host_offsets(cu_seqlens: Any) -> Integers:
+    on_host = cu_seqlens.detach().cpu() if isinstance(cu_seqlens, Tensor) else cu_seqlens
+    offsets: Integers = host_index("cu_seqlens", on_host)
+    if isinstance(offsets, int) or offsets.ndim != 1 or not offsets.size:
+        raise ValueError(f"cu_seqlens must list n + 1 offsets, got {cu_seqlens!r}")
+    if offsets[0] != 0 or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError(f"cu_seqlens must start at 0 and not fall, got {offsets.tolist()}")
+    return offsets
+
+
+def check_lengths(cu_seqlens: Integers, q_len: int, k_len: int) -> None:
+    if q_len != k_len:
+        raise ValueError(f"with cu_seqlens, q and k must be equally long, got {q_len} and {k_len}")
+    if cu_seqlens[-1] > q_len:
+        raise ValueError(f"cu_seqlens ends at {cu_seqlens[-1]}, but the sequence has {q_len} rows")
+
+
+def pack(local: Local, problem: Problem) -> Local:
+    """q, k and v as `(S, heads, D)`. The batch shares its documents, so it can join the heads."""
+    packed = {}
+    for name in "qkv":
+        x = getattr(local.inputs, name)
+        x = x.expand(*problem.batch, *x.shape[-3:])
+        packed[name] = x.movedim(local.axis, 0).flatten(1, -2)
+    for name in PER_HEAD:
+        if (x := getattr(local.inputs, name)) is not None:
+            packed[name] = x.expand(*problem.batch, problem.q_heads).flatten()
+    options = local.options._replace(kind="packed", layout="bshd")
+    return Local(options, local.inputs._replace(**packed))
+
+
+def unpack(out: Tensor, lse: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+    heads, axis = (*problem.batch, problem.q_heads), -1 if problem.options.layout == "bhsd" else -2
+    out, lse = out.unflatten(1, heads), lse.unflatten(1, heads)  # type: ignore[no-untyped-call]
+    return out.movedim(0, axis - 1), lse.movedim(0, axis)

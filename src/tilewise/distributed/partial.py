@@ -1,0 +1,118 @@
+"""A rank's kernel calls, and their partial results joined in the accumulator type."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewise.arrays import passes
+from tilewise.arrays.torch.operators import Upstream, run_backward
+from tilewise.arrays.torch.tensors import TENSORS
+from tilewise.distributed.schedule import Piece, Rows
+from tilewise.problem import softmax
+from tilewise.problem.call import Call, Gradients, Inputs, Options, Outputs
+
+PER_HEAD = ("sinks", "alibi_slopes")
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys. The row statistics have a last axis of size 1."""
+
+    out: Tensor
+    row_max: Tensor
+    row_sum: Tensor
+
+    def join(self, other: "Partial") -> None:
+        """Take in, in place, the result for the same queries over other keys."""
+        row_max, base, rescale = softmax.advance(
+            self.row_max, other.row_max, torch.maximum, torch.where, torch.exp
+        )
+        added = other.row_sum * torch.exp(other.row_max - base)
+        self.row_sum.mul_(rescale).add_(added)
+        self.row_max.copy_(row_max)
+        factor, _ = softmax.normalise(row_max, self.row_sum, torch.where, torch.log)
+        self.out.lerp_(other.out, added * factor)
+
+    def finish(self) -> Outputs:
+        """`out` is still in the accumulator type."""
+        _, lse = softmax.normalise(self.row_max, self.row_sum, torch.where, torch.log)
+        return Outputs(self.out, *(x.squeeze(-1) for x in (lse, self.row_max, self.row_sum)))
+
+
+class Heads(NamedTuple):
+    """The KV heads from `start` to `stop` of `total`, with their query heads."""
+
+    start: int
+    stop: int
+    total: int
+
+
+def map_upstream(upstream: Upstream, view: Callable[[Tensor], Tensor]) -> Upstream:
+    """`view` of each array. Those with one number a row are shown to it with a last axis."""
+    views: list[Any] = [
+        x
+        if x is None
+        else view(x)
+        if name in ("unrounded", "d_out")
+        else view(x[..., None])[..., 0]
+        for name, x in upstream._asdict().items()
+    ]
+    return Upstream(*views)
+
+
+class Local(NamedTuple):
+    """A rank's side of a call. Its arrays all have a head axis, in full."""
+
+    options: Options
+    inputs: Inputs
+
+    @property
+    def axis(self) -> int:
+        """Where the positions lie, in every array that has a last axis besides."""
+        return -2 if self.options.layout == "bhsd" else -3
+
+    def rows(self, x: Tensor, rows: Rows) -> Tensor:
+        return x.narrow(self.axis, *rows.extent)
+
+    @property
+    def head_axis(self) -> int:
+        return -3 if self.options.layout == "bhsd" else -2
+
+    def heads(self, x: Tensor, heads: Heads, axis: int | None = None) -> Tensor:
+        axis = axis or self.head_axis
+        group = x.shape[axis] // heads.total
+        return x.narrow(axis, heads.start * group, (heads.stop - heads.start) * group)
+
+    def each(self, inputs: dict[str, Tensor], heads: Heads) -> dict[str, Tensor]:
+        """`heads` of some inputs or their gradients, by name."""
+        return {
+            name: self.heads(x, heads, -1 if name in PER_HEAD else None)
+            for name, x in inputs.items()
+        }
+
+    def part(self, heads: Heads) -> "Local":
+        given = {name: x for name, x in self.inputs._asdict().items() if x is not None}
+        given.pop("seed", None)
+        return Local(self.options, self.inputs._replace(**self.each(given, heads)))
+
+    def forward(self, piece: Piece, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Partial:
+        outputs = passes.forward(TENSORS, self._call(piece, k, v, sinks), "all")
+        out = outputs.out if outputs.unrounded is None else outputs.unrounded
+        return Partial(out, outputs.row_max[..., None], outputs.row_sum[..., None])
+
+    def accumulate(self, total: Partial, piece: Piece, k: Tensor, v: Tensor) -> None:
+        Partial(*(self.rows(x, piece.queries) for x in total)).join(self.forward(piece, k, v))
+
+    def backward(
+        self, piece: Piece, k: Tensor, v: Tensor, upstream: Upstream, wanted: Collection[str]
+    ) -> Gradients:
+        """The piece's share of the gradients, unrounded."""
+        call = self._call(piece, k, v, self.inputs.sinks if "sinks" in wanted else None)
+        rows = map_upstream(upstream, lambda x: self.rows(x, piece.queries))
+        return run_backward(call, rows, wanted, rounded=False)
+
+    def _call(self, piece: Piece, k: Tensor, v: Tensor, sinks: Tensor | None) -> Call:
+        q = self.rows(self.inputs.q, piece.queries)
+        k, v = self.rows(k, piece.keys), self.rows(v, piece.keys)
+        return Call(self.options, self.inputs._replace(q=q, k=k, v=v, sinks=sinks), piece.indices)

@@ -1,0 +1,196 @@
+"""JAX arrays, against the same call on torch tensors."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.test_util import check_grads
+
+import tilewise
+from tests.arrays.samples import D, everything, learned, qkv, randn, with_gradients
+from tests.behaviour.backend import as_numpy
+
+BOTH_WAYS = pytest.mark.parametrize("stage", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+def to_jax(tensors):
+    return [jnp.asarray(as_numpy(x)) for x in tensors]
+
+
+def assert_same(ours, theirs, tolerance=1e-12):
+    for x, y in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        y = as_numpy(y) if torch.is_tensor(y) else y
+        assert isinstance(x, jax.Array)
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        np.testing.assert_allclose(x, y, rtol=tolerance, atol=tolerance)
+
+
+def differentiated(function, count):
+    """Like `with_gradients`, for the first `count` inputs."""
+
+    def with_loss(*inputs):
+        results = function(*inputs)
+        return sum(jnp.sin(x).sum() for x in jax.tree.leaves(results)), results
+
+    return lambda *inputs: jax.grad(with_loss, tuple(range(count)), has_aux=True)(*inputs)[::-1]
+
+
+def looped(function, in_axes, inputs):
+    examples = [
+        function(*(x if a is None else x.take(i, a) for x, a in zip(inputs, in_axes, strict=True)))
+        for i in range(3)
+    ]
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *examples)
+
+
+@BOTH_WAYS
+def test_results_and_all_gradients_equal_torch_s(x64, stage):
+    inputs = [*qkv(2, grad=True), *learned(grad=True)]
+    expected = with_gradients(everything, *inputs)
+    assert_same(stage(everything)(*to_jax(inputs)), expected[0])
+    assert_same(stage(differentiated(everything, 6))(*to_jax(inputs)), expected)
+
+
+@BOTH_WAYS
+def test_bfloat16_with_shared_keys_has_torch_s_bits(stage):
+    how = {"dtype": torch.bfloat16, "grad": True}
+    q, (_, k, v), d_out = qkv(2, **how)[0], qkv(**how), randn(2, 2, 5, D, **how)
+    out = tilewise.attention(q, k, v)
+
+    def both_passes(d_out, *inputs):
+        out, pull_back = jax.vjp(tilewise.attention, *inputs)
+        return out, pull_back(d_out)
+
+    expected = out, torch.autograd.grad(out, (q, k, v), d_out)
+    assert_same(stage(both_passes)(*to_jax([d_out, q, k, v])), expected, 0)
+
+
+def test_the_gradient_of_the_lse_alone_matches_finite_differences(x64):
+    def lse(q, k, v):
+        return tilewise.attention(*map(jnp.asarray, (q, k, v)), return_lse=True, lse_base=2)[1]
+
+    check_grads(lse, to_jax(qkv()), order=1, modes=["rev"])
+
+
+@pytest.mark.parametrize(
+    "in_axes", [(0,) * 6, (None, 2, 0, None, None, None), (None, None, None, 1, 0, None)], ids=str
+)
+def test_vmap_inside_and_outside_grad_equals_a_loop(x64, in_axes):
+    inputs = to_jax(
+        x if a is None else randn(*x.shape[:a], 3, *x.shape[a:])
+        for x, a in zip([*qkv(2), *learned()], in_axes, strict=True)
+    )
+    each = differentiated(everything, 6)
+    assert_same(jax.jit(jax.vmap(each, in_axes))(*inputs), looped(each, in_axes, inputs))
+    expected = differentiated(lambda *x: looped(everything, in_axes, x), 6)(*inputs)
+    assert_same(jax.jit(differentiated(jax.vmap(everything, in_axes), 6))(*inputs), expected)
+
+
+def test_nested_vmap_of_matrices_with_traced_and_host_indices(x64):
+    def one(q, k, stop):
+        return tilewise.attention(q, k, k, k_range=(np.array(1), stop), q_offset=2, causal=True)
+
+    (q, k), stops = to_jax([randn(3, 5, D), randn(2, 7, D)]), jnp.array([7, 3])
+    nested = jax.vmap(jax.vmap(one, (None, 0, 0)), (0, None, None))
+    expected = jnp.array([[one(x, k[j], stops[j]) for j in range(2)] for x in q])
+    assert_same(nested(q, k, stops), expected)
+
+
+def test_jacrev_equals_torch_s_jacobian(x64):
+    inputs = qkv()
+    expected = torch.func.jacrev(tilewise.attention, argnums=(0, 1, 2))(*inputs)
+    assert_same(jax.jacrev(tilewise.attention, (0, 1, 2))(*to_jax(inputs)), expected)
+
+
+def test_each_example_may_have_its_own_packing(x64):
+    each = differentiated(lambda q, offsets: tilewise.varlen_attention(q, q, q, offsets), 1)
+    inputs = *to_jax([randn(3, 6, 2, D)]), jnp.array([[0, 1, 6], [0, 6, 6], [0, 2, 4]])
+    assert_same(jax.jit(jax.vmap(each))(*inputs), looped(each, (0, 0), inputs))
+
+
+def test_layers_in_a_scan_with_rematerialisation(x64):
+    def layer(x, key):
+        return x + tilewise.attention(x, x, x, dropout=0.3, seed=key), None
+
+    keys, (x,) = jax.random.split(jax.random.key(0)), to_jax([randn(2, 5, D)])
+    scanned = differentiated(lambda x: jax.lax.scan(jax.checkpoint(layer), x, keys)[0], 1)
+    unrolled = differentiated(lambda x: layer(layer(x, keys[0])[0], keys[1])[0], 1)
+    assert_same(scanned(x), unrolled(x))
+
+
+@pytest.mark.parametrize("seed", [7, -7, 2**40 + 1])
+def test_an_int_seed_gives_torch_s_pattern(seed):
+    dropped, inputs = functools.partial(tilewise.attention, dropout=0.3), qkv(dtype=torch.float32)
+    assert_same(dropped(*to_jax(inputs), seed=seed), dropped(*inputs, seed=seed), 0)
+    with jax.enable_x64(seed > 2**31):
+        assert_same(jax.jit(dropped)(*to_jax(inputs), seed=seed), dropped(*inputs, seed=seed), 0)
+
+
+def test_a_key_of_either_style_fixes_the_pattern():
+    inputs = to_jax(qkv(dtype=torch.float32))
+
+    def dropped(key):
+        return tilewise.attention(*inputs, dropout=0.3, seed=key)
+
+    assert_same(dropped(jax.random.key(1)), dropped(jax.random.PRNGKey(1)), 0)
+    keys = jax.random.split(jax.random.key(1), 3)
+    outs = jax.vmap(dropped)(keys)
+    assert_same(outs, looped(dropped, (0,), [keys]), 0)
+    assert not jnp.array_equal(outs[0], outs[1])
+    with pytest.raises(ValueError, match="dropout needs seed"):
+        dropped(None)
+    with pytest.raises(TypeError, match="one PRNG key"):
+        dropped(keys)
+
+
+@BOTH_WAYS
+def test_a_cache_is_read_but_neither_appended_to_nor_differentiated(x64, stage):
+    inputs = *qkv(2), torch.tensor([5, 7])
+    q, k, v, lengths = to_jax(inputs)
+    cached = stage(tilewise.cached_attention)
+    assert_same(cached(q, k, v, lengths), tilewise.cached_attention(*inputs))
+    with pytest.raises(ValueError, match="cannot be written in place"):
+        cached(q, k, v, 0, k_new=k, v_new=v)
+    with pytest.raises(ValueError, match="no gradient"):
+        differentiated(cached, 1)(q, k, v, lengths)
+
+
+def test_wrong_contents_raise_at_once_or_when_the_program_runs():
+    q, offsets = jnp.ones((6, D)), jnp.array([0, 5, 3])
+    with pytest.raises(ValueError, match="must not fall"):
+        tilewise.varlen_attention(q, q, q, offsets)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="must not fall"):
+        jax.jit(tilewise.varlen_attention)(q, q, q, offsets).block_until_ready()
+    with pytest.raises(ValueError, match="same head size"):
+        jax.jit(tilewise.attention)(q, q[:, :3], q)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(("queries", "keys"), [(0, 7), (5, 0)])
+def test_empty_arrays_give_zeros(x64, stage, queries, keys):
+    inputs = qkv(queries=queries, keys=keys, grad=True)
+    expected = with_gradients(tilewise.attention, *inputs)
+    assert_same(stage(differentiated(tilewise.attention, 3))(*to_jax(inputs)), expected)
+
+
+def test_derivatives_that_do_not_exist_raise(x64):
+    q, k, v = to_jax(qkv())
+
+    def total(q):
+        return tilewise.attention(q, k, v).sum()
+
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(total, (q,), (q,))
+    for second in (jax.hessian(total), jax.grad(lambda q: jax.grad(total)(q).sum())):
+        with pytest.raises(NotImplementedError, match="second derivative"):
+            second(q)

@@ -1,0 +1,349 @@
+"""`tilewise.distributed` on real processes, against one process.
+
+All of it is one file, so that the processes and their kernels are set up once.
+"""
+
+import datetime
+import math
+import os
+import re
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import tilewise
+from tests.arrays.samples import D, loss, randn
+from tests.distributed.ranks import Ranks
+from tilewise import distributed
+from tilewise.distributed import ring
+
+EXACT = {"rtol": 1e-12, "atol": 1e-12}
+SIZES = pytest.mark.parametrize("size", [2, 3, 4])
+SCORES = {"softcap": 4.0, "alibi_slopes": torch.tensor([0.1, 0.2, 0.0, 0.3]).double()}
+SCORES["sinks"] = torch.tensor([0.5, -1.0, -math.inf, 3.0]).double()
+DOCUMENTS = [0, 3, 3, 25, 26, 35]  # of 37 tokens, so that two belong to none
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    ranks = Ranks(tmp_path_factory.mktemp("ranks") / "store")
+    yield ranks
+    ranks.close()
+
+
+def sample(queries=37, keys=37, batch=(2,), dtype=torch.float64):
+    torch.manual_seed(0)
+    return [randn(*batch, *rows, D, dtype=dtype) for rows in ((4, queries), (2, keys), (2, keys))]
+
+
+def leaves(arrays, options, wanted):
+    """q, k, v and the options, with new leaves for the inputs whose gradient is wanted."""
+    given = dict(zip("qkv", arrays, strict=True)) | options
+    chosen = {x: given[x].detach().requires_grad_() for x in wanted or given if _is_float(given[x])}
+    return given | chosen, chosen
+
+
+def _is_float(x):
+    return torch.is_tensor(x) and x.is_floating_point()
+
+
+def finite_loss(out, lse):
+    return loss((out, lse.nan_to_num(neginf=0.0)))
+
+
+def on_one_process(arrays, options, wanted=None):
+    given, chosen = leaves(arrays, options, wanted)
+    if (offsets := given.pop("cu_seqlens", None)) is None:
+        results = tilewise.attention(**given, return_lse=True)
+    else:
+        entries = zip(*(given.pop(name).transpose(1, 2) for name in "qkv"), strict=True)
+        parts = [tilewise.varlen_attention(*x, offsets, **given, return_lse=True) for x in entries]
+        results = [torch.stack(part).transpose(1, 2) for part in zip(*parts, strict=True)]
+    gradients = torch.autograd.grad(finite_loss(*results), list(chosen.values()))
+    return [x.detach() for x in (*results, *gradients)]
+
+
+def on_each_rank(group, arrays, options, wanted=None):
+    dim = -3 if options.get("layout") == "bshd" else -2
+    given, chosen = leaves(arrays, options, wanted)
+    given |= {name: distributed.shard(given[name], group=group, dim=dim) for name in "qkv"}
+    out, lse = distributed.attention(**given, group=group, return_lse=True)
+    out = distributed.unshard(out, group=group, dim=dim)
+    lse = distributed.unshard(lse, group=group, dim=dim + 1)
+    gradients = torch.autograd.grad(finite_loss(out, lse), list(chosen.values()))
+    for gradient in gradients:
+        dist.all_reduce(gradient, group=group)
+    return [x.detach() for x in (out, lse, *gradients)]
+
+
+def check(ranks, size, *call):
+    expected = on_one_process(*call)
+    for results in ranks.run(size, on_each_rank, *call):
+        assert_close(results, expected, **EXACT)
+
+
+@SIZES
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True},
+        {"causal": True, "window": 6},
+        {"window": (2, 11), "scale": -0.5, "lse_base": 2},
+        {"causal": True, **SCORES},
+        {"causal": True, "dropout": 0.3, "seed": 5},
+        {"cu_seqlens": DOCUMENTS},
+        {"cu_seqlens": torch.tensor(DOCUMENTS), "causal": True, "window": 9, **SCORES},
+    ],
+    ids=" ".join,
+)
+def test_results_and_gradients_equal_one_process_s(ranks, size, options):
+    check(ranks, size, sample(), options)
+
+
+@SIZES
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (3, 3), (0, 5), (5, 0), (9, 30), (30, 9)])
+def test_any_lengths_even_with_ranks_that_hold_nothing(ranks, size, queries, keys):
+    check(ranks, size, sample(queries, keys), {"causal": True})
+
+
+def test_one_rank_offsets_and_many_tiles(ranks):
+    check(ranks, 1, sample(), {"causal": True})
+    check(ranks, 3, sample(), {"window": (4, 0), "q_offset": 3, "k_offset": 10})
+    check(ranks, 2, sample(701, 701, batch=()), {"causal": True})
+
+
+def cut_up(*call):
+    with mock.patch.multiple(ring, MIN_PARCEL=2, MIN_PAIRS={"cpu": 1}):
+        return on_each_rank(*call)
+
+
+@SIZES
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": True, "dropout": 0.3, "seed": 5},
+        {"window": (7, 1), **SCORES, "sinks": torch.tensor(0.5).double()},
+        {"cu_seqlens": DOCUMENTS, **SCORES},
+    ],
+    ids=" ".join,
+)
+def test_the_work_may_be_cut_into_groups_of_heads_and_parcels_of_keys(ranks, size, options):
+    expected = on_one_process(sample(), options)
+    assert_close(ranks.run(size, cut_up, sample(), options), [expected] * size, **EXACT)
+
+
+def test_dropout_in_documents_has_the_pattern_of_varlen_attention(ranks):
+    check(ranks, 3, sample(batch=(1,)), {"cu_seqlens": DOCUMENTS, "dropout": 0.3, "seed": 5})
+
+
+def test_other_layouts_matrices_and_shared_keys(ranks):
+    q, k, v = sample()
+    check(ranks, 3, [x.transpose(1, 2) for x in (q, k, v)], {"causal": True, "layout": "bshd"})
+    check(ranks, 3, [x[0, 0] for x in (q, k, v)], {"causal": True})
+    check(ranks, 3, [q, k[:1], v[0]], {"causal": True})
+
+
+@pytest.mark.parametrize("wanted", [["q"], ["v"], ["sinks"]], ids=" ".join)
+def test_one_gradient_alone(ranks, wanted):
+    check(ranks, 2, sample(), SCORES, wanted)
+
+
+def test_bfloat16_is_rounded_once(ranks):
+    """Then it differs from one process only where a value lies near a tie."""
+    arrays = sample(dtype=torch.bfloat16)
+    exact, alone = (on_one_process(x, {}) for x in ([x.double() for x in arrays], arrays))
+    for ours, theirs, truth in zip(
+        ranks.run(2, on_each_rank, arrays, {})[0], alone, exact, strict=True
+    ):
+        assert ours.dtype == theirs.dtype
+        assert (ours - truth).norm() <= 1.1 * (theirs - truth).norm() + 1e-5
+
+
+def shard_and_restore(group, x):
+    part = distributed.shard(x, group=group, dim=1)
+    assert torch.equal(part, x[:, distributed.positions(x.shape[1], group=group)])
+    return distributed.unshard(part, group=group, dim=1)
+
+
+@SIZES
+@pytest.mark.parametrize("dtype", [torch.int16, torch.bool, torch.bfloat16])
+def test_unshard_undoes_shard_which_takes_the_rows_at_positions(ranks, size, dtype):
+    for length in (0, 1, 13):
+        x = (torch.arange(2 * length).view(2, length) % 7).to(dtype)
+        assert all(torch.equal(whole, x) for whole in ranks.run(size, shard_and_restore, x))
+
+
+def traffic(group, options):
+    """The elements that this rank sends in the forward pass, and those that it saves."""
+    q, k, v = (distributed.shard(x, group=group).requires_grad_() for x in sample(96, 96, batch=()))
+    saved = []
+    with (
+        mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
+        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), None.__eq__),
+    ):
+        distributed.attention(q, k, v, group=group, **options)
+    operations = [operation for call in batches.call_args_list for operation in call.args[0]]
+    return sum(x.tensor.numel() for x in operations if x.op is dist.isend), sum(saved)
+
+
+@SIZES
+def test_only_visible_rows_of_kv_heads_travel_and_a_rank_keeps_only_its_share(ranks, size):
+    row = 2 * 2 * D  # k and v, of two heads
+    sent, kept = zip(*ranks.run(size, traffic, {}), strict=True)
+    assert sum(sent) == (size - 1) * 96 * row
+    assert set(kept) == {96 * (row + 4 * (2 * D + 2)) // size}
+    sent, _ = zip(*ranks.run(size, traffic, {"causal": True, "window": 4}), strict=True)
+    assert sum(sent) == 2 * (size - 1) * 3 * row  # three rows across each border between ranks
+
+
+def order_of_events(group):
+    events = []
+
+    def noted(owner, name, event):
+        original = getattr(owner, name)
+        return mock.patch.object(owner, name, lambda *x: events.append(event) or original(*x))
+
+    inputs = [distributed.shard(x, group=group) for x in sample()]
+    with (
+        noted(ring.Exchange, "start", "<"),
+        noted(ring.Local, "accumulate", "w"),
+        noted(ring.Exchange, "wait", ">"),
+    ):
+        distributed.attention(*inputs, group=group, causal=True)
+    return "".join(events)
+
+
+def test_each_transfer_is_under_way_during_work(ranks):
+    assert all(re.fullmatch("(<w+>){3}w+", x) for x in ranks.run(4, order_of_events))
+
+
+def generate(group, arrays, prompt, steps, options):
+    _, k, v = arrays
+    first = dist.get_rank(group) == 0
+    room = (0, 0, 0, sum(steps) if first else 1)
+    caches = [distributed.shard(x[..., :prompt, :], group=group) for x in (k, v)]
+    caches = [torch.nn.functional.pad(x, room, value=math.nan) for x in caches]
+    results, generated = [], 0
+    for count in steps:
+        new = [x.narrow(-2, prompt + generated, count) * (1 if first else math.nan) for x in arrays]
+        results += distributed.cached_attention(
+            *(new[0], *caches, prompt, generated),
+            **options | {"k_new": new[1], "v_new": new[2], "group": group, "return_lse": True},
+        )
+        generated += count
+    return results
+
+
+@SIZES
+@pytest.mark.parametrize(("prompt", "options"), [(30, {"window": 14, **SCORES}), (2, {})])
+def test_decode_equals_one_process_and_has_the_same_bits_on_all(ranks, size, prompt, options):
+    q, k, v = sample()
+    expected = []
+    for start, stop in ((prompt, prompt + 1), (prompt + 1, prompt + 4)):
+        rows = q[..., start:stop, :], k[..., :stop, :], v[..., :stop, :]
+        expected += tilewise.attention(*rows, causal=True, return_lse=True, **options)
+    first, *others = ranks.run(size, generate, (q, k, v), prompt, (1, 3), options)
+    assert_close(first, expected, **EXACT)
+    assert_close(others, [first] * (size - 1), rtol=0, atol=0)
+
+
+def decode_over_shards(group, q, k, v):
+    caches = (distributed.shard(x, group=group) for x in (k, v))
+    return distributed.cached_attention(q, *caches, group=group)
+
+
+def test_decode_over_bare_shards_needs_no_lengths(ranks):
+    inputs = sample(queries=2)
+    expected = tilewise.attention(*inputs, causal=True)
+    assert_close(ranks.run(3, decode_over_shards, *inputs), [expected] * 3, **EXACT)
+
+
+# What the error must say, and how rank 1 changes its arguments.
+ODD = {
+    "agree on causal and window": lambda q, k, v: {"causal": True},
+    "agree on scale, but rank 0 has None and rank 1 has 0.1": lambda q, k, v: {"scale": 0.1},
+    "agree on the shape of sinks": lambda q, k, v: {"sinks": 1.0},
+    "agree on cu_seqlens": lambda q, k, v: {"cu_seqlens": [0, 37]},
+    "agree on the shape of q": lambda q, k, v: {"q": q[:, :2]},
+    "agree on the dtype of q": lambda q, k, v: dict.fromkeys("qkv", q.float()),
+    "whether v needs a gradient": lambda q, k, v: {"v": v.requires_grad_()},
+    "but shard splits": lambda q, k, v: {"q": q[:, :, :4]},
+    "same head size": lambda q, k, v: {"k": k[..., :3]},
+    "q must be a torch tensor": lambda q, k, v: {"q": q.numpy()},
+    "k must be a plain dense tensor": lambda q, k, v: {"k": k.to("meta")},
+    "does not support the option mask": lambda q, k, v: {"mask": torch.tensor(True)},
+    "does not support the option check_finite": lambda q, k, v: {"check_finite": True},
+}
+
+
+def with_one_odd_rank(group, message):
+    given = dict(zip("qkv", (distributed.shard(x, group=group) for x in sample()), strict=True))
+    if dist.get_rank(group) == 1:
+        given |= ODD[message](**given)
+    return distributed.attention(**given, group=group)
+
+
+@pytest.mark.parametrize("message", ODD)
+def test_all_ranks_raise_when_one_differs_and_the_next_call_works(ranks, message):
+    for outcome in ranks.outcomes(3, with_one_odd_rank, message):
+        assert isinstance(outcome, (ValueError, TypeError))
+        assert message in str(outcome)
+    check(ranks, 3, sample(), {})
+
+
+def test_all_ranks_raise_when_rank_0_has_no_room_to_append(ranks):
+    for outcome in ranks.outcomes(2, append_without_room):
+        assert isinstance(outcome, ValueError)
+        assert "must have room for 4 tokens, got 3" in str(outcome)
+
+
+def append_without_room(group):
+    q, k, v = sample(1, 3)
+    new = k[:, :, :1]
+    return distributed.cached_attention(q, k, v, 6, k_new=new, v_new=new, group=group)
+
+
+def second_derivative(group):
+    q = distributed.shard(sample()[0], group=group).requires_grad_()
+    torch.autograd.grad(distributed.attention(q, q, q, group=group).sum(), q, create_graph=True)
+
+
+def test_a_second_derivative_raises(ranks):
+    assert all(isinstance(x, NotImplementedError) for x in ranks.outcomes(2, second_derivative))
+
+
+def compiled(group):
+    def layer(q, k, v):
+        return distributed.attention(q * 2, k, v, group=group, causal=True) + 1
+
+    inputs = [distributed.shard(x, group=group) for x in sample()]
+    assert_close(torch.compile(layer, backend="eager")(*inputs), layer(*inputs))
+
+
+def test_a_compiled_model_steps_around_the_call(ranks):
+    ranks.run(1, compiled)
+
+
+def lose_a_rank(_):
+    """Rank 2 dies between the passes. With this window, only the timeout can tell rank 0."""
+    on_each_rank(None, sample(), {})  # compiles the kernels, and brings the ranks into step
+    group = dist.new_group(timeout=datetime.timedelta(seconds=4))
+    q, k, v = (distributed.shard(x).requires_grad_() for x in sample())
+    out = distributed.attention(q, k, v, group=group, window=(2, 2))
+    dist.barrier()
+    if dist.get_rank() == 2:
+        time.sleep(0.2)
+        os._exit(1)
+    out.sum().backward()
+
+
+def test_the_others_raise_when_a_rank_dies(ranks):
+    """This is the last test, since it uses up the processes."""
+    outcomes = ranks.outcomes(4, lose_a_rank)
+    assert "Timed out waiting 4000ms" in str(outcomes[0])
+    assert [isinstance(x, RuntimeError) for x in outcomes] == [True, True, False, True]
