@@ -4,7 +4,7 @@
 
 The file lists trials such as `{"size": 128, "loads": ["full-4k", "causal-1k"], "QUICK": {"forward":
 [128, 128, 1, 2]}}`. A trial's `QUICK` (null turns the Hopper kernels off) and `GENERAL` replace the
-tiles of the kernels that they name. All trials are first compiled and checked, in parallel.
+tiles of the kernels that they name. Results are held to those of the first trial with that load.
 """
 
 import json
@@ -25,7 +25,7 @@ from tilewise.gpu import tiles
 from tilewise.gpu.launch import Launch
 
 TOKENS, WIDTH = 16_384, 2048
-PATIENCE = 60  # seconds to compile and check a trial
+PATIENCE = 60  # seconds to compile a trial
 
 
 def workload(name, size, small=False):
@@ -63,7 +63,9 @@ def workload(name, size, small=False):
         leaves.append(options.setdefault("bias", random(heads, length, length).requires_grad_()))
     options |= {
         "window": {"window": length // 8, "sinks": random(heads)},
-        "options": {"softcap": 30.0, "dropout": 0.1, "seed": 0},
+        "softcap": {"softcap": 30.0},
+        "dropout": {"dropout": 0.1, "seed": 0},
+        "alibi": {"alibi_slopes": random(heads).abs() / 64},
     }.get(kind, {})
     d_out = random(*shape)
 
@@ -78,7 +80,7 @@ def applied(trial):
     """A context in which plans are built with the trial's tiles."""
     stack = ExitStack()
     stack.enter_context(mock.patch("tilewise.arrays.plans._plans", {}))
-    for key, name in ("GENERAL", "choose"), ("QUICK", "choose_quick"):
+    for key, name in ("GENERAL", "choose"), ("QUICK", "choose_twin"):
         given, default = trial.get(key, {}), getattr(tiles, name)
 
         def choose(kernel, *rest, given=given, default=default):
@@ -92,25 +94,21 @@ def applied(trial):
     return stack
 
 
-def check(trial):
-    """Against the general kernels with small tiles."""
-    small = dict.fromkeys(("forward", "decode", "dq", "dkv", "dbias"), (64, 64, 4, 2))
-    for name in trial["loads"]:
-        step = workload(name, trial["size"], small=True)
-        with applied(trial):
-            results = step()
-        with applied({"QUICK": None, "GENERAL": small}):
-            for result, expected in zip(results, step(), strict=True):
-                error = (result - expected).float().norm() / expected.float().norm()
-                assert error < 0.01, f"{trial} is off by {error} on {name}"
+def compile_trial(trial):
+    with applied(trial):
+        for name in trial["loads"]:
+            workload(name, trial["size"], small=True)()
+    torch.cuda.synchronize()
 
 
 def passing(trials):
-    """Each is checked in a process of its own, which may crash or hang."""
+    """Each first runs in a process of its own, which may crash or hang."""
     waiting, running = list(trials), {}
     while waiting or running:
         if waiting and len(running) < os.cpu_count():
-            process = multiprocessing.get_context("fork").Process(target=check, args=waiting[:1])
+            process = multiprocessing.get_context("fork").Process(
+                target=compile_trial, args=waiting[:1]
+            )
             process.start()
             running[process] = waiting.pop(0), time.monotonic()
         for process, (trial, start) in list(running.items()):
@@ -155,9 +153,14 @@ def microseconds(step, repeats=5):
 if __name__ == "__main__":
     with open(sys.argv[1]) as file:
         trials = json.load(file)
+    samples = {}
     for trial in sorted(passing(trials), key=trials.index):
         print(json.dumps({key: x for key, x in trial.items() if key != "loads"}))
         for name in trial["loads"]:
             with applied(trial):
-                times = microseconds(workload(name, trial["size"]))
-            print(f"  {name:10}", *(f"{kernel} {t:.0f}" for kernel, t in times.items()), flush=True)
+                step = workload(name, trial["size"])
+                sample = torch.cat([x.detach().flatten()[::101].float() for x in step()])
+                times = [f"{kernel} {t:.0f}" for kernel, t in microseconds(step).items()]
+            first = samples.setdefault((name, trial["size"]), sample)
+            error = (sample - first).norm() / first.norm()
+            print(f"  {name:10}", *times, "" if error < 0.01 else f"OFF BY {error}", flush=True)

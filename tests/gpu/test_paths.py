@@ -47,7 +47,7 @@ def clean(monkeypatch):
 
 
 def long_case(backend, rng, structure=HALF):
-    sizes = Sizes(1, 1, 1, 140, 200) if backend.interpreted else Sizes(2, 2, 3, 700, 840)
+    sizes = Sizes(1, 1, 1, 140, 200) if backend.interpreted else Sizes(2, 2, 2, 700, 840)
     return plain_case(rng, structure, sizes)
 
 

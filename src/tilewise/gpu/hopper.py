@@ -10,30 +10,37 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tilewise.gpu import tiles
-from tilewise.gpu.kernels.arguments import Grid, Sources, Structure
+from tilewise.gpu.kernels.arguments import Grid, Sources
 from tilewise.gpu.kernels.hopper.backward import hopper_key_gradients, hopper_query_gradients
+from tilewise.gpu.kernels.hopper.bias import hopper_bias_gradient
 from tilewise.gpu.kernels.hopper.forward import hopper_forward
 from tilewise.gpu.kernels.hopper.pipeline import ROWS
 from tilewise.gpu.launch import Launch, Program
 from tilewise.gpu.setting import Setting
+from tilewise.gpu.tiles import Kernel, Tiles
 
-KERNELS = {"forward": hopper_forward, "dq": hopper_query_gradients, "dkv": hopper_key_gradients}
+KERNELS = {
+    "forward": hopper_forward,
+    "dq": hopper_query_gradients,
+    "dkv": hopper_key_gradients,
+    "dbias": hopper_bias_gradient,
+}
 NARROWEST = 64  # columns of a tile: a row of 128 bytes, as the widest swizzle needs
 MAX_STRIDE = 2**39  # in elements, for TMA
 
-_ROLES = {"q": "q", "k": "k", "v": "v", "bias": "bias", "d_out": "out"}
+View = dict[str, Any]  # the fields of a descriptor but for its array and its block
 
 
-class Quick:
-    """A Hopper kernel. It takes the arrays of its general twin, with `signals` for the alarm."""
+class Twin:
+    """A Hopper kernel. It takes the arrays of the general one, and then the signals."""
 
-    def __init__(self, launch: Launch, views: list[dict[str, Any] | None]) -> None:
-        self.launch, self._views = launch, views
+    def __init__(self, launch: Launch, views: list[View | None]) -> None:
+        self._launch, self._views = launch, views
 
     def __call__(self, *arrays: Any) -> None:
         # The launcher reads only these fields of a descriptor, whose own checks take microseconds.
         pairs = zip(_operands(arrays).values(), self._views, strict=True)
-        self.launch(*[view and SimpleNamespace(base=x, **view) for x, view in pairs], *arrays)
+        self._launch(*[view and SimpleNamespace(base=x, **view) for x, view in pairs], *arrays)
 
 
 def new_signals(like: torch.Tensor) -> torch.Tensor:
@@ -41,47 +48,53 @@ def new_signals(like: torch.Tensor) -> torch.Tensor:
     return like.new_zeros(2, dtype=torch.int32)
 
 
-def quick(
-    kernel: tiles.Kernel,
-    setting: Setting,
-    arrays: tuple[Any, ...],
-    fixed: Callable[[Grid], tuple[Any, ...]],
-) -> Quick | None:
-    """The Hopper kernel for these arrays, if there is one. `fixed` gives its other arguments."""
-    chosen = tiles.choose_quick(kernel, setting.chip, setting.width, arrays[0].bias is not None)
-    if chosen is None or not _applies(setting, arrays[0]):
+def twin(
+    kernel: Kernel, setting: Setting, arrays: tuple[Any, ...], program: Callable[[Tiles], Program]
+) -> Twin | None:
+    """The Hopper kernel for these arrays, if there is one. `program` is the general kernel's."""
+    sources, operands = arrays[0], _operands(arrays)
+    chosen = tiles.choose_twin(
+        kernel,
+        setting.chip,
+        setting.width,
+        not setting.structure.deferred or sources.seed is not None,
+    )
+    if chosen is None or not _applies(setting, sources):
         return None
-    problem, by_key = setting.problem, kernel == "dkv"
-    queries, keys = (chosen.queries, ROWS.value) if by_key else (ROWS.value, chosen.keys)
-    head, value = (max(triton.next_power_of_2(n), NARROWEST) for n in setting.structure[:2])
-    blocks = {"q": (queries, head), "k": (keys, head), "v": (keys, value)}
-    blocks |= {"bias": (queries, keys), "d_out": (queries, value)}
+    views = {name: _view(setting, name, x) for name, x in operands.items() if x is not None}
+    if None in views.values():
+        return None
+    blocks = _blocks(kernel, setting, chosen)
+    descriptors = [
+        _descriptor(x, view, blocks[name]) if (view := views.get(name)) else None
+        for name, x in operands.items()
+    ]
 
-    descriptors, views = [], []
-    for name, x in _operands(arrays).items():
-        view = None if x is None else _view(setting, name, x)
-        if x is not None and view is None:
-            return None
-        views.append(view)
-        descriptors.append(view and _descriptor(x, view, blocks[name]))
-
-    if by_key:
-        grid = setting.grid(
-            problem.kv_heads, problem.k_len, chosen.keys, problem.q_len * problem.group
+    general = program(chosen)
+    problem, grid = setting.problem, general.fixed[-1]
+    if kernel == "forward":  # here a tile holds one head
+        streamed = problem.k_len // problem.group
+        grid = setting.grid(problem.q_heads, problem.q_len, chosen.queries, streamed)
+    elif kernel == "dbias":  # a tile of keys takes the place of a sequence
+        key_tiles, query_tiles = (
+            triton.cdiv(problem.k_len, chosen.keys),
+            triton.cdiv(problem.q_len, chosen.queries),
         )
-    else:
-        grid = setting.grid(
-            problem.q_heads, problem.q_len, chosen.queries, problem.k_len // problem.group
-        )
+        grid = Grid(problem.q_heads, problem.q_heads * key_tiles, query_tiles, 1, key_tiles)
     programs = min(grid.lanes * grid.tiles, setting.chip.processors), 1, 1
     for stages in range(chosen.stages, 1, -1):
-        structure: Structure = setting.structure._replace(
-            queries=chosen.queries, keys=chosen.keys, stages=stages, turns=chosen.warps == 1
+        structure = setting.structure._replace(
+            queries=chosen.queries,
+            keys=chosen.keys,
+            stages=stages,
+            turns=bool(chosen.warps & 1),
+            held=bool(chosen.warps & 2),
         )
-        program = Program(KERNELS[kernel], programs, (*fixed(grid), structure), 4, setting.aligned)
-        launch = Launch(program, (*descriptors, *arrays), setting.chip)
+        fixed = *general.fixed[:2], grid, structure
+        own = Program(KERNELS[kernel], programs, fixed, aligned=general.aligned)
+        launch = Launch(own, (*descriptors, *arrays, new_signals(sources.q)), setting.chip)
         if launch.fits:
-            return Quick(launch, views)
+            return Twin(launch, [views.get(name) for name in operands])
     return None
 
 
@@ -95,36 +108,38 @@ def _applies(setting: Setting, sources: Sources) -> bool:
         and len(problem.batch) <= 1
         and sources.mask is None
         and (sources.bias is None or sources.bias.itemsize <= 4)
-        and problem.head_size % 8 == problem.value_size % 8 == 0
     )
 
 
 def _operands(arrays: tuple[Any, ...]) -> dict[str, torch.Tensor]:
+    """What TMA reads, by the names of their axes."""
     sources, second = arrays[:2]
     operands = {"q": sources.q, "k": sources.k, "v": sources.v, "bias": sources.bias}
-    if hasattr(second, "d_out"):
-        operands["d_out"] = second.d_out
-    return operands
+    return operands | {"out": second.d_out} if hasattr(second, "d_out") else operands
 
 
-def _view(setting: Setting, name: str, x: torch.Tensor) -> dict[str, Any] | None:
+def _blocks(kernel: Kernel, setting: Setting, chosen: Tiles) -> dict[str, tuple[int, int]]:
+    queries = chosen.queries if kernel == "dkv" else ROWS.value
+    keys = chosen.keys if kernel in ("forward", "dq") else ROWS.value
+    sizes = setting.problem.head_size, setting.problem.value_size
+    head, value = (max(triton.next_power_of_2(size), NARROWEST) for size in sizes)
+    blocks = {"q": (queries, head), "k": (keys, head), "v": (keys, value)}
+    return blocks | {"bias": (queries, keys), "out": (queries, value)}
+
+
+def _view(setting: Setting, name: str, x: torch.Tensor) -> View | None:
     """`x` as (sequences, heads, rows, columns), or None if TMA cannot read it."""
-    problem, role = setting.problem, _ROLES[name]
-    batch, head, row, _ = problem.strides(role, x.shape, x.stride())
+    problem = setting.problem
+    batch, head, row, _ = problem.strides(name, x.shape, x.stride())
     steps = [*(batch or (0,)), head, row]
-    if not (setting.is_regular(role, x) and row and x.numel() and max(steps) < MAX_STRIDE):
+    if not (setting.is_regular(name, x) and row and x.numel() and max(steps) < MAX_STRIDE):
         return None
-    keyed = name in ("k", "v")
-    sizes = (
-        setting.count,
-        *((problem.kv_heads, problem.k_len) if keyed else (problem.q_heads, problem.q_len)),
-    )
-    shape = [size if step else 1 for size, step in zip(sizes, steps, strict=True)]
+    sizes = (problem.kv_heads, problem.k_len) if name in "kv" else (problem.q_heads, problem.q_len)
+    shape = [size if step else 1 for size, step in zip((setting.count, *sizes), steps, strict=True)]
     strides = [step or row for step in steps]
     return {"shape": [*shape, x.shape[-1]], "strides": [*strides, 1], "padding": "zero"}
 
 
-def _descriptor(x: torch.Tensor, view: dict[str, Any], block: tuple[int, int]) -> TensorDescriptor:
-    swizzle = min(block[1] * x.itemsize, 128)
-    layout = gl.NVMMASharedLayout(swizzle, 8 * x.itemsize, rank=4)
+def _descriptor(x: torch.Tensor, view: View, block: tuple[int, int]) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(min(block[1] * x.itemsize, 128), 8 * x.itemsize, rank=4)
     return TensorDescriptor(x, block_shape=[1, 1, *block], layout=layout, **view)

@@ -1,8 +1,6 @@
 """A problem as the kernels take it: its `Layout`, its `Structure` and the grids that cover it."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -10,7 +8,7 @@ import triton
 from tilewise.gpu import tiles
 from tilewise.gpu.chip import Chip
 from tilewise.gpu.kernels.arguments import Grid, Layout, Sequence, Sources, Structure
-from tilewise.gpu.launch import ALIGNMENT, Launch, Long, Program, multiple
+from tilewise.gpu.launch import ALIGNMENT, Long, multiple
 from tilewise.gpu.tiles import Tiles
 from tilewise.problem import dropout
 from tilewise.problem.shapes import Problem, Strides
@@ -27,6 +25,8 @@ class Setting:
         self.problem, self.chip = problem, chip
         self.count = math.prod(problem.batch)
         self.itemsize = sources.q.itemsize
+        # The rows that share a KV head; in a pack, on average.
+        self.rows = problem.group * problem.q_len // (max(self.count, 1) if problem.packed else 1)
         self.width = max(problem.head_size, problem.value_size)
         # q, k and v are taken together, which keeps the number of kernels down.
         self.regular = aligned and all(self.is_regular(n, getattr(sources, n)) for n in "qkv")
@@ -62,6 +62,7 @@ class Setting:
             fused=quick and sources.bias is None,
             deferred=quick and plain and problem.scale > 0,
             softcap=bool(options.softcap),
+            rough=self.itemsize == 2 and not chip.interpreted,
             packed=problem.packed,
             page_size=problem.page_size or 0,
             native_float8=chip.capability >= 89,
@@ -96,36 +97,10 @@ class Setting:
         return triton.cdiv(size, self.structure.slab) if self.structure.slab else 1
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:
-        return tiles.choose(kernel, self.chip, self.width, self.itemsize)
-
-    def fitted(
-        self,
-        first: Tiles,
-        arrays: tuple[Any, ...],
-        program: Callable[[Structure], Program],
-        redoes: bool = False,
-    ) -> Launch:
-        """The launch with the largest tiles, from `first` down, that fit in shared memory.
-
-        One that `redoes` a Hopper kernel's work is careful throughout, and has few programs,
-        since they nearly always find no alarm and end.
-        """
-        structure = self.structure.careful() if redoes else self.structure
-        for queries, keys, warps, stages in tiles.shrinking(first):
-            sized = program(structure._replace(queries=queries, keys=keys, stages=stages))
-            if redoes:
-                sized = sized._replace(grid=(min(sized.grid[0], 2 * self.chip.processors), 1, 1))
-            launch = Launch(sized._replace(warps=warps), arrays, self.chip)
-            if launch.fits:
-                break
-        return launch
-
-    @staticmethod
-    def fallback(structure: Structure, streamed: str) -> Structure:
-        """The careful path. Beside a quick one it takes short steps, to claim no more registers."""
-        if not structure.quick:
-            return structure
-        return structure.careful()._replace(stages=1, **{streamed: tiles.SMALLEST})
+        chosen = tiles.choose(kernel, self.chip, self.width, self.itemsize)
+        if kernel == "decode":
+            return chosen._replace(queries=max(triton.next_power_of_2(self.rows), tiles.SMALLEST))
+        return chosen
 
     def _strides(self, sources: Sources) -> Sources:
         strides: dict[str, Strides | None] = dict.fromkeys(Sources._fields)

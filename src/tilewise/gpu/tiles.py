@@ -17,10 +17,10 @@ class Tiles(NamedTuple):
 
 # For half precision, by the widest head that an entry serves.
 HOPPER: dict[Kernel, dict[int, Tiles]] = {
-    "forward": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
+    "forward": {64: Tiles(64, 128, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
     "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
-    "dq": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
-    "dkv": {64: Tiles(64, 128, 8, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(32, 32, 8, 2)},
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
+    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(32, 32, 8, 2)},
     "dbias": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
 }
 OTHERS: dict[Kernel, dict[int, Tiles]] = {
@@ -33,10 +33,12 @@ OTHERS: dict[Kernel, dict[int, Tiles]] = {
 # The Gluon kernels, without and with a bias. They have a warp group for each 64 rows.
 QUICK: dict[Kernel, dict[tuple[int, bool], Tiles]] = {
     "forward": {
-        (64, False): Tiles(192, 128, 1, 3),
-        (64, True): Tiles(128, 128, 1, 3),
-        (128, False): Tiles(128, 128, 1, 2),
-        (128, True): Tiles(128, 64, 1, 3),
+        (64, False): Tiles(128, 128, 4, 3),
+        (64, True): Tiles(128, 128, 4, 3),
+        (128, False): Tiles(128, 128, 4, 2),
+        (128, True): Tiles(128, 64, 4, 3),
+        (256, False): Tiles(128, 64, 4, 2),
+        (256, True): Tiles(128, 64, 4, 2),
     },
     "dq": {
         (64, False): Tiles(128, 128, 4, 3),
@@ -44,6 +46,7 @@ QUICK: dict[Kernel, dict[tuple[int, bool], Tiles]] = {
         (128, False): Tiles(128, 64, 4, 3),
         (128, True): Tiles(128, 64, 4, 2),
     },
+    "dbias": {(64, True): Tiles(128, 128, 4, 3), (128, True): Tiles(128, 128, 4, 2)},
     "dkv": {
         (64, False): Tiles(64, 128, 4, 3),
         (64, True): Tiles(64, 128, 4, 3),
@@ -54,11 +57,13 @@ QUICK: dict[Kernel, dict[tuple[int, bool], Tiles]] = {
 # A product of float32 holds each operand three times over, and a wide head is streamed.
 SMALL = Tiles(32, 32, 4, 2)
 REDONE: dict[Kernel, Tiles] = dict.fromkeys(("forward", "dq"), Tiles(64, 32, 4, 1))
+REDONE["dbias"] = Tiles(64, 32, 4, 1)
 REDONE["dkv"] = Tiles(16, 64, 4, 1)
 INTERPRETED = Tiles(64, 64, 4, 1)
 
 WIDEST = {2: 256, 4: 128}  # the widest head that a program holds, by the bytes of an element
 SLAB = 128
+DECODE_ROWS = 64  # up to this many for a KV head, memory is the limit and tiles are short
 SMALLEST = 16  # side of a tensor core's product
 
 
@@ -71,7 +76,7 @@ def choose(kernel: Kernel, chip: Chip, width: int, itemsize: int) -> Tiles:
     return next(tiles for widest, tiles in table.items() if width <= widest)
 
 
-def choose_quick(kernel: Kernel, chip: Chip, width: int, bias: bool) -> Tiles | None:
+def choose_twin(kernel: Kernel, chip: Chip, width: int, bias: bool) -> Tiles | None:
     entries = QUICK[kernel].items() if chip.capability == 90 else ()
     return next((t for (widest, biased), t in entries if width <= widest and biased == bias), None)
 

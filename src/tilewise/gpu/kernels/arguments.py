@@ -88,6 +88,7 @@ class Structure(NamedTuple):
     fused: bool  # whether an exponent is one multiply-add, which a huge bias would overflow
     deferred: bool  # whether that multiply-add also applies the scale
     softcap: bool
+    rough: bool  # whether tanh is the chip's own, which has the precision of float16
     packed: bool
     page_size: int
     native_float8: bool
@@ -95,6 +96,7 @@ class Structure(NamedTuple):
     keys: int = 0
     stages: int = 1
     turns: bool = False
+    held: bool = False  # whether the tiles that stay for a job move to registers
 
     def careful(self) -> "Structure":
         return self._replace(quick=False, fused=False, deferred=False)

@@ -60,7 +60,9 @@ def query_gradients(
     if alarm is None:
         _query_work(tl.program_id(0), sources, upstream, gradients, layout, up, grid, C, CAREFUL)
     else:
-        for work in range(tl.program_id(0), places.to_redo(grid, alarm), tl.num_programs(0)):
+        for work in range(
+            tl.program_id(0), places.to_redo(grid.lanes * grid.tiles, alarm), tl.num_programs(0)
+        ):
             _query_work(work, sources, upstream, gradients, layout, up, grid, C, CAREFUL)
 
 
@@ -148,7 +150,9 @@ def key_gradients(
     if alarm is None:
         _key_work(tl.program_id(0), sources, upstream, gradients, layout, up, grid, C, CAREFUL)
     else:
-        for work in range(tl.program_id(0), places.to_redo(grid, alarm), tl.num_programs(0)):
+        for work in range(
+            tl.program_id(0), places.to_redo(grid.lanes * grid.tiles, alarm), tl.num_programs(0)
+        ):
             _key_work(work, sources, upstream, gradients, layout, up, grid, C, CAREFUL)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import places
+from tilewise.gpu.kernels import places, rows, rules
 from tilewise.gpu.kernels.arguments import Layout, Sources
 from tilewise.gpu.kernels.backward import derivatives, load_queries, pairs_of
 from tilewise.gpu.kernels.rows import load_keys
@@ -22,6 +22,7 @@ class Broadcast(NamedTuple):
 
     owned: tuple[int, ...]
     summed: tuple[int, ...]
+    tiles: int  # the product of `owned`
     members: int  # the product of `summed`
     rows: int  # of the bias
     columns: int
@@ -33,15 +34,64 @@ def bias_gradient(
     sources: Sources,
     upstream: Upstream,
     shares: tl.tensor,
+    alarm: tl.tensor,
     layout: Layout,
     up: UpstreamLayout,
     broadcast: Broadcast,
     sums_rows: tl.constexpr,
     sums_columns: tl.constexpr,
     C: tl.constexpr,
+    CAREFUL: tl.constexpr,
 ) -> None:
     """Axis 2 of the launch divides the sum into `shares`, each of the bias's shape."""
-    own = _unravel(tl.program_id(0), broadcast.owned)
+    if alarm is None:
+        _work(
+            tl.program_id(0),
+            sources,
+            upstream,
+            shares,
+            layout,
+            up,
+            broadcast,
+            sums_rows,
+            sums_columns,
+            C,
+            CAREFUL,
+        )
+    else:
+        for work in range(
+            tl.program_id(0), places.to_redo(broadcast.tiles, alarm), tl.num_programs(0)
+        ):
+            _work(
+                work,
+                sources,
+                upstream,
+                shares,
+                layout,
+                up,
+                broadcast,
+                sums_rows,
+                sums_columns,
+                C,
+                CAREFUL,
+            )
+
+
+@triton.jit
+def _work(
+    work: tl.tensor,
+    sources: Sources,
+    upstream: Upstream,
+    shares: tl.tensor,
+    layout: Layout,
+    up: UpstreamLayout,
+    broadcast: Broadcast,
+    sums_rows: tl.constexpr,
+    sums_columns: tl.constexpr,
+    C: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> None:
+    own = _unravel(work, broadcast.owned)
     index, head, q_start, k_start = _member(own, own, 0, layout, C)
     i, j = q_start + tl.arange(0, C.queries)[:, None], k_start + tl.arange(0, C.keys)[None, :]
     rows_inside, columns_inside = i < broadcast.rows, j < broadcast.columns
@@ -52,21 +102,33 @@ def bias_gradient(
     each = tl.cdiv(broadcast.members, tl.num_programs(2))
     first = tl.program_id(2) * each
     last = tl.minimum(first + each, broadcast.members)
-    if sources.sequences is None and not sums_rows and not sums_columns:
-        sweep = places.key_sweep(place.sequence, q_start, q_start + C.queries, C.keys)
-        seen = (sweep.start * C.keys <= k_start) & (k_start < sweep.stop * C.keys)
-        last = tl.where(seen, last, first)
     total = tl.zeros((C.queries, C.keys), tl.float32)
+    if sources.sequences is None and not sums_rows and not sums_columns:  # all members see alike
+        sequence, tile = place.sequence, k_start // C.keys
+        sweep = places.key_sweep(sequence, q_start, q_start + C.queries, C.keys)
+        last = tl.where(rules.visible(tile, sweep.start, sweep.stop), last, first)
+        if C.quick:
+            padded = (q_start < sequence.q_start) | (q_start + C.queries > sequence.q_stop)
+            stop = tl.where(padded | places.on_edge(sweep, tile), first, last)
+            for n in tl.range(first, stop, num_stages=C.stages):
+                lane = _member(own, _unravel(n, broadcast.summed), 1, layout, C)
+                total += _d_scores(
+                    lane[0], lane[1], (q_start, k_start), bias, sources, upstream, layout, up, C
+                )
+            spoiled = rows.any_of(rows.has_nan((total,)), 0)
+            total, first = tl.where(spoiled, 0.0, total), tl.where(spoiled, first, stop)
     for n in tl.range(first, last, num_stages=C.stages):
         member = _member(own, _unravel(n, broadcast.summed), 1, layout, C)
         starts = (member[2] if sums_rows else q_start, member[3] if sums_columns else k_start)
-        total += _d_scores(member[0], member[1], starts, bias, sources, upstream, layout, up, C)
+        total += _d_scores(
+            member[0], member[1], starts, bias, sources, upstream, layout, up, CAREFUL
+        )
 
     if sums_rows:
         total = tl.sum(total, 0, keep_dims=True)
     if sums_columns:
         total = tl.sum(total, 1, keep_dims=True)
-    matrix = tl.program_id(0) // (broadcast.owned[-1] * broadcast.owned[-2])
+    matrix = work // (broadcast.owned[-1] * broadcast.owned[-2])
     at = (matrix.to(tl.int64) * broadcast.rows + i) * broadcast.columns + j
     shares += tl.program_id(2).to(tl.int64) * broadcast.size
     tl.store(shares + at, total, rows_inside & columns_inside)
@@ -85,10 +147,10 @@ def _d_scores(
     C: tl.constexpr,
 ) -> tl.tensor:
     place = places.place_of(sources, layout, index)
-    queries = load_queries(sources, upstream, layout, up, place, head, starts[0], True, C)
-    keys = load_keys(sources, layout, place, head // layout.group, starts[1], True, C)
+    queries = load_queries(sources, upstream, layout, up, place, head, starts[0], not C.quick, C)
+    keys = load_keys(sources, layout, place, head // layout.group, starts[1], not C.quick, C)
     pairs = pairs_of(queries, keys, False)
-    return derivatives(queries, keys, pairs, bias, sources, layout, True, False, C).d_scores
+    return derivatives(queries, keys, pairs, bias, sources, layout, not C.quick, False, C).d_scores
 
 
 @triton.jit

@@ -42,18 +42,20 @@ def forward(
     outputs: Outputs,
     alarm: tl.tensor,
     layout: Layout,
-    grid: Grid,
     writes: Writes,
     split_rows: tl.tensor,
+    grid: Grid,
     C: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
     """Axis 2 of the launch splits the keys. Split n writes its results `n * split_rows` on."""
     if alarm is None:
-        _work(tl.program_id(0), sources, outputs, layout, grid, writes, split_rows, C, CAREFUL)
+        _work(tl.program_id(0), sources, outputs, layout, writes, split_rows, grid, C, CAREFUL)
     else:
-        for work in range(tl.program_id(0), places.to_redo(grid, alarm), tl.num_programs(0)):
-            _work(work, sources, outputs, layout, grid, writes, split_rows, C, CAREFUL)
+        for work in range(
+            tl.program_id(0), places.to_redo(grid.lanes * grid.tiles, alarm), tl.num_programs(0)
+        ):
+            _work(work, sources, outputs, layout, writes, split_rows, grid, C, CAREFUL)
 
 
 @triton.jit
@@ -62,9 +64,9 @@ def _work(
     sources: Sources,
     outputs: Outputs,
     layout: Layout,
-    grid: Grid,
     writes: Writes,
     split_rows: tl.tensor,
+    grid: Grid,
     C: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:

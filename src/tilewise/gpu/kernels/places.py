@@ -70,9 +70,9 @@ def place_of(sources: Sources, layout: Layout, index: tl.tensor) -> Place:
 
 
 @triton.jit
-def to_redo(grid: Grid, alarm: tl.tensor) -> tl.tensor:
-    """How much work to redo: all, if a kernel with only a quick path has raised the alarm."""
-    return tl.where(tl.load(alarm) != 0, grid.lanes * grid.tiles, 0)
+def to_redo(work: tl.tensor, alarm: tl.tensor) -> tl.tensor:
+    """All the work, if a kernel with only a quick path has raised the alarm; else none."""
+    return tl.where(tl.load(alarm) != 0, work, 0)
 
 
 @triton.jit

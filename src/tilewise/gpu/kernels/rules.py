@@ -75,3 +75,8 @@ def tanh(x: tl.tensor) -> tl.tensor:
     decay = tl.exp2(tl.abs(x) * (-2 * LOG2E))
     quotient = tl.fdiv(1.0 - decay, 1.0 + decay)
     return tl.where(square < 0.16, tl.fma(x * square, series, x), tl.where(x < 0, -1, 1) * quotient)
+
+
+@triton.jit
+def rough_tanh(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

@@ -59,7 +59,7 @@ def score(
     else:
         scores, gain = products * layout.scale, 1.0
     if C.softcap:
-        scores = rules.cap(scores, layout.softcap, rules.tanh)
+        scores = rules.cap(scores, layout.softcap, rules.rough_tanh if C.rough else rules.tanh)
         cap_slope = rules.cap_slope(scores, layout.softcap)
     if sources.alibi_slopes is not None:
         at = offset(layout.strides.alibi_slopes, layout, pairs.place.index, pairs.head)

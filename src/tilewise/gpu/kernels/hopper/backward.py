@@ -12,11 +12,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewise.gpu.kernels import places, rows, rules, softmax
+from tilewise.gpu.kernels import places, rules, softmax
 from tilewise.gpu.kernels.arguments import Grid, Layout, Sources
 from tilewise.gpu.kernels.hopper import pipeline, registers
 from tilewise.gpu.kernels.hopper.pipeline import PLAIN, ROWS, Desk, Job, Ring, matrix
-from tilewise.gpu.kernels.places import Place, Sweep
+from tilewise.gpu.kernels.places import Place
 from tilewise.gpu.kernels.scores import Pairs, score
 from tilewise.gpu.kernels.terms import BASE, DELTA, FACTOR, LSE2, Upstream, UpstreamLayout, terms_of
 from tilewise.problem.call import Gradients
@@ -73,7 +73,6 @@ def hopper_query_gradients(
         _stream_keys,
         (shared, k, v, bias),
         ((q, shared.q), (d_out, shared.d_out)),
-        shared.desk,
         signals,
         sources,
         layout,
@@ -85,18 +84,11 @@ def hopper_query_gradients(
 
 @gluon.jit
 def _stream_keys(
-    n: gl.tensor,
-    place: Place,
-    head: gl.tensor,
-    start: gl.tensor,
-    sweep: Sweep,
-    shared: Shared,
-    k: tma.tensor_descriptor,
-    v: tma.tensor_descriptor,
-    bias: tma.tensor_descriptor,
-    layout: Layout,
-    C: gl.constexpr,
+    job: Job, n: gl.tensor, own: gl.tuple, layout: Layout, C: gl.constexpr
 ) -> gl.tensor:
+    shared, k, v, bias = own
+    _, place, head, start = job
+    sweep = pipeline.job_sweep(place, start, False, C)
     for tile in range(sweep.start, sweep.stop):
         at = place.index, head // layout.group, place.sequence.k_first + tile * C.keys
         slot = pipeline.claim(shared.ring, n)
@@ -126,18 +118,17 @@ def _compute_dq(
     inner = places.key_sweep(sequence, first, first + ROWS, C.keys)
     i = registers.down(first, C.keys)
     valid = rules.visible(i, sequence.q_start, sequence.q_stop)
-    terms = terms_of(upstream, layout, up, place, head, C.packed) + i
-    lse2, base, factor, delta = [
-        gl.load(terms + plane * up.pitch, valid, 0.0)[:, None]
-        for plane in (LSE2, BASE, FACTOR, DELTA)
-    ]
+    lse2, base, factor, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
 
+    q, d_out = [registers.staying(x, part, C.keys, C) for x in (shared.q, shared.d_out)]
+    if C.held:
+        pipeline.release(shared.desk.ring, job.number)
     dq = registers.zeros(shared.k.shape[4])
     for tile in range(sweep.start, sweep.stop):
         slot = pipeline.take(shared.ring, n)
         k = matrix(shared.k, slot)
-        products = registers.start_products(matrix(shared.q, part), k)
-        d_kept = registers.start_products(matrix(shared.d_out, part), matrix(shared.v, slot))
+        products = registers.start_products(q, k)
+        d_kept = registers.start_products(d_out, matrix(shared.v, slot))
         products = warpgroup_mma_wait(1, [products])
         pairs = Pairs(
             place, head, i[:, None], registers.across(tile * C.keys, C.keys)[None, :], True
@@ -151,7 +142,7 @@ def _compute_dq(
         weights = softmax.rebuild(scores, lse2, base, factor, C)
         pipeline.hold(shared.ring, n)
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
-        if tile == sweep.stop - 1:
+        if not C.held and tile == sweep.stop - 1:
             pipeline.release(shared.desk.ring, job.number)
         d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, layout, C)
         left = registers.operand(d[2], dq, k.dtype)
@@ -160,7 +151,7 @@ def _compute_dq(
         n += 1
 
     at, count = (place.index, head, sequence.q_first + first), sequence.q_len - first
-    dq = _checked(dq * layout.scale, valid, alarm)
+    dq = registers.checked(dq * layout.scale, valid, alarm)
     registers.store(gradients.q, dq, layout.q_rows, layout, at, count, C.head_size)
     return n
 
@@ -189,7 +180,6 @@ def hopper_key_gradients(
         _stream_queries,
         (shared, terms, q, d_out, bias, upstream, up),
         ((k, shared.k), (v, shared.v)),
-        shared.desk,
         signals,
         sources,
         layout,
@@ -201,21 +191,11 @@ def hopper_key_gradients(
 
 @gluon.jit
 def _stream_queries(
-    n: gl.tensor,
-    place: Place,
-    kv_head: gl.tensor,
-    start: gl.tensor,
-    sweep: Sweep,
-    shared: Shared,
-    terms: gl.shared_memory_descriptor,
-    q: tma.tensor_descriptor,
-    d_out: tma.tensor_descriptor,
-    bias: tma.tensor_descriptor,
-    upstream: Upstream,
-    up: UpstreamLayout,
-    layout: Layout,
-    C: gl.constexpr,
+    job: Job, n: gl.tensor, own: gl.tuple, layout: Layout, C: gl.constexpr
 ) -> gl.tensor:
+    shared, terms, q, d_out, bias, upstream, up = own
+    _, place, kv_head, start = job
+    sweep = pipeline.job_sweep(place, start, True, C)
     for head in range(kv_head * layout.group, (kv_head + 1) * layout.group):
         planes = terms_of(upstream, layout, up, place, head, C.packed)
         for tile in range(sweep.start, sweep.stop):
@@ -255,15 +235,19 @@ def _compute_dkv(
     inner = places.query_sweep(sequence, first, first + ROWS, C.queries)
     j = registers.down(first, C.queries)
 
+    k, v = [registers.staying(x, part, C.queries, C) for x in (shared.k, shared.v)]
+    if C.held:
+        pipeline.release(shared.desk.ring, job.number)
     dk, dv = registers.zeros(shared.k.shape[4]), registers.zeros(shared.v.shape[4])
     head, tile = kv_head * layout.group, sweep.start
     last = n + (sweep.stop - sweep.start) * layout.group - 1
     while n <= last:
         slot = pipeline.take(shared.ring, n)
-        own_part = part + (n >> 30)  # adds 0, but stops 16 descriptors being kept in registers
+        if not C.held:  # adding 0 keeps the compiler from holding 16 addresses in registers
+            k, v = [matrix(x, part + (n >> 30)) for x in (shared.k, shared.v)]
         q, d_out = matrix(shared.q, slot), matrix(shared.d_out, slot)
-        products = registers.start_products(matrix(shared.k, own_part), q)
-        d_kept = registers.start_products(matrix(shared.v, own_part), d_out)
+        products = registers.start_products(k, q)
+        d_kept = registers.start_products(v, d_out)
         i = registers.across(tile * C.queries, C.queries)
         lse2, base, factor = [
             terms.index(slot * TERMS + plane).load(i.type.layout)[None, :]
@@ -281,7 +265,7 @@ def _compute_dkv(
         delta = terms.index(slot * TERMS + DELTA).load(i.type.layout)[None, :]
         pipeline.hold(shared.ring, n)
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
-        if n == last:
+        if not C.held and n == last:
             pipeline.release(shared.desk.ring, job.number)
         d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, layout, C)
         kept = registers.operand(d[0], dv, q.dtype)
@@ -295,16 +279,24 @@ def _compute_dkv(
 
     valid = rules.visible(j, sequence.k_start, sequence.k_stop)
     at, count = (place.index, kv_head, sequence.k_first + first), sequence.k_len - first
-    dv = _checked(dv * layout.kept_gain, valid, alarm)
+    dv = registers.checked(dv * layout.kept_gain, valid, alarm)
     registers.store(gradients.v, dv, layout.k_rows, layout, at, count, C.value_size)
-    dk = _checked(dk * layout.scale, valid, alarm)
+    dk = registers.checked(dk * layout.scale, valid, alarm)
     registers.store(gradients.k, dk, layout.k_rows, layout, at, count, C.head_size)
     return n
 
 
 @gluon.jit
-def _checked(gradient: gl.tensor, valid: gl.tensor, alarm: gl.tensor) -> gl.tensor:
-    """With zeros for the rows of padding."""
-    gradient = gl.where(registers.beside(valid, gradient), gradient, 0.0)
-    registers.raise_alarm(alarm, rows.has_nan((gradient,)))
-    return gradient
+def load_terms(
+    upstream: Upstream,
+    layout: Layout,
+    up: UpstreamLayout,
+    place: Place,
+    head: gl.tensor,
+    i: gl.tensor,
+    valid: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """(lse2, base, factor, delta), as columns."""
+    terms = terms_of(upstream, layout, up, place, head, C.packed) + i
+    return [gl.load(terms + n * up.pitch, valid, 0.0)[:, None] for n in (LSE2, BASE, FACTOR, DELTA)]

@@ -51,8 +51,8 @@ def hopper_forward(
     outputs: Outputs,
     signals: gl.tensor,
     layout: Layout,
-    grid: Grid,
     writes: Writes,
+    grid: Grid,
     C: gl.constexpr,
 ) -> None:
     """`signals` holds the alarm and a counter of the work, both 0."""
@@ -74,7 +74,6 @@ def hopper_forward(
         _stream,
         (shared, k, v, bias),
         ((q, shared.q),),
-        shared.desk,
         signals,
         sources,
         layout,
@@ -85,19 +84,10 @@ def hopper_forward(
 
 
 @gluon.jit
-def _stream(
-    n: gl.tensor,
-    place: Place,
-    head: gl.tensor,
-    start: gl.tensor,
-    sweep: Sweep,
-    shared: Shared,
-    k: tma.tensor_descriptor,
-    v: tma.tensor_descriptor,
-    bias: tma.tensor_descriptor,
-    layout: Layout,
-    C: gl.constexpr,
-) -> gl.tensor:
+def _stream(job: Job, n: gl.tensor, own: gl.tuple, layout: Layout, C: gl.constexpr) -> gl.tensor:
+    shared, k, v, bias = own
+    _, place, head, start = job
+    sweep = pipeline.job_sweep(place, start, False, C)
     for tile in range(sweep.start, sweep.stop):
         at = place.index, head // layout.group, place.sequence.k_first + tile * C.keys
         corner = head, start, tile * C.keys
@@ -128,7 +118,9 @@ def _compute(
     sweep, first = pipeline.job_sweep(place, start, False, C), start + part * ROWS
     inner = places.key_sweep(place.sequence, first, first + ROWS, C.keys)
     queries = Queries(place, head, registers.down(first, C.keys), inner)
-    q, total = matrix(shared.q, part), registers.zeros(shared.v.shape[4])
+    q, total = registers.staying(shared.q, part, C.keys, C), registers.zeros(shared.v.shape[4])
+    if C.held:
+        pipeline.release(shared.desk.ring, job.number)
     nothing = gl.zeros_like(queries.i, dtype=gl.float32)
 
     k = matrix(shared.k, pipeline.take(shared.keys, n))
@@ -158,7 +150,8 @@ def _compute(
         pipeline.release(shared.later, n)
         left = registers.operand(weights, total, q.dtype)
         n += 1
-    pipeline.release(shared.desk.ring, job.number)
+    if not C.held:
+        pipeline.release(shared.desk.ring, job.number)
     total *= registers.beside(rescale, total)
     v = matrix(shared.v, pipeline.take(shared.later, n))
     total, left = warpgroup_mma_wait(0, [warpgroup_mma(left, v, total, is_async=True), left])

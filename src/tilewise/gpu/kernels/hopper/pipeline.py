@@ -161,8 +161,7 @@ def job_sweep(place: Place, start: gl.tensor, by_key: gl.constexpr, C: gl.conste
 def load(
     stream: gl.constexpr,
     staying: gl.tuple,
-    desk: Desk,
-    arguments: gl.tuple,
+    own: gl.tuple,
     counter: gl.tensor,
     sources: Sources,
     layout: Layout,
@@ -177,6 +176,9 @@ def load(
     """
     size: gl.constexpr = C.keys if by_key else C.queries
     work, job, n = gl.program_id(0), 0, 0
+    first_bytes: gl.constexpr = staying[0][0].block_type.nbytes if len(staying) > 0 else 0
+    second_bytes: gl.constexpr = staying[1][0].block_type.nbytes if len(staying) > 1 else 0
+    desk = own[0].desk
     full = desk.ring.full.index(0)
     while work < grid.lanes * grid.tiles:
         place, head, start = places.locate(sources, layout, grid, work, 1, size, by_key, C.packed)
@@ -184,24 +186,14 @@ def load(
         if start < (sequence.k_len if by_key else sequence.q_len):
             post(desk, job, place.index, head, start)
             first = (sequence.k_first if by_key else sequence.q_first) + start
-            mbarrier.expect(
-                full,
-                size
-                // ROWS
-                * (
-                    staying[0][0].block_type.nbytes
-                    + (staying[-1][0].block_type.nbytes if len(staying) > 1 else 0)
-                ),
-            )
+            mbarrier.expect(full, size // ROWS * (first_bytes + second_bytes))
             for m in gl.static_range(len(staying)):
                 source, tiles = staying[m]
                 for part in gl.static_range(size // ROWS):
                     fetch(
                         source, place.index, head, first + part * ROWS, 0, tiles.index(part), full
                     )
-            n = stream(
-                n, place, head, start, job_sweep(place, start, by_key, C), *arguments, layout, C
-            )
+            n = stream(Job(job, place, head, start), n, own, layout, C)
             job += 1
         work = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
     post(desk, job, -1, 0, 0)
@@ -246,7 +238,6 @@ def specialise(
     stream: gl.constexpr,
     streamed: gl.tuple,
     staying: gl.tuple,
-    desk: Desk,
     signals: gl.tensor,
     sources: Sources,
     layout: Layout,
@@ -263,21 +254,7 @@ def specialise(
             [
                 (_group, (compute, 0, own, signals, sources, layout, C)),
                 (_group, (compute, 1, own, signals, sources, layout, C)),
-                (
-                    load,
-                    (
-                        stream,
-                        staying,
-                        desk,
-                        streamed,
-                        signals + 1,
-                        sources,
-                        layout,
-                        grid,
-                        by_key,
-                        C,
-                    ),
-                ),
+                (load, (stream, staying, streamed, signals + 1, sources, layout, grid, by_key, C)),
             ],
             [4, 1],
             [232, 40],
@@ -288,21 +265,7 @@ def specialise(
                 (_group, (compute, 0, own, signals, sources, layout, C)),
                 (_group, (compute, 1, own, signals, sources, layout, C)),
                 (_group, (compute, 2, own, signals, sources, layout, C)),
-                (
-                    load,
-                    (
-                        stream,
-                        staying,
-                        desk,
-                        streamed,
-                        signals + 1,
-                        sources,
-                        layout,
-                        grid,
-                        by_key,
-                        C,
-                    ),
-                ),
+                (load, (stream, staying, streamed, signals + 1, sources, layout, grid, by_key, C)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from tilewise.gpu.kernels import places
+from tilewise.gpu.kernels import places, rows
 from tilewise.gpu.kernels.arguments import Layout
 from tilewise.gpu.kernels.hopper.pipeline import ROWS, matrix
 from tilewise.gpu.kernels.rules import INF
@@ -50,6 +50,15 @@ def beside(x: gl.tensor, tile: gl.tensor) -> gl.tensor:
 def start_products(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> gl.tensor:
     """The dot product of each row of `a` with each row of `b`, to be waited for."""
     return warpgroup_mma(a, b.permute((1, 0)), zeros(b.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def staying(
+    tiles: gl.shared_memory_descriptor, part: gl.tensor, columns: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    """A group's tile for a job, as the left side of products that have `columns`."""
+    tile = matrix(tiles, part)
+    return tile.load(gl.DotOperandLayout(0, product_layout(columns), 2)) if C.held else tile
 
 
 @gluon.jit
@@ -119,6 +128,14 @@ def store(
 
 
 @gluon.jit
-def raise_alarm(alarm: gl.tensor, rows: gl.tensor) -> None:
-    """If any of `rows` is true."""
-    gl.store(alarm + gl.zeros_like(rows, dtype=gl.int32), 1, rows)
+def raise_alarm(alarm: gl.tensor, spoiled: gl.tensor) -> None:
+    """If any row is `spoiled`."""
+    gl.store(alarm + gl.zeros_like(spoiled, dtype=gl.int32), 1, spoiled)
+
+
+@gluon.jit
+def checked(gradient: gl.tensor, valid: gl.tensor, alarm: gl.tensor) -> gl.tensor:
+    """With zeros for the rows of padding. A NaN in the others raises the alarm."""
+    gradient = gl.where(beside(valid, gradient), gradient, 0.0)
+    raise_alarm(alarm, rows.has_nan((gradient,)))
+    return gradient
