@@ -1,4 +1,4 @@
-"""Prefetching from inside a matmul's innermost loop, so that memory is read while the core computes.
+"""Prefetching from a matmul's innermost loop, so that memory is read while the core computes.
 
 It has to be a line at a time: of a burst of prefetches, a core drops many.
 """
@@ -47,7 +47,7 @@ class Agenda:
         pace = where(position.value < end, self._pace[0], 0)
 
         def step() -> None:
-            Pointer.at(self._lines[position.value >> FRACTION], U8).prefetch(2)
+            Pointer.at(self._lines[position.value >> FRACTION], U8).prefetch(1)
             position.value += pace
 
         yield step

@@ -7,7 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewise.cpu.simd.program import program
-from tilewise.cpu.simd.values import Type, Value, constant, fma, intrinsic, maximum, where
+from tilewise.cpu.simd.values import (
+    F32,
+    U32,
+    Type,
+    Value,
+    constant,
+    fma,
+    intrinsic,
+    maximum,
+    vector,
+    where,
+)
 
 # The degree of exp's polynomial whose error is well below the rounding of each dtype.
 EXP_DEGREE = {"float64": 11, "float32": 5, "float16": 4, "bfloat16": 3}
@@ -22,15 +33,14 @@ def exp(x: Value, degree: int | None = None) -> Value:
     A result near the subnormals, on which x86 is many times slower, is an exact 0 instead.
     """
     degree = degree or EXP_DEGREE[f"float{x.type.bits}"]
-    if program().target.has("avx512dq") and x.type.bits * x.type.lanes == 512:
-        y, name = x * math.log2(math.e), "ps" if x.type.bits == 32 else "pd"
-        every_lane = x, f"i{x.type.lanes} -1", "i32 4"
-        fraction = intrinsic(f"x86.avx512.mask.reduce.{name}.512", x.type, y, "i32 9", *every_lane)
-        mantissa = _horner(fraction, [*_exp2_slope(degree, 0.5), 1.0])  # 2^(y - floor(y))
-        result = intrinsic(f"x86.avx512.mask.scalef.{name}.512", x.type, mantissa, y, *every_lane)
+    if program().target.has("avx512f") and x.type == F32.times(16):
+        # A table of 32 powers fits two registers, and moves work off the FMA pipes.
+        power, fraction = _split(x, table_bits=5)
+        slope = _exp2_slope(1 if degree <= 3 else 2, reach=2**-6)
     else:
         power, fraction = _split(x)
-        result = _horner(fraction, [*_exp2_slope(degree), 1.0]) * power
+        slope = _exp2_slope(degree)
+    result = _horner(fraction, [*slope, 1.0]) * power
     return where(x < (16 - _BIAS[x.type.bits]) * math.log(2), 0.0, result)
 
 
@@ -53,20 +63,27 @@ def log(x: Value) -> Value:
     return where(x != x, x, fma(exponent.to(x.type), math.log(2), z * series))
 
 
-def _split(x: Value) -> tuple[Value, Value]:
-    """(2^n, f) such that exp(x) = 2^n * 2^f and |f| <= 1/2."""
-    mantissa = _MANTISSA[x.type.bits]
-    # Adding this rounds to an integer, and leaves n's exponent field in the lowest bits.
-    rounder = 1.5 * 2**mantissa + _BIAS[x.type.bits]
+def _split(x: Value, table_bits: int = 0) -> tuple[Value, Value]:
+    """(2^n, f) such that exp(x) = 2^n * 2^f, with n the nearest multiple of 2^-table_bits."""
+    shift = _MANTISSA[x.type.bits] - table_bits
+    # Adding this rounds, and leaves in the lowest bits n's exponent field and then its fraction.
+    rounder = 1.5 * 2**shift + _BIAS[x.type.bits]
     rounded = fma(x, math.log2(math.e), rounder)
-    power = (rounded.view(Type("uint", x.type.bits)) << mantissa).view(x.type)
-    return power, fma(x, math.log2(math.e), rounder - rounded)
+    bits = rounded.view(Type("uint", x.type.bits))
+    power = bits << shift
+    if table_bits:
+        # The shift has made the mantissa 1 + step, and the table corrects that to 2^step.
+        steps = np.arange(32) / 32
+        table = np.rint((2**steps - 1 - steps) * 2**23).astype(int).tolist()
+        low, high = vector(U32, table[:16]), vector(U32, table[16:])
+        power += intrinsic("x86.avx512.vpermi2var.d.512", bits.type, low, bits, high)
+    return power.view(x.type), fma(x, math.log2(math.e), rounder - rounded)
 
 
 @functools.cache
-def _exp2_slope(degree: int, centre: float = 0.0) -> list[float]:
-    """The q for which 1 + f * q(f) is nearest to 2^f within 1/2 of `centre`; highest power first."""
-    f = centre + 0.5 * np.cos((np.arange(64) + 0.5) * np.pi / 64)
+def _exp2_slope(degree: int, reach: float = 0.5) -> list[float]:
+    """The q for which 1 + f * q(f) is nearest to 2^f for |f| <= reach; highest power first."""
+    f = reach * np.cos(np.linspace(0, np.pi, 64))
     fit = np.polyfit(f, np.expm1(f * math.log(2)) / f, degree - 1, w=np.abs(f) / 2**f)
     return [float(coefficient) for coefficient in fit]
 
