@@ -63,28 +63,35 @@ def check_gradients(backend, case, rng, wanted=DIFFERENTIABLE, sources=("out", "
     with _naming(case):
         actual = gradients(lambda case: case.poisoned().run(backend, rng), case)
         wide = {name: x.double() for name, x in case.arguments.items() if name in DIFFERENTIABLE}
-        if "alibi_slopes" in actual:  # a slope for each pair, to see the terms of its gradient
-            pairs = (max(len(case.q), len(case.k)), *case.q.shape[1:3], case.k.shape[2])
-            wide["alibi_slopes"] = wide["alibi_slopes"][..., None, None].expand(pairs)
         exact = gradients(formula, case.with_tensors(wide))
-
-        # A gradient that cancels to nearly nothing still carries the rounding of its terms. Those
-        # of a slope grow with the distances, and the others are about as large as any gradient.
-        sizes = [_largest(x) for name, x in exact.items() if name != "alibi_slopes"]
-        terms = dict.fromkeys(exact, FEW * max(sizes, default=0))
-        if "alibi_slopes" in actual:
-            each, shape = exact["alibi_slopes"], actual["alibi_slopes"].shape
-            exact["alibi_slopes"] = each.sum((2, 3)).sum_to_size(shape)
-            terms["alibi_slopes"] += _largest(each.abs().sum((2, 3)).sum_to_size(shape))
+        # A gradient that cancels to nearly nothing still carries the rounding of its terms.
+        terms = FEW * max((_largest(x) for n, x in exact.items() if n != "alibi_slopes"), default=0)
 
         rough = exact if dtype == torch.float64 else gradients(formula, case)
+        errors = {name: _largest(rough[name] - x) for name, x in exact.items()}
+        if "alibi_slopes" in actual and dtype != torch.float64:
+            # This gradient may be one number, in which PyTorch's errors can cancel by luck. So
+            # also take the size to expect of their sum, from the error of each row's share.
+            shares = [
+                gradients(formula, _slope_per_row(c)) for c in (case, case.with_tensors(wide))
+            ]
+            squares = (shares[0]["alibi_slopes"] - shares[1]["alibi_slopes"]).square().sum((2, 3))
+            expected = _largest(squares.sum_to_size(actual["alibi_slopes"].shape).sqrt())
+            errors["alibi_slopes"] = max(errors["alibi_slopes"], expected)
         for name, x in exact.items():
             if dtype == torch.float64:
-                tolerance = 1e-12 * max(1, _largest(x)) + terms[name] * torch.finfo(dtype).eps
+                tolerance = 1e-12 * max(1, _largest(x)) + terms * torch.finfo(dtype).eps
             else:
-                summed = terms[name] * torch.finfo(torch.float32).eps
-                tolerance = 3 * _largest(rough[name] - x) + FEW * _ulp(x, dtype) + summed
+                summed = terms * torch.finfo(torch.float32).eps
+                tolerance = 3 * errors[name] + FEW * _ulp(x, dtype) + summed
             _assert_within(f"the gradient of {name}", actual[name], x, tolerance)
+
+
+def _slope_per_row(case):
+    rows = (max(len(case.q), len(case.k)), *case.q.shape[1:3], 1)
+    return case.with_options(
+        alibi_slopes=case.options["alibi_slopes"][..., None, None].expand(rows)
+    )
 
 
 def _float64_tolerance(case, lse):

@@ -70,7 +70,7 @@ def check_devices(framework: Eager, call: Call) -> str:
 
 
 def _index_key(framework: Eager, indices: Indices) -> Hashable:
-    """With the contents of those on the host, which a plan is built from; but not a page table's."""
+    """A plan is built from the contents of the indices on the host, except the page table."""
     key: list[Hashable] = []
     for name, x in zip(Indices._fields, indices, strict=True):
         if x is None or type(x) is int:

@@ -1,4 +1,4 @@
-"""The host's side of a backward pass: the arrays in which the kernel sums, and what is left after."""
+"""The host's side of a backward pass: arrays for the kernel's sums, and the last reductions."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ class BackwardPlan:
         for name in self._keys:
             operands.add(f"{name}_total", "out", wide, arrays[f"d_{name}"].shape)
 
-        schedule = Scheduler(problem, sequences, operands.structure()).backward()
+        schedule = Scheduler(problem, sequences, operands.structure()).backward(threads)
         self._shares_keys = bool(schedule.columns.next_stop.any())
         self._all_keys_seen = not (sequences.k_stop - sequences.k_start - sequences.k_len).any()
         if "d_bias" in arrays:

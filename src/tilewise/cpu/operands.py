@@ -47,8 +47,10 @@ class Operands:
         if name.endswith("_scale"):  # its vectors run along the keys
             by_role = by_role._replace(column=by_role.row)
         # A single column of a mask or a scale serves every key, whereas a head of 1 is just short.
-        runs_along_keys = like in ("mask", "bias", "k_scale", "v_scale")
-        short = not runs_along_keys and ("d" not in self.problem.axes[like] or shape[-1:] == (1,))
+        if like in ("mask", "bias", "k_scale", "v_scale"):
+            short = self.problem.k_len <= 1
+        else:
+            short = "d" not in self.problem.axes[like] or shape[-1] == 1
         storage = Storage(name, dtype, short or by_role.column == size)
         self.place(storage, by_role, first, paged=key_rows and self.problem.page_size is not None)
 

@@ -11,7 +11,7 @@ from tilewise.cpu.kernels.append import append
 from tilewise.cpu.kernels.decode import decode
 from tilewise.cpu.kernels.forward import forward
 from tilewise.cpu.kernels.structure import Storage
-from tilewise.cpu.launch import Launch
+from tilewise.cpu.launch import Launch, compiled
 from tilewise.cpu.operands import Operands
 from tilewise.cpu.pages import LARGE, advise_huge_pages
 from tilewise.cpu.schedule import Scheduler, append_schedule
@@ -117,8 +117,11 @@ class CpuPlan:
             )
         scheduler = Scheduler(problem, self._sequences, structure)
         # The backward pass must rebuild the very scores that `row_max` was taken from.
-        decodes = scheduler.decodes() * (not training and not problem.options.dropout)
-        for kernel, chosen in ((forward, 1 - decodes), (decode, decodes)):
+        kernels = (forward,) if training or problem.options.dropout else (forward, decode)
+        decodes = scheduler.decodes() * (decode in kernels)
+        for kernel in kernels:
+            compiled(kernel, structure)  # even if unused, so that no other length has to wait
+            chosen = decodes if kernel is decode else 1 - decodes
             if chosen.any() and len((schedule := scheduler.forward(chosen, threads)).items):
                 launches.append(operands.launch(kernel, structure, schedule, threads))
         plan = self._forward[threads, training] = _Forward(launches, summary)

@@ -1,6 +1,7 @@
 """A problem as work items: panels of rows against ranges of keys."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -45,12 +46,12 @@ class Scheduler:
     def decodes(self) -> Integers:
         """Which sequences suit the decode kernel. Each one's own shape decides."""
         rows = self._sequences.q_len * self._problem.group
-        few = (rows <= self._structure.decode_rows) & (self._keys >= 4 * rows)
-        return few.astype(np.int64)
+        return (rows <= self._structure.decode_rows).astype(np.int64)
 
     def forward(self, chosen: Integers, threads: int) -> Schedule:
         """The items of the `chosen` sequences (each 0 or 1), the largest first."""
-        item = self._panels(chosen, self._panel_rows(threads, self._structure.panel))
+        tasks = 1 if threads == 1 else threads * TASKS_PER_THREAD
+        item = self._panels(chosen, self._panel_rows(tasks))
         rows = self._rows[item.sequence]
         length = np.where(rows <= SPLIT_ROWS, SPLIT_KEYS, LONG_KEYS)
         length = np.maximum(round_up(rows * KEYS_PER_ROW, SPLIT_KEYS), length)
@@ -78,13 +79,13 @@ class Scheduler:
         order = np.argsort(-self._costs(item), kind="stable")
         return self._ordered(item, order, int(strips.sum()))
 
-    def backward(self) -> Schedule:
+    def backward(self, threads: int) -> Schedule:
         """The items, with each sequence's panels from last to first.
 
-        The panels decide the order of the sums in dk and dv, so they do not follow the threads.
+        The panels decide the order of the sums in dk and dv, so up to 8 threads they are the same.
         """
         everyone = np.ones(len(self._sequences), np.int64)
-        item = self._panels(everyone, self._panel_rows(2, self._structure.panel, work=3))
+        item = self._panels(everyone, self._panel_rows(4 * max(threads, 8), work=3))
         # By the work that is still to wait for each item, so the longest chains start first.
         order = np.lexsort((item.row_start, item.key_start < item.key_stop, item.sequence))
         item = Item(*(column[order] for column in item[:5]))
@@ -102,13 +103,13 @@ class Scheduler:
         )
         return self._ordered(item, order, work=3)
 
-    def _panel_rows(self, threads: int, largest: int, work: int = 1) -> int:
-        """As many rows as balance and a prompt Ctrl-C allow."""
+    def _panel_rows(self, tasks: int, work: int = 1) -> int:
+        """As many rows as leave so many tasks, and allow a prompt Ctrl-C."""
         structure, options = self._structure, self._problem.options
-        tasks = 1 if threads == 1 else threads * TASKS_PER_THREAD
         rows = max(int(self._rows.sum()) * self._problem.kv_heads // tasks, MIN_PANEL)
         keys = min(int(self._keys.max(initial=1)), options.left + options.right + 1)
-        rows = min(rows, largest, SLICE_COST * structure.lanes // (work * self._width * keys or 1))
+        prompt = SLICE_COST * structure.lanes // (work * self._width * keys or 1)
+        rows = min(rows, structure.panel, prompt)
         return max(rows // structure.block, 1) * structure.block
 
     def _panels(self, chosen: Integers, rows: int) -> Item:
@@ -121,11 +122,10 @@ class Scheduler:
         sequence, working = run // 3, run % 3 == 1
         start = starts[run] + rank * rows
         stop = np.minimum(start + rows, stops[run])
-        limits = (sequences.lower, sequences.upper, sequences.k_start, sequences.k_stop)
+        band = sequences.lower[sequence], sequences.upper[sequence]
+        keys = sequences.k_start[sequence], sequences.k_stop[sequence]
         queries = np.stack([start, stop - 1]) // max(group, 1)
-        first, last = visibility.span(
-            queries, *(x[sequence] for x in limits), np.minimum, np.maximum
-        )  # type: ignore[call-arg]
+        first, last = visibility.span(queries, *band, *keys, np.minimum, np.maximum)
         return Item(sequence, start, stop, first[0] * working, last[1] * working)
 
     @property
@@ -153,7 +153,7 @@ def append_schedule(sequences: Sequences, row_cost: int) -> Schedule:
     return Schedule(table(item, len(sequence)), (stop - start) * row_cost)
 
 
-def table(record: tuple[object, ...], length: int) -> Integers:
+def table(record: tuple[Any, ...], length: int) -> Integers:
     """A record of columns, or of numbers for whole columns, as a table of records."""
     result = np.empty((length, len(record)), np.int64)
     for i, column in enumerate(record):

@@ -28,7 +28,8 @@ class MaskSummary:
         *batch, heads, queries, keys = (
             n if vary else min(n, 1) for n, vary in zip(sizes, varies, strict=True)
         )
-        keys = keys if mask.column else CACHE_LINE  # a whole vector, which is read for every key
+        if not mask.column and not operands.storages["mask"].contiguous:
+            keys = CACHE_LINE  # a whole vector, which is read for every key
         shape = (*batch, heads, ceil_div(queries, BAND), round_up(keys, CACHE_LINE))
         steps = [math.prod(shape[axis + 1 :]) * vary for axis, vary in enumerate(varies)]
         operands.place(Storage("summary", "uint8", True), Strides(tuple(steps[:-3]), *steps[-3:]))

@@ -122,7 +122,8 @@ def check_options(
 def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
-    if getattr(value, "ndim", 0) != 0 or value not in (0, 1):
+    symbolic = type(value).__name__ in ("bool", "SymBool")  # a compiler's comparison of lengths
+    if not symbolic and (getattr(value, "ndim", 0) != 0 or value not in (0, 1)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 

@@ -85,15 +85,15 @@ def check_sequences(problem: Problem, indices: Indices) -> Sequences:
 
 def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -> None:
     """Check the entries that will be read or written. The others may hold anything."""
-    assert problem.page_size is not None
-    pages = problem.specs["k"].shape[0]
+    size, pages = problem.page_size, problem.specs["k"].shape[0]
+    assert size is not None
     bad = block_table.view(np.uint64) >= pages
     if bad.any():
-        starts = np.arange(block_table.shape[1]) * problem.page_size
+        starts = np.arange(block_table.shape[1]) * size
 
         def touched(first: Integers, last: Integers) -> Any:
             first, last = first[:, None], last[:, None]
-            return (first < last) & (starts < last) & (starts + problem.page_size > first)
+            return (first < last) & (starts < last) & (starts + size > first)
 
         read = touched(sequences.k_start, sequences.k_stop)
         bad &= read | touched(sequences.k_len - sequences.appended, sequences.k_len)
@@ -105,10 +105,8 @@ def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -
             )
     if "k_new" in problem.specs:
         sequence, rank = enumerate_runs(sequences.appended)
-        entry, row = np.divmod(
-            (sequences.k_len - sequences.appended)[sequence] + rank, problem.page_size
-        )
-        slots = block_table[sequence, entry] * problem.page_size + row
+        entry, row = np.divmod((sequences.k_len - sequences.appended)[sequence] + rank, size)
+        slots = block_table[sequence, entry] * size + row
         if len(set(slots.tolist())) < len(slots):
             raise ValueError("block_table sends two new tokens to the same slot of a page")
 

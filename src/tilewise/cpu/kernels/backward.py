@@ -5,9 +5,9 @@ from functools import partial
 from tilewise.cpu.kernels import sweep
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient, announce_finished, turn_at
+from tilewise.cpu.kernels.lookahead import Lookahead
 from tilewise.cpu.kernels.packed import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
-from tilewise.cpu.kernels.lookahead import Lookahead
 from tilewise.cpu.kernels.scores import TileScores
 from tilewise.cpu.kernels.softmax_gradient import SoftmaxGradient
 from tilewise.cpu.kernels.task import Task, Worker

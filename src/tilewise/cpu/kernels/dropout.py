@@ -22,12 +22,12 @@ class Dropout:
         self._rows = PerRow(task, U32), PerRow(task, U32)
         self._columns = task.worker.allocate(U32, chunk_size + SLACK + task.structure.lanes)
         seed = task["seed"].pointer().load()
+        low, high = seed.to(U32), (seed >> 32).to(U32)
         for strip in panel.strips(panel.rows):
             p = panel.query[strip].to(U32) + task.sequence.q_offset.to(U32)
-            counters = (
-                x.to(U32) for x in (seed, seed >> 32, task.item.sequence, panel.head[strip])
-            )
-            self._rows[0][strip], self._rows[1][strip] = dropout.row_key(*counters, p, dropout.mix)  # type: ignore[call-arg]
+            sequence, head = task.item.sequence.to(U32), panel.head[strip].to(U32)
+            key = dropout.row_key(low, high, sequence, head, p, dropout.mix)
+            self._rows[0][strip], self._rows[1][strip] = key
 
     def enter(self, chunk: Chunk) -> None:
         if self.active:

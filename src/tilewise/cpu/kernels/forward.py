@@ -4,11 +4,11 @@ import math
 
 from tilewise.cpu.kernels import sweep
 from tilewise.cpu.kernels.dropout import Dropout
+from tilewise.cpu.kernels.lookahead import Lookahead
 from tilewise.cpu.kernels.matmul import Product
 from tilewise.cpu.kernels.pack import Blocks, turn
 from tilewise.cpu.kernels.packed import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
-from tilewise.cpu.kernels.lookahead import Lookahead
 from tilewise.cpu.kernels.results import Partial, deliver
 from tilewise.cpu.kernels.scores import TileScores
 from tilewise.cpu.kernels.softmax import OnlineSoftmax

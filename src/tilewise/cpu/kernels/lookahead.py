@@ -30,7 +30,7 @@ class Lookahead:
 
     def plan(self, chunk: Chunk) -> None:
         panel, task, structure = self._panel, self._panel.task, self._panel.structure
-        # The product with the keys fetches any bias, and leaves this agenda to that with the values.
+        # With a bias, the product with the keys is busy fetching that.
         depth = structure.value_size + (0 if structure.has("bias") else structure.head_size)
         last = chunk.origin + self._size >= panel.keys.stop
         following = Variable(task.number)

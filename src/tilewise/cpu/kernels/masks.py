@@ -9,6 +9,7 @@ from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, 
 from tilewise.cpu.simd.lanes import bit_length, bitmask, lane_numbers, lowest_bit
 from tilewise.cpu.simd.memory import Index, Pointer
 from tilewise.cpu.simd.values import (
+    BOOL,
     I64,
     U8,
     Value,
@@ -92,14 +93,13 @@ def hide_unseen(panel: Panel, keys: KeyRows, chunk: Range, origin: Value) -> Non
 
 
 def _is_seen(panel: Panel, j: Value) -> Value:
-    row, seen = Variable(0), Variable(j != j)
+    row, seen = Variable(0), Variable(False, BOOL)
     with repeat_while(lambda: (row.value < panel.rows.stop) & ~seen.value):
         i = row.value
         names = [name for name in ("bias", "mask") if panel.structure.has(name)]
         bias = _bias({name: panel.row(name, i, j) for name in names}, 0, None, 1)[0]
-        seen.value = visibility.visible(j, panel.first.of(i), panel.last.of(i)) & (
-            bias != -math.inf
-        )
+        inside: Value = visibility.visible(j, panel.first.of(i), panel.last.of(i))
+        seen.value = inside & (bias != -math.inf)
         row.value = i + 1
     return seen.value
 

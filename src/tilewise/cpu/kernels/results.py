@@ -34,10 +34,8 @@ def deliver(panel: Panel, fill: Callable[[Value, Partial], None]) -> None:
 
     def shared(strip: Value, part: Value) -> Pointer:
         first = item.partial * task.worker.constants.kv_heads + task.kv_head * strips * item.parts
-        index = first + part * strips + strip // structure.lanes
-        return (
-            Pointer.at(task.worker.frame.partials, structure.real) + index * structure.partial_size
-        )
+        offset: Value = (first + part * strips + strip // structure.lanes) * structure.partial_size
+        return Pointer.at(task.worker.frame.partials, structure.real) + offset
 
     # Round 0 fills each strip; round 1 joins each. One loop for both traces `_finish` only once.
     rounds, round = Variable(1), Variable(0)

@@ -90,7 +90,8 @@ class KeyRows:
         self.scales = task.worker.allocate(structure.real, capacity) if quantised else None
 
     def __getitem__(self, slot: Index) -> Row:
-        return Row(self.array, self.addresses[slot], self.scales and self.scales[slot])
+        scale = None if self.scales is None else self.scales[slot]
+        return Row(self.array, self.addresses[slot], scale)
 
     def hide(self, slot: Index) -> None:
         self.addresses[slot] = blank()

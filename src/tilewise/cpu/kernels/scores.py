@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from tilewise.cpu.kernels import masks
 from tilewise.cpu.kernels.agenda import Agenda
+from tilewise.cpu.kernels.lookahead import BiasLookahead
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
 from tilewise.cpu.kernels.pack import Blocks, turn
 from tilewise.cpu.kernels.panel import Panel, PerRow
-from tilewise.cpu.kernels.lookahead import BiasLookahead
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import loop, subroutine, when
@@ -103,7 +103,8 @@ class TileScores:
             j, bias = (tile.keys.start + rank).to(I32), None
             if structure.hides_pairs:
                 bias = self._bias.at(rank).load(structure.lanes)
-                bias = bias if tile.masked is True else where(tile.masked, bias, 0.0)
+                if isinstance(tile.masked, Value):
+                    bias = where(tile.masked, bias, 0.0)
             result = rules.apply(products.at(rank).load(structure.lanes), j, bias)
             value = where(visibility.visible(j, first, last), result.value, -math.inf)
             return Score(value, result.capped, result.distance)

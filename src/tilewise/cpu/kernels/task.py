@@ -82,7 +82,8 @@ class Worker:
             self._end.value = self._next.value + count
 
     def _plenty(self, first: Value, each: Index) -> Value:
-        return first + 2 * each * self.constants.threads < self.frame.stop
+        stop: Value = self.frame.stop
+        return stop > first + 2 * each * self.constants.threads
 
 
 class Task:
@@ -104,7 +105,8 @@ class Task:
     def ticket(self, item: Value) -> Pointer:
         """The word of `item` for this KV head."""
         tickets = Pointer.at(self.worker.frame.tickets, I64)
-        return tickets + (item * self.worker.constants.kv_heads + self.kv_head)
+        index: Value = item * self.worker.constants.kv_heads + self.kv_head
+        return tickets + index
 
 
 class Operand:
