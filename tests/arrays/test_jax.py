@@ -1,6 +1,7 @@
 """JAX arrays, against the same call on torch tensors."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -194,3 +195,31 @@ def test_derivatives_that_do_not_exist_raise(x64):
     for second in (jax.hessian(total), jax.grad(lambda q: jax.grad(total)(q).sum())):
         with pytest.raises(NotImplementedError, match="second derivative"):
             second(q)
+
+
+def test_shard_map_sums_the_gradient_of_a_shared_input(x64):
+    mesh, split = jax.sharding.Mesh(jax.devices("cpu")[:1], "batch"), jax.P("batch")
+    specs = {"in_specs": (split, jax.P(), jax.P()), "out_specs": split}
+    mapped = jax.shard_map(tilewise.attention, mesh=mesh, **specs)
+    inputs = qkv(2, grad=True)[0], *qkv(grad=True)[1:]
+    expected = with_gradients(tilewise.attention, *inputs)
+    assert_same(jax.jit(differentiated(mapped, 3))(*to_jax(inputs)), expected)
+
+
+def test_vmap_without_jit_compiles_once_for_equal_calls_only(x64, caplog):
+    def mapped(stop):
+        return jax.vmap(functools.partial(tilewise.attention, k_range=(0, [stop])))(*to_jax(inputs))
+
+    inputs = qkv(3, 1)
+    mapped(4)
+    with jax.log_compiles():
+        mapped(4)
+    assert "Compiling" not in caplog.text
+    assert_same(mapped(2), tilewise.attention(*inputs, k_range=(0, 2)))
+
+
+def test_an_array_on_a_gpu_is_refused(monkeypatch):
+    q = jnp.ones((4, D))
+    monkeypatch.setattr(type(q), "devices", lambda _: [types.SimpleNamespace(platform="gpu")])
+    with pytest.raises(ValueError, match="on the CPU only, but q is on"):
+        tilewise.attention(q, q, q)

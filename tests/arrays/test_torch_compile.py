@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewise
 from tests.arrays.samples import D, everything, learned, loss, qkv, randn, with_gradients
+from tilewise.arrays import passes
 
 
 def one_graph(function, backend="aot_eager", **how):
@@ -27,7 +28,7 @@ def test_one_graph_trains_at_every_length():
 
 def test_one_graph_serves_every_packing(backend):
     def packed(q, offsets):
-        return backend.varlen_attention(q, q, q, offsets, causal=True, window=3)
+        return backend.varlen_attention(q, q, q, offsets, causal=len(q) > 1, window=3)
 
     compiled = one_graph(packed, dynamic=True)
     for offsets in ([0, 2, 6], [0, 1, 1, 4, 9]):
@@ -137,9 +138,11 @@ def test_contents_are_checked_when_the_graph_runs():
 def test_export_keeps_the_lengths_dynamic():
     class Layer(torch.nn.Module):
         def forward(self, q, k, v):
-            return tilewise.attention(q, k, v, causal=True, q_offset=k.shape[1] - q.shape[1])
+            return tilewise.attention(
+                q, k, v, causal=q.shape[1] > 1, q_offset=k.shape[1] - q.shape[1]
+            )
 
-    queries, keys = ({1: torch.export.Dim(name)} for name in ("queries", "keys"))
+    queries, keys = ({1: torch.export.Dim(name, min=2)} for name in ("queries", "keys"))
     program = torch.export.export(Layer(), tuple(qkv()), dynamic_shapes=(queries, keys, keys))
     inputs = qkv(queries=9, keys=20)
     assert_close(program.module()(*inputs), Layer()(*inputs))
@@ -151,3 +154,19 @@ def test_a_changed_scale_is_not_taken_for_the_old_one():
     inputs = qkv()
     for scale in (0.5, 0.25):
         assert_close(compiled(*inputs, scale=scale), tilewise.attention(*inputs, scale=scale))
+
+
+def test_a_compiler_that_gives_up_on_the_caller_stays_out_of_the_passes(monkeypatch):
+    def forward(*arguments, original=passes.forward):
+        traced.append(torch.compiler.is_dynamo_compiling())
+        return torch.compiler.disable(original)(*arguments)
+
+    def tangent(q):
+        return torch.func.jvp(lambda q: tilewise.attention(q, q, q), (q,), (q,))[1]
+
+    traced = []
+    monkeypatch.setattr(passes, "forward", forward)
+    torch.compiler.reset()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.compile(tangent, backend="eager")(randn(5, D))
+    assert traced == [False]

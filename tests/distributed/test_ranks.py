@@ -111,6 +111,15 @@ def test_any_lengths_even_with_ranks_that_hold_nothing(ranks, size, queries, key
     check(ranks, size, sample(queries, keys), {"causal": True})
 
 
+def empty_batch(group):
+    inputs = (distributed.shard(x, group=group) for x in sample(batch=(0,)))
+    return distributed.attention(*inputs, group=group, cu_seqlens=DOCUMENTS).shape
+
+
+def test_an_empty_batch_of_documents(ranks):
+    assert ranks.run(2, empty_batch) == [(0, 4, 19, D), (0, 4, 18, D)]
+
+
 def test_one_rank_offsets_and_many_tiles(ranks):
     check(ranks, 1, sample(), {"causal": True})
     check(ranks, 3, sample(), {"window": (4, 0), "q_offset": 3, "k_offset": 10})
@@ -315,6 +324,14 @@ def second_derivative(group):
 
 def test_a_second_derivative_raises(ranks):
     assert all(isinstance(x, NotImplementedError) for x in ranks.outcomes(2, second_derivative))
+
+
+def transformed(group):
+    torch.vmap(distributed.attention)(*sample(), group=group)
+
+
+def test_a_function_transform_raises(ranks):
+    assert all(isinstance(x, NotImplementedError) for x in ranks.outcomes(2, transformed))
 
 
 def compiled(group):

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,19 +75,28 @@ class Jax(Framework):
             elif x is not None:
                 on_host[name] = host_index(name, x)
         problem = describe(self, call._replace(indices=call.indices._replace(**on_host)))
-        bridge, keep = _Bridge(problem, on_host), "lse" if with_lse else "out"
-        outputs = (_differentiable if _traced(arrays) else _undifferentiated)(bridge, keep, arrays)
+        contents = (np.asarray(x).tobytes() for x in on_host.values())
+        bridge = _Bridge(
+            problem, on_host, (call.options, *problem.specs.items(), *on_host, *contents)
+        )
+        keep = "lse" if with_lse else "out"
+        if _traced(arrays):
+            outputs = _differentiable(bridge, keep, _varying(arrays, arrays))
+        else:
+            outputs = _undifferentiated(bridge, keep, arrays)
         return outputs["out"], outputs.get("lse")
 
 
 JAX = Jax()
 
 
-class _Bridge(NamedTuple):
+@dataclass(frozen=True)
+class _Bridge:
     """The part of a call that is fixed while tracing, and the passes on NumPy views of the rest."""
 
-    problem: Problem
-    on_host: dict[str, Any]  # the indices that are no JAX arrays
+    problem: Problem = field(compare=False)
+    on_host: dict[str, Any] = field(compare=False)  # the indices that are no JAX arrays
+    key: Hashable  # both of them, so that JAX finds the program that it compiled for an equal call
 
     def forward(self, arrays: Named, results: Named) -> None:
         for call, own in self._calls(arrays, results, ()):
@@ -138,6 +148,19 @@ class _Bridge(NamedTuple):
         return Call(self.problem.options, inputs, indices)
 
 
+@dataclass(frozen=True)
+class _Pass:
+    """One of a bridge's passes. Called, it takes XLA's buffers."""
+
+    fill: Callable[[_Bridge, Named, Named], None]
+    bridge: _Bridge
+
+    def __call__(self, _context: Any, /, results: Named, arrays: Named) -> None:
+        if arrays["q"].__dlpack_device__()[0] != DLPACK_CPU:
+            raise ValueError("tilewise takes JAX arrays on the CPU only, but q is on a GPU")
+        self.fill(self.bridge, *jax.tree.map(np.asarray, (arrays, results)))
+
+
 def _example(x: Any, index: Shape) -> Any:
     if type(x) is int:
         return x
@@ -146,7 +169,11 @@ def _example(x: Any, index: Shape) -> Any:
 
 def _undifferentiated(bridge: _Bridge, keep: Any, arrays: Named) -> Named:
     specs = passes.output_specs(bridge.problem, keep)._asdict()
-    return _run(bridge.forward, arrays, {name: x for name, x in specs.items() if x is not None})
+    return _run(
+        _Pass(_Bridge.forward, bridge),
+        arrays,
+        {name: x for name, x in specs.items() if x is not None},
+    )
 
 
 def _forward(bridge: _Bridge, keep: str, primals: Named) -> tuple[Named, Any]:
@@ -171,7 +198,7 @@ def _backward(bridge: _Bridge, keep: str, residuals: Any, cotangents: Named) -> 
         if "d_out" not in upstream:
             upstream["d_out"] = jnp.zeros_like(saved["unrounded"], bridge.problem.dtype)
         specs = {name: bridge.problem.specs[name] for name in wanted}
-        gradients = _run(bridge.backward, arrays | saved | upstream, specs)
+        gradients = _run(_Pass(_Bridge.backward, bridge), arrays | saved | upstream, specs)
     return ({name: gradients.get(name) for name in arrays},)
 
 
@@ -179,32 +206,40 @@ _differentiable = jax.custom_vjp(_undifferentiated, nondiff_argnums=(0, 1))
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _run(fill: Callable[[Named, Named], None], arrays: Named, specs: dict[str, Spec]) -> Named:
-    """New arrays of `specs`, which `fill(arrays, results)` writes."""
+def _run(work: _Pass, arrays: Named, specs: dict[str, Spec]) -> Named:
+    """New arrays of `specs`, which `work` writes."""
     if _traced(arrays):
-        return _callback(fill, specs, arrays)
+        return _varying(_callback(work, specs, arrays), arrays)
     results = {name: _aligned(spec) for name, spec in specs.items()}
-    fill(jax.tree.map(np.asarray, arrays), results)
+    work.fill(work.bridge, jax.tree.map(np.asarray, arrays), results)
     q = arrays["q"]
     device = q.device if q.committed and len(q.devices()) == 1 else None
     return {name: jax.device_put(x, device, may_alias=True) for name, x in results.items()}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _callback(fill: Callable[[Named, Named], None], specs: dict[str, Spec], arrays: Named) -> Named:
-    def on_buffers(_: Any, results: Named, arrays: Named) -> None:
-        if arrays["q"].__dlpack_device__()[0] != DLPACK_CPU:
-            raise ValueError("tilewise takes JAX arrays on the CPU only, but q is on a GPU")
-        fill(*jax.tree.map(np.asarray, (arrays, results)))
-
+def _callback(work: _Pass, specs: dict[str, Spec], arrays: Named) -> Named:
     shapes = {name: jax.ShapeDtypeStruct(*spec) for name, spec in specs.items()}  # type: ignore[no-untyped-call]
-    results: Named = buffer_callback(on_buffers, shapes, vmap_method="expand_dims")(arrays)
+    results: Named = buffer_callback(work, shapes, vmap_method="expand_dims")(arrays)
     return results
 
 
 @_callback.defjvp
 def _no_second_derivative(*_: Any) -> Any:
     raise NotImplementedError("tilewise has no second derivative of attention")
+
+
+def _varying(arrays: Named, sources: Named) -> Named:
+    """Under `shard_map`, mark `arrays` as differing along each mesh axis that a source does."""
+    axes = frozenset[Any]().union(
+        *(jax.typeof(x).manual_axis_type.varying for x in sources.values())
+    )
+    if not axes:
+        return arrays
+    return {
+        name: jax.lax.pcast(x, tuple(axes - jax.typeof(x).manual_axis_type.varying), to="varying")
+        for name, x in arrays.items()
+    }
 
 
 def _traced(arrays: Named) -> bool:

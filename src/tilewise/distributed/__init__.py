@@ -107,6 +107,8 @@ def attention(
     q_len, k_len = map(shards.whole_length, "qk", terms.everyones)
     if cu is not None:
         documents.check_lengths(cu, q_len, k_len)
+        cu = cu if math.prod(problem.batch) else None  # an empty batch would pack into no heads
+    if cu is not None:
         local = documents.pack(local, problem)
     q_offset = k_len - q_len if q_offset is None else q_offset
     pattern = Pattern(q_len, k_len, options.left, options.right, q_offset, k_offset, cu)

@@ -25,6 +25,8 @@ def agreement(group: Any) -> Iterator[Terms]:
 
     When all is well it costs one all-gather of three integers.
     """
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("tilewise.distributed does not work under torch.func or vmap")
     ranks, _ = place(group)
     terms, failure = Terms(), None
     try:

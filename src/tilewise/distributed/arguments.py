@@ -28,7 +28,8 @@ def plain(name: str, x: Any) -> Tensor:
         raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
     tensor = x.resolve_neg()
     if opaque([tensor]) and (x.numel() or x.is_meta):
-        raise TypeError(f"{name} must be a plain dense tensor with contents, got a {x.type()}")
+        came = f"{type(x).__name__} of layout {x.layout} on {x.device}"
+        raise TypeError(f"{name} must be a plain dense tensor with contents, got a {came}")
     return tensor
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewise.arrays.torch.operators import Upstream
-from tilewise.arrays.torch.watchers import opaque
+from tilewise.arrays.torch.watchers import eager_when_reached, opaque
 from tilewise.distributed import shards
 from tilewise.distributed.agreement import place
 from tilewise.distributed.partial import Heads, Local, Partial, map_upstream
@@ -25,7 +25,8 @@ from tilewise.problem.call import Gradients, Inputs, Options
 
 # A step's work is cut up, so that its buffers stay small beside a shard: by KV heads, which costs
 # nothing, and where those run out into parcels of keys, whose results have to be joined.
-MAX_CUTS = 8
+MAX_HEAD_GROUPS = 8
+MAX_PARCELS = 4  # over all groups
 MIN_PAIRS = {"cpu": 2**22, "cuda": 2**29}  # of query and key in a kernel call: milliseconds of work
 MIN_PARCEL = 1024  # keys; with fewer, their work no longer dwarfs the joining
 
@@ -159,6 +160,7 @@ class RingAttention(torch.autograd.Function):
         return unrounded.to(local.inputs.q.dtype), lse
 
     @staticmethod
+    @eager_when_reached
     def backward(ctx: Any, d_out: Any, d_lse: Any) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError(
@@ -183,11 +185,12 @@ def _cuts(pattern: Pattern, ranks: int, local: Local) -> tuple[list[Heads], int]
     q, kv_heads = local.inputs.q, local.inputs.k.shape[local.head_axis]
     keys = min(pattern.k_len // (2 * ranks), pattern.left + pattern.right)
     queries = pattern.q_len // (2 * ranks) * math.prod(q.shape[:-3]) * q.shape[local.head_axis]
-    cuts = max(1, min(queries * keys // MIN_PAIRS[q.device.type], MAX_CUTS))
-    groups = 1 if local.options.dropout else min(cuts, kv_heads)  # the pattern counts the heads
+    cuts = max(1, queries * keys // MIN_PAIRS[q.device.type])
+    # A dropout pattern depends on a head's number within the call.
+    groups = 1 if local.options.dropout else min(cuts, kv_heads, MAX_HEAD_GROUPS)
     bounds = [kv_heads * i // groups for i in range(groups + 1)]
     head_groups = [Heads(*pair, kv_heads) for pair in itertools.pairwise(bounds)]
-    return head_groups, max(1, min(cuts // groups, keys // MIN_PARCEL))
+    return head_groups, max(1, min(min(cuts, MAX_PARCELS) // groups, keys // MIN_PARCEL))
 
 
 def _block_of(local: Local, arrays: Arrays, block: Block) -> Arrays:

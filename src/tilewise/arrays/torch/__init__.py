@@ -14,7 +14,7 @@ from tilewise.arrays.plans import NO_INDICES
 from tilewise.arrays.torch import operators, vmap  # noqa: F401 (registers its rules)
 from tilewise.arrays.torch.autograd import needs_gradient, record
 from tilewise.arrays.torch.tensors import Tensors
-from tilewise.arrays.torch.watchers import watched
+from tilewise.arrays.torch.watchers import eager_when_reached, watched
 from tilewise.problem.call import Array, Call, Inputs
 
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -31,6 +31,7 @@ class Torch(Tensors):
         }
         return torch.full((), x, **how) if type(x) in (int, float) else torch.as_tensor(x, **how)
 
+    @eager_when_reached
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
         if is_dynamo_compiling() or _any_autocast():
             call = Call(call.options, autocast(call.inputs, call.options.kind), call.indices)

@@ -13,7 +13,7 @@ from tilewise.arrays.passes import Keep
 from tilewise.arrays.plans import NO_INDICES
 from tilewise.arrays.torch import operators
 from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, LIBRARY, Upstream
-from tilewise.arrays.torch.watchers import watched
+from tilewise.arrays.torch.watchers import eager_when_reached, watched
 from tilewise.problem.call import Call, Gradients, Indices, Inputs
 from tilewise.problem.shapes import argument
 
@@ -51,6 +51,7 @@ class Attention(_FirstOrder):
         return tuple(outputs[: _RESULTS[keep]])
 
     @staticmethod
+    @eager_when_reached
     def backward(ctx: Any, d_out: Any, d_lse: Any = None, *_: Any) -> Any:
         row_max, row_sum, out, *arrays = ctx.saved_tensors
         inputs, tensors = Inputs(*arrays[: len(Inputs._fields)]), arrays[len(Inputs._fields) :]

@@ -1,9 +1,10 @@
 """Whether anything stands between a call and its tensors' memory."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from torch import _C, Tensor
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
@@ -13,6 +14,19 @@ _dispatch_modes = _C._len_torch_dispatch_stack
 _function_modes = _C._is_torch_function_mode_enabled
 _transforms = _C._are_functorch_transforms_active
 _jit_tracing = _C._is_tracing
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def eager_when_reached(function: _F) -> _F:
+    """Keep `torch.compile` from starting a graph in `function` or below it; it may still inline it.
+
+    Where the compiler gives up on a caller it tries each callee, and so would go on to trace the
+    code that builds kernels. `torch.compiler.disable` forbids inlining, and takes seconds to load.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def watched(arrays: Iterable[Any]) -> bool:
