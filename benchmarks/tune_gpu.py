@@ -34,7 +34,8 @@ def workload(name, size, small=False):
     generator = torch.Generator("cuda").manual_seed(0)
 
     def random(*shape):
-        return torch.randn(shape, device="cuda", dtype=torch.bfloat16, generator=generator)
+        dtype = torch.float32 if kind == "float32" else torch.bfloat16
+        return torch.randn(shape, device="cuda", dtype=dtype, generator=generator)
 
     if kind in ("decode", "paged", "float8", "long", "few"):
         batch, heads, keys = {"long": (1, 1, 131_072), "few": (4, 8, 4096)}.get(kind, (16, 8, 8192))

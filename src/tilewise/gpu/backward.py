@@ -20,6 +20,7 @@ from tilewise.gpu.tiles import Kernel, Tiles
 from tilewise.problem.call import Gradients, Outputs
 
 WAVES = 4  # programs for each multiprocessor, which shares of the bias's gradient make up
+TOGETHER = 256  # bytes of the widest head whose dk and dv both fit in the registers
 VECTOR = ALIGNMENT // 4  # of float32
 SHARED_BIAS = 2**20  # elements, whose tiles give most multiprocessors one without any shares
 
@@ -37,7 +38,7 @@ class Backward:
         self._up = UpstreamLayout(setting.strides("out", d_out, regular), pitch)
         self._surveys = {side: Survey(setting, sources, side == "dkv") for side in ("dq", "dkv")}
         self._launches: dict[Any, Launch] = {}
-        self._tiled: dict[Kernel, Tiled] = {}
+        self._tiled: dict[Any, Tiled] = {}
 
     def __call__(
         self, sources: Sources, saved: Outputs, d_out: torch.Tensor, d_lse: Any, wanted: Gradients
@@ -46,7 +47,7 @@ class Backward:
         shape = self._lanes, terms.PLANES.value, self._up.pitch
         upstream = Upstream(d_out, d_out.new_empty(shape, dtype=torch.float32))
         programs = self._lanes * triton.cdiv(problem.q_len, terms.ROWS.value)
-        fixed = layout, self._up, problem.q_len, problem.value_size
+        fixed = layout, self._up, problem.q_len, problem.value_size, self._setting.structure.fused
         self._run(
             terms.row_terms, programs, (upstream, saved._replace(out=None, lse=None), d_lse), fixed
         )
@@ -56,7 +57,11 @@ class Backward:
             self._sweep("dq", sources, upstream, Gradients(dq, alibi_slopes=wanted.alibi_slopes))
         if wanted.k is not None or wanted.v is not None:
             dk, dv = (self._or_scratch(wanted, name, d_out) for name in "kv")
-            self._sweep("dkv", sources, upstream, Gradients(None, dk, dv))
+            apart = self._setting.width * self._setting.itemsize > TOGETHER
+            for gradients in (
+                (Gradients(k=dk), Gradients(v=dv)) if apart else (Gradients(k=dk, v=dv),)
+            ):
+                self._sweep("dkv", sources, upstream, gradients)
         if wanted.sinks is not None or wanted.alibi_slopes is not None:
             arrays = (
                 sources,
@@ -84,11 +89,12 @@ class Backward:
         self, side: Kernel, sources: Sources, upstream: Upstream, gradients: Gradients
     ) -> None:
         arrays = self._surveys[side](sources), upstream, gradients
-        if side not in self._tiled:
+        key = side, gradients.k is None
+        if key not in self._tiled:
             program = self._query_program if side == "dq" else self._key_program
             twin = gradients.alibi_slopes is None
-            self._tiled[side] = Tiled(side, self._setting, arrays, program, twin)
-        self._tiled[side](*arrays)
+            self._tiled[key] = Tiled(side, self._setting, arrays, program, twin)
+        self._tiled[key](*arrays)
 
     def _bias_gradient(self, sources: Sources, upstream: Upstream, gradient: torch.Tensor) -> None:
         problem = self._problem

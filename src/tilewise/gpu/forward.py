@@ -13,11 +13,11 @@ from tilewise.gpu.launch import Launch, Long, Program
 from tilewise.gpu.masks import Survey
 from tilewise.gpu.setting import Setting
 from tilewise.gpu.tiled import Tiled
-from tilewise.gpu.tiles import DECODE_ROWS, Tiles
+from tilewise.gpu.tiles import DECODE_ROWS, Kernel, Tiles
 from tilewise.problem.call import Outputs
 
 SPLIT_KEYS = 256  # the fewest keys that repay a split's start and its partial result
-WAVES = 2  # programs for each multiprocessor, which splits make up
+WARPS = 8  # on each multiprocessor, which splits make up
 APPENDED = 16  # tokens for a program
 
 _PARTIAL = Writes(out=0, lse=0, row_max=1, row_sum=1, unrounded=1)
@@ -38,12 +38,16 @@ class Forward:
         self._may_split = decodes or (scarce and problem.k_len >= 8 * problem.q_len)
         twin = not self._may_split and problem.q_len > DECODE_ROWS // 2
         arrays = self._survey(sources), outputs
-        self._attend = Tiled(
-            "decode" if decodes else "forward", setting, arrays, self._program, twin
-        )
+        kernel: Kernel = "decode" if sources.k.itemsize > 1 else "quantised"
+        self._attend = Tiled(kernel if decodes else "forward", setting, arrays, self._program, twin)
         if self._may_split:  # also if these keys are too few, so that more of them compile nothing
-            grid = self._rows, triton.cdiv(problem.value_size, join.COLUMNS.value), 1
-            fixed = self._writes, self._attend.shares, problem.value_size
+            rows = join.rows_at_once(self._attend.shares)
+            grid = (
+                triton.cdiv(self._rows, rows),
+                triton.cdiv(problem.value_size, join.COLUMNS.value),
+                1,
+            )
+            fixed = self._writes, self._attend.shares, self._rows, rows, problem.value_size
             program = Program(join.join, grid, fixed, aligned=setting.aligned)
             self._join = Launch(program, (outputs, outputs), setting.chip)
 
@@ -72,7 +76,7 @@ class Forward:
                 max(setting.count, 1) if problem.options.kind == "packed" else 1
             )
             keys = min(keys, problem.options.left + problem.options.right + tiles.queries)
-            wanted = WAVES * setting.chip.processors // max(programs, 1)
+            wanted = WARPS * setting.chip.processors // max(programs * tiles.warps, 1)
             splits = max(min(wanted, keys // SPLIT_KEYS), 1)
         fixed = (
             self._survey.layout,

@@ -87,8 +87,7 @@ def twin(
             queries=chosen.queries,
             keys=chosen.keys,
             stages=stages,
-            turns=bool(chosen.warps & 1),
-            held=bool(chosen.warps & 2),
+            held=chosen.warps == 2,
         )
         fixed = *general.fixed[:2], grid, structure
         own = Program(KERNELS[kernel], programs, fixed, aligned=general.aligned)

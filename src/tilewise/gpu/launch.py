@@ -21,6 +21,7 @@ from tilewise.gpu.chip import Chip
 ALIGNMENT = 16  # bytes: the widest load, and the only one that is asynchronous past L1
 
 Path = tuple[int, ...]
+_NO_HOOKS = None, None, None  # Triton's, for its profiler, which cost as much as the launch
 
 
 class Long(int):
@@ -64,7 +65,9 @@ class Launch:
             kernel[grid](*arrays, *fixed)
         else:
             stream = triton.runtime.driver.active.get_current_stream(self._chip.index)
-            self.compiled[grid](*arrays, *fixed, stream=stream)
+            run, compiled = self.compiled.run, self.compiled  # the first loads the code
+            handles = stream, compiled.function, compiled.packed_metadata
+            run(*grid, *handles, *_NO_HOOKS, *arrays, *fixed)
 
 
 def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:

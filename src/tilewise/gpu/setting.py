@@ -98,8 +98,9 @@ class Setting:
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:
         chosen = tiles.choose(kernel, self.chip, self.width, self.itemsize)
-        if kernel == "decode":
-            return chosen._replace(queries=max(triton.next_power_of_2(self.rows), tiles.SMALLEST))
+        if kernel in ("decode", "quantised"):
+            queries = max(triton.next_power_of_2(self.rows), tiles.SMALLEST)
+            return chosen._replace(queries=queries, warps=max(chosen.warps, queries // 16))
         return chosen
 
     def _strides(self, sources: Sources) -> Sources:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from tilewise.gpu.chip import Chip
 
-Kernel = Literal["forward", "decode", "dq", "dkv", "dbias"]
+Kernel = Literal["forward", "decode", "quantised", "dq", "dkv", "dbias"]
 
 
 class Tiles(NamedTuple):
@@ -19,13 +19,15 @@ class Tiles(NamedTuple):
 HOPPER: dict[Kernel, dict[int, Tiles]] = {
     "forward": {64: Tiles(64, 128, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
     "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
+    "quantised": {128: Tiles(16, 64, 2, 3), 256: Tiles(16, 32, 2, 3)},
     "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
-    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(32, 32, 8, 2)},
+    "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(32, 128, 8, 2)},
     "dbias": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
 }
 OTHERS: dict[Kernel, dict[int, Tiles]] = {
     "forward": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 8, 2)},
     "decode": HOPPER["decode"],
+    "quantised": HOPPER["quantised"],
     "dq": {64: Tiles(128, 32, 8, 3), 128: Tiles(64, 32, 8, 2), 256: Tiles(32, 32, 8, 2)},
     "dkv": {64: Tiles(32, 128, 8, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2)},
     "dbias": {64: Tiles(64, 64, 8, 2), 128: Tiles(64, 64, 8, 2), 256: Tiles(32, 32, 4, 2)},

@@ -95,7 +95,6 @@ class Structure(NamedTuple):
     queries: int = 0  # in a tile
     keys: int = 0
     stages: int = 1
-    turns: bool = False
     held: bool = False  # whether the tiles that stay for a job move to registers
 
     def careful(self) -> "Structure":

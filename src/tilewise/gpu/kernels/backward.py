@@ -146,7 +146,7 @@ def key_gradients(
     C: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
-    """dk and dv, summed over the query heads of the group."""
+    """dk and dv, summed over the query heads of the group. One of them may be None."""
     if alarm is None:
         _key_work(tl.program_id(0), sources, upstream, gradients, layout, up, grid, C, CAREFUL)
     else:
@@ -211,7 +211,11 @@ def _key_work(
                     True,
                     C,
                 )
-            spoiled = rows.any_of(valid & (rows.has_nan(sums[0]) | rows.has_nan(sums[1])), 0)
+            spoiled = False
+            if gradients.k is not None:
+                spoiled |= rows.any_of(valid & rows.has_nan(sums[0]), 0)
+            if gradients.v is not None:
+                spoiled |= rows.any_of(valid & rows.has_nan(sums[1]), 0)
             sums = [rows.only(pieces, valid & ~spoiled) for pieces in sums]
         tiles = tl.where(spoiled, sweep.stop - sweep.start, 0) * (C.queries // CAREFUL.queries)
         for n in tl.range(tiles * layout.group, num_stages=CAREFUL.stages):
@@ -231,10 +235,12 @@ def _key_work(
             )
 
         at = places.result_rows(layout.k_rows, layout, place.index, kv_head, sequence.k_first + j)
-        dk = rows.only([x * layout.scale for x in sums[0]], valid)
-        dv = rows.only([x * layout.kept_gain for x in sums[1]], valid)
-        rows.store(gradients.k, at, j < sequence.k_len, dk, C.head_size, C)
-        rows.store(gradients.v, at, j < sequence.k_len, dv, C.value_size, C)
+        if gradients.k is not None:  # the compiler drops the sum that is not stored
+            dk = rows.only([x * layout.scale for x in sums[0]], valid)
+            rows.store(gradients.k, at, j < sequence.k_len, dk, C.head_size, C)
+        if gradients.v is not None:
+            dv = rows.only([x * layout.kept_gain for x in sums[1]], valid)
+            rows.store(gradients.v, at, j < sequence.k_len, dv, C.value_size, C)
 
 
 @triton.jit

@@ -9,33 +9,61 @@ from tilewise.gpu.kernels.rules import INF
 from tilewise.gpu.kernels.softmax import Statistics
 from tilewise.problem.call import Outputs
 
-COLUMNS = tl.constexpr(128)
-SPLITS = tl.constexpr(16)  # at a time
+COLUMNS = tl.constexpr(64)
+PARTS = tl.constexpr(64)  # that a program reads at once: many splits of a row, or a few of many
+
+
+def rows_at_once(splits: int) -> int:
+    return 16 if splits <= 4 else 4 if splits <= 16 else 1
 
 
 @triton.jit
 def join(
-    parts: Outputs, outputs: Outputs, writes: Writes, splits: tl.tensor, size: tl.constexpr
+    parts: Outputs,
+    outputs: Outputs,
+    writes: Writes,
+    splits: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    size: tl.constexpr,
 ) -> None:
-    """A program for each row and each `COLUMNS` of its `size`."""
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    row_max, row_sum, total = -INF, 0.0, tl.zeros((COLUMNS,), tl.float32)
-    for first in tl.range(0, splits, SPLITS, num_stages=3):
-        split = first + tl.arange(0, SPLITS)
-        at = split.to(tl.int64) * tl.num_programs(0) + row
-        inside = (split < splits)[:, None] & (columns < size)[None, :]
-        outs = tl.load(parts.unrounded + at[:, None] * size + columns[None, :], inside, 0.0)
-        maxima = tl.load(parts.row_max + at, split < splits, -INF)
-        sums = tl.load(parts.row_sum + at, split < splits, 0.0)
-        top = tl.max(maxima)
+    """A program takes `COLUMNS` of `size`, and `rows` (from `rows_at_once`) of `count`."""
+    for power in tl.static_range(3):
+        if rows == 4**power:
+            _join(parts, outputs, writes, splits, count, 4**power, size)
+
+
+@triton.jit
+def _join(
+    parts: Outputs,
+    outputs: Outputs,
+    writes: Writes,
+    splits: tl.tensor,
+    count: tl.tensor,
+    rows: tl.constexpr,
+    size: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * rows + tl.arange(0, rows).to(tl.int64)[:, None, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    row_sum, total = tl.zeros((rows, 1, 1), tl.float32), tl.zeros((rows, 1, COLUMNS), tl.float32)
+    row_max = row_sum - INF
+    for first in range(0, splits, PARTS // rows):
+        split = first + tl.arange(0, PARTS // rows)[None, :, None]
+        at, present = split.to(tl.int64) * count + row, (split < splits) & (row < count)
+        outs = tl.load(parts.unrounded + at * size + column, present & (column < size), 0.0)
+        maxima = tl.load(parts.row_max + at, present, -INF)
+        sums = tl.load(parts.row_sum + at, present, 0.0)
+        top = tl.max(maxima, 1, keep_dims=True)
         row_max, base, rescale = rules.advance(row_max, top, rules.maximum, rules.where, rules.exp)
         weights = sums * rules.exp(maxima - base)
-        row_sum = row_sum * rescale + tl.sum(weights)
-        total = total * rescale + tl.sum(outs * weights[:, None], 0)
+        row_sum = row_sum * rescale + tl.sum(weights, 1, keep_dims=True)
+        total = total * rescale + tl.sum(outs * weights, 1, keep_dims=True)
 
     factor, lse = rules.normalise(row_max, row_sum, rules.where, rules.log)
-    tl.store(outputs.out + row * size + columns, total * factor, columns < size)
-    if writes.unrounded != 0:
-        tl.store(outputs.unrounded + row * size + columns, total * factor, columns < size)
-    softmax.store(outputs, writes, row, tl.program_id(1) == 0, Statistics(row_max, row_sum), lse)
+    inside = (row < count) & (column < size)
+    tl.store(outputs.out + row * size + column, total * factor, inside)
+    tl.store(
+        outputs.unrounded + row * size + column, total * factor, inside & (writes.unrounded != 0)
+    )
+    owned = (row < count) & (tl.program_id(1) == 0)
+    softmax.store(outputs, writes, row, owned, Statistics(row_max, row_sum), lse)

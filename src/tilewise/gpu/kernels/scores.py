@@ -66,11 +66,16 @@ def score(
         slope = tl.load(sources.alibi_slopes + at).to(tl.float32)
         scores = rules.alibi(scores, slope, distances(pairs), rules.absolute)
     if sources.bias is not None:
-        if not C.quick:
-            scores = rules.add_bias(scores, bias.to(tl.float32), rules.where)
-            visible &= bias.to(tl.float32) != -INF
-        else:
-            scores += bias.to(tl.float32)
+        bias = bias.to(tl.float32)
+        if (
+            C.softcap
+            or sources.alibi_slopes is not None
+            or sources.q.dtype.element_ty == tl.float32
+        ):
+            scores = rules.add_bias(scores, bias, rules.where)
+        else:  # the same on both paths, since beside a huge bias one rounding more could show
+            scores = tl.fma(products, layout.scale, bias)
+        visible &= bias != -INF
     if sources.mask is not None:
         allowed = load_pairs(sources.mask, layout.strides.mask, layout, pairs) != 0
         visible &= allowed

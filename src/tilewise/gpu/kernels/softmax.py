@@ -94,6 +94,8 @@ def rebuild(
     """The probabilities, from the planes of `terms`."""
     if C.fused:
         weights = tl.exp2(tl.fma(scores.scores, scores.gain * LOG2E, lse2 * -1.0))
+    elif C.quick:
+        weights = tl.exp2(tl.fma(scores.scores - base, LOG2E, lse2 * -1.0))
     else:
         weights = rules.exp(scores.scores - base) * factor
     return weights

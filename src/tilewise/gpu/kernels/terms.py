@@ -13,8 +13,9 @@ from tilewise.gpu.kernels.softmax import QUICK_LIMIT
 from tilewise.problem.call import Gradients, Outputs
 from tilewise.problem.shapes import Strides
 
-# The planes of `Upstream.terms`. A probability is `exp(score - BASE) * FACTOR`, or
-# fused, `exp2(score * log2(e) - LSE2)`. LSE2 is NaN where that would be too coarse.
+# The planes of `Upstream.terms`. A probability is `exp(score - BASE) * FACTOR`. The quick path has
+# `exp2(x * log2(e) - LSE2)`, where x is the score if fused and else `score - BASE`. LSE2 is NaN
+# where that would be too coarse.
 LSE2 = tl.constexpr(0)
 DELTA = tl.constexpr(1)  # d_out . out - d_lse
 BASE = tl.constexpr(2)
@@ -46,6 +47,7 @@ def row_terms(
     up: UpstreamLayout,
     length: tl.tensor,
     size: tl.constexpr,
+    fused: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(length, ROWS)
     lane, i = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
@@ -67,8 +69,9 @@ def row_terms(
     row_max = tl.load(saved.row_max + at, inside, 0.0)
     row_sum = tl.load(saved.row_sum + at, inside, 0.0)
     _, base, _ = rules.advance(row_max, row_max, rules.maximum, rules.where, rules.exp)
-    factor, lse = rules.normalise(base, row_sum, rules.where, rules.log)
-    lse2 = tl.where(tl.abs(base) > QUICK_LIMIT, float("nan"), lse * LOG2E)
+    absorbed = base if fused else 0.0
+    factor, lse = rules.normalise(absorbed, row_sum, rules.where, rules.log)
+    lse2 = tl.where(tl.abs(absorbed) > QUICK_LIMIT, float("nan"), lse * LOG2E)
     terms = upstream.terms + lane.to(tl.int64) * PLANES * up.pitch + i
     tl.store(terms + LSE2 * up.pitch, tl.where(factor == 0.0, INF, lse2), inside)
     tl.store(terms + DELTA * up.pitch, delta, inside)

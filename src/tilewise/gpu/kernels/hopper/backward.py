@@ -18,10 +18,10 @@ from tilewise.gpu.kernels.hopper import pipeline, registers
 from tilewise.gpu.kernels.hopper.pipeline import PLAIN, ROWS, Desk, Job, Ring, matrix
 from tilewise.gpu.kernels.places import Place
 from tilewise.gpu.kernels.scores import Pairs, score
-from tilewise.gpu.kernels.terms import BASE, DELTA, FACTOR, LSE2, Upstream, UpstreamLayout, terms_of
+from tilewise.gpu.kernels.terms import BASE, DELTA, LSE2, Upstream, UpstreamLayout, terms_of
 from tilewise.problem.call import Gradients
 
-TERMS = gl.constexpr(4)  # the planes up to `FACTOR`
+TERMS = gl.constexpr(3)  # the planes up to `BASE`, which are all that the quick path needs
 
 
 class Shared(NamedTuple):
@@ -118,7 +118,7 @@ def _compute_dq(
     inner = places.key_sweep(sequence, first, first + ROWS, C.keys)
     i = registers.down(first, C.keys)
     valid = rules.visible(i, sequence.q_start, sequence.q_stop)
-    lse2, base, factor, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
+    lse2, base, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
 
     q, d_out = [registers.staying(x, part, C.keys, C) for x in (shared.q, shared.d_out)]
     if C.held:
@@ -127,8 +127,8 @@ def _compute_dq(
     for tile in range(sweep.start, sweep.stop):
         slot = pipeline.take(shared.ring, n)
         k = matrix(shared.k, slot)
-        products = registers.start_products(q, k)
-        d_kept = registers.start_products(d_out, matrix(shared.v, slot))
+        products = registers.start_products(registers.renewed(q, n, C), k)
+        d_kept = registers.start_products(registers.renewed(d_out, n, C), matrix(shared.v, slot))
         products = warpgroup_mma_wait(1, [products])
         pairs = Pairs(
             place, head, i[:, None], registers.across(tile * C.keys, C.keys)[None, :], True
@@ -139,7 +139,7 @@ def _compute_dq(
         scores = registers.banded(
             scores, places.key_span(sequence, i), tile * C.keys, places.on_edge(inner, tile)
         )
-        weights = softmax.rebuild(scores, lse2, base, factor, C)
+        weights = softmax.rebuild(scores, lse2, base, None, C)
         pipeline.hold(shared.ring, n)
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
         if not C.held and tile == sweep.stop - 1:
@@ -204,7 +204,7 @@ def _stream_queries(
             # Not by TMA, for which a packed sequence would have to begin on 16 bytes.
             i = tile * C.queries + gl.arange(0, C.queries, gl.BlockedLayout([1], [32], [1], [0]))
             for plane in gl.static_range(TERMS):
-                if plane == DELTA or (plane == LSE2) == C.fused:
+                if plane != BASE or not C.fused:
                     into, inside = terms.index(slot * TERMS + plane), i < place.sequence.q_len
                     async_copy.async_copy_global_to_shared(
                         into, planes + plane * up.pitch + i, inside
@@ -246,12 +246,11 @@ def _compute_dkv(
         if not C.held:  # adding 0 keeps the compiler from holding 16 addresses in registers
             k, v = [matrix(x, part + (n >> 30)) for x in (shared.k, shared.v)]
         q, d_out = matrix(shared.q, slot), matrix(shared.d_out, slot)
-        products = registers.start_products(k, q)
-        d_kept = registers.start_products(v, d_out)
+        products = registers.start_products(registers.renewed(k, n, C), q)
+        d_kept = registers.start_products(registers.renewed(v, n, C), d_out)
         i = registers.across(tile * C.queries, C.queries)
-        lse2, base, factor = [
-            terms.index(slot * TERMS + plane).load(i.type.layout)[None, :]
-            for plane in (LSE2, BASE, FACTOR)
+        lse2, base = [
+            terms.index(slot * TERMS + plane).load(i.type.layout)[None, :] for plane in (LSE2, BASE)
         ]
         products = warpgroup_mma_wait(1, [products])
         pairs = Pairs(place, head, i[None, :], j[:, None], True)
@@ -261,7 +260,7 @@ def _compute_dkv(
         scores = registers.banded(
             scores, places.query_span(sequence, j), tile * C.queries, places.on_edge(inner, tile)
         )
-        weights = softmax.rebuild(scores, lse2, base, factor, C)
+        weights = softmax.rebuild(scores, lse2, base, None, C)
         delta = terms.index(slot * TERMS + DELTA).load(i.type.layout)[None, :]
         pipeline.hold(shared.ring, n)
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
@@ -297,6 +296,6 @@ def load_terms(
     valid: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tuple:
-    """(lse2, base, factor, delta), as columns."""
+    """(lse2, base, delta), as columns."""
     terms = terms_of(upstream, layout, up, place, head, C.packed) + i
-    return [gl.load(terms + n * up.pitch, valid, 0.0)[:, None] for n in (LSE2, BASE, FACTOR, DELTA)]
+    return [gl.load(terms + n * up.pitch, valid, 0.0)[:, None] for n in (LSE2, BASE, DELTA)]

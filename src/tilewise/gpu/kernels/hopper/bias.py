@@ -119,7 +119,7 @@ def _compute(
     totals = registers.zeros(ROWS), registers.zeros(ROWS)
     for index in range(_members(tile, start, layout, C)):
         place = Place(index, sequence)
-        lse2, base, factor, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
+        lse2, base, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
         slot = 2 * pipeline.take(shared.queries, n) + part
         q, d_out = matrix(shared.q, slot), matrix(shared.d_out, slot)
         sums = ()
@@ -133,7 +133,7 @@ def _compute(
                 pipeline.release(shared.queries, n)
             pairs = _pairs(place, head, i, starts[half])
             scores = score(products, bias[half], pairs, sources, layout, False, False, C)
-            weights = softmax.rebuild(scores, lse2, base, factor, C)
+            weights = softmax.rebuild(scores, lse2, base, None, C)
             d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, layout, C)
             sums += (totals[half] + d[1],)
         totals, n = sums, n + 1

@@ -6,7 +6,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -27,7 +26,6 @@ class Shared(NamedTuple):
     desk: Desk
     keys: Ring  # and the bias
     later: Ring  # the values, which are needed a step later
-    turns: gl.shared_memory_descriptor  # a barrier for each group
     q: gl.shared_memory_descriptor
     k: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
@@ -61,7 +59,6 @@ def hopper_forward(
         pipeline.new_desk(groups),
         pipeline.new_ring(C.stages, groups),
         pipeline.new_ring(C.stages, groups),
-        pipeline.new_barriers(groups, 1),
         pipeline.new_tiles(q, groups),
         pipeline.new_tiles(k, C.stages),
         pipeline.new_tiles(v, C.stages),
@@ -124,9 +121,7 @@ def _compute(
     nothing = gl.zeros_like(queries.i, dtype=gl.float32)
 
     k = matrix(shared.k, pipeline.take(shared.keys, n))
-    _await_turn(shared, part, n, C)
     products = registers.start_products(q, k)
-    _pass_turn(shared, part, C)
     products = warpgroup_mma_wait(0, [products])
     statistics = Statistics(nothing - INF, nothing)
     statistics, weights, rescale = _weigh(
@@ -135,12 +130,10 @@ def _compute(
     left = registers.operand(weights, total, q.dtype)
     for tile in range(sweep.start + 1, sweep.stop):
         k = matrix(shared.k, pipeline.take(shared.keys, n + 1))
-        _await_turn(shared, part, n + 1, C)
-        pending = registers.start_products(q, k)
+        pending = registers.start_products(registers.renewed(q, n, C), k)
         total *= registers.beside(rescale, total)
         v = matrix(shared.v, pipeline.take(shared.later, n))
         summing = warpgroup_mma(left, v, total, is_async=True)
-        _pass_turn(shared, part, C)
         products = warpgroup_mma_wait(1, [pending])
         statistics, weights, rescale = _weigh(
             statistics, products, queries, tile, n + 1, part, shared, sources, layout, C
@@ -159,19 +152,6 @@ def _compute(
 
     _finish(statistics, total, queries, first, alarm, outputs, writes, sources, layout, C)
     return n + 1
-
-
-@gluon.jit
-def _await_turn(shared: Shared, part: gl.constexpr, n: gl.tensor, C: gl.constexpr) -> None:
-    """The groups start their products in turn, so that one's softmax meets another's products."""
-    if C.turns:
-        mbarrier.wait(shared.turns.index(part), (n & 1) ^ (1 if part == 0 else 0))
-
-
-@gluon.jit
-def _pass_turn(shared: Shared, part: gl.constexpr, C: gl.constexpr) -> None:
-    if C.turns:
-        mbarrier.arrive(shared.turns.index((part + 1) % shared.turns.shape[0]))
 
 
 @gluon.jit

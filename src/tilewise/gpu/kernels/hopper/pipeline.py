@@ -247,29 +247,17 @@ def specialise(
 ) -> None:
     """Start the groups and the loading warp. `signals` holds the alarm and a count of work, both 0.
 
-    They share 512 registers for each lane of a group, of which the loading warp counts as one.
+    The loading warp counts as a third group, and the three share 512 registers for each lane.
     """
-    if (C.keys if by_key else C.queries) == 2 * ROWS:
-        gl.warp_specialize(
-            [
-                (_group, (compute, 0, own, signals, sources, layout, C)),
-                (_group, (compute, 1, own, signals, sources, layout, C)),
-                (load, (stream, staying, streamed, signals + 1, sources, layout, grid, by_key, C)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_group, (compute, 0, own, signals, sources, layout, C)),
-                (_group, (compute, 1, own, signals, sources, layout, C)),
-                (_group, (compute, 2, own, signals, sources, layout, C)),
-                (load, (stream, staying, streamed, signals + 1, sources, layout, grid, by_key, C)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_group, (compute, 0, own, signals, sources, layout, C)),
+            (_group, (compute, 1, own, signals, sources, layout, C)),
+            (load, (stream, staying, streamed, signals + 1, sources, layout, grid, by_key, C)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
 
 
 @gluon.jit

@@ -62,6 +62,20 @@ def staying(
 
 
 @gluon.jit
+def renewed(tile: gl.tensor, n: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """A copy of a held tile, which seems to change with each use `n` of a ring.
+
+    ptxas 12.8 may give the registers of a left side that never changes to another product's.
+    """
+    if C.held:
+        zero = gl.zeros_like(tile, dtype=gl.int16) + (n >> 30).to(gl.int16)
+        tile = gl.inline_asm_elementwise(
+            "xor.b32 $0, $1, $2;", "=r,r,r", [tile, zero], tile.dtype, True, 2
+        )
+    return tile
+
+
+@gluon.jit
 def operand(weights: gl.tensor, total: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """`weights` as the left side of a product that is added to `total`."""
     return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, total.type.layout, 2))
