@@ -84,7 +84,10 @@ def _split(x: Value, table_bits: int = 0) -> tuple[Value, Value]:
 def _exp2_slope(degree: int, reach: float = 0.5) -> list[float]:
     """The q for which 1 + f * q(f) is nearest to 2^f for |f| <= reach; highest power first."""
     f = reach * np.cos(np.linspace(0, np.pi, 64))
-    fit = np.polyfit(f, np.expm1(f * math.log(2)) / f, degree - 1, w=np.abs(f) / 2**f)
+    # Fit only what the Taylor series leaves: a fit of the whole would lose float64's last digits.
+    series = np.array([math.log(2) ** n / math.factorial(n) for n in range(2 * degree + 8, 0, -1)])
+    rest = np.polyval(series[:-degree], f) * f**degree
+    fit = series[-degree:] + np.polyfit(f, rest, degree - 1, w=np.abs(f) / 2**f)
     return [float(coefficient) for coefficient in fit]
 
 
