@@ -1,0 +1,170 @@
+"""The real kernels, cross-compiled for each target and system."""
+
+import functools
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilewise
+from tests.cpu.dry import dry_run
+from tests.cpu.listing import Listing
+from tilewise.cpu.simd.program import program
+from tilewise.cpu.simd.targets import TARGETS
+from tilewise.cpu.simd.values import F32, compute
+
+# On Windows, llvmlite has the JIT emit ELF with that system's conventions.
+SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc-windows-msvc-elf"}
+MULTIPLY_ADD = {
+    "avx512_bf16": r"vdpbf16ps .*%zmm",
+    "avx512": r"vfmadd\d+p[sd] .*%zmm",
+    "avx2": r"vfmadd\d+p[sd] .*%ymm",
+    "neon": r"fmla v\d+\.(4s|2d)",
+}
+STACK = re.compile(r"\(%rsp\)|\[sp\b")
+
+
+def triple(target, system="linux"):
+    return f"{'aarch64' if target == 'neon' else 'x86_64'}-{SYSTEMS[system]}"
+
+
+@functools.cache
+def plain(dtype):
+    q = np.zeros((1, 2, 64, 128), dtype)
+    training = dry_run(tilewise.attention, q, q, q, causal=True, gradients="qkv")
+    return training | dry_run(tilewise.attention, q[:, :, :1], q, q)
+
+
+@functools.cache
+def laden(dtype, cache_dtype, size):
+    """All five kernels with every feature on, and some arrays strided along their last axis."""
+    q, v = np.zeros((1, 2, 64, size), dtype), np.zeros((1, 2, 64, 2 * size), dtype)[..., ::2]
+    per_head, per_pair = np.zeros(2, dtype), np.zeros((64, 64), dtype)
+    rules = {"softcap": 5.0, "alibi_slopes": per_head, "sinks": per_head}
+    gradients = ("q", "k", "v", "bias", "sinks", "alibi_slopes")
+    hiding = {"mask": np.ones((64, 64), bool), "bias": per_pair}
+    launches = dry_run(
+        tilewise.attention, q, q, v, dropout=0.1, gradients=gradients, **rules, **hiding
+    )
+
+    k_cache, v_cache = np.zeros((2, 4, 2, 16, size), cache_dtype)
+    cached = {"k_new": q[:, :, :1], "v_new": v[:, :, :1], "block_table": [[0, 1, 2, 3]]}
+    cached |= {name: x[:1] for name, x in hiding.items()}
+    if cache_dtype != dtype:
+        cached["k_scale"], cached["v_scale"] = np.ones((2, 4, 2, 16), np.float32)
+    arrays = q[:, :, :1], k_cache, v_cache
+    return launches | dry_run(tilewise.cached_attention, *arrays, 9, **cached, **rules)
+
+
+@functools.cache
+def listing(kernel, dtype, target):
+    return Listing.of_kernel(plain(dtype)[kernel], TARGETS[target], triple(target))
+
+
+def matching(pattern, lines):
+    return [line for line in lines if re.search(pattern, line)]
+
+
+PRODUCTS = pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("avx512_bf16", ml_dtypes.bfloat16),
+        ("avx512", np.float32),
+        ("avx2", np.float32),
+        ("avx2", np.float64),
+        ("neon", np.float32),
+        ("neon", np.float64),
+    ],
+)
+
+
+@PRODUCTS
+@pytest.mark.parametrize(("kernel", "products"), [("forward", 2), ("backward", 5)])
+def test_a_full_register_tile_is_mostly_multiply_adds_and_never_spills(
+    target, dtype, kernel, products
+):
+    dense_loops = 0
+    for loop in listing(kernel, dtype, target).inner_loops("_run"):
+        useful = len(matching(MULTIPLY_ADD[target], loop))
+        assert useful > 0, loop
+        if useful >= 24:
+            assert not matching(STACK, loop), loop
+            dense_loops += len(loop) <= 2.2 * useful
+    assert dense_loops >= products
+
+
+@PRODUCTS
+def test_no_narrower_register_tile_spills_either(request, target, dtype):
+    if target == "avx2":
+        request.applymarker(pytest.mark.xfail(reason="the unrolled tile of 8 by 1 spills one sum"))
+    for kernel in "forward", "backward":
+        for loop in listing(kernel, dtype, target).inner_loops("_run"):
+            assert not matching(STACK, loop), loop
+
+
+@PRODUCTS
+def test_the_decode_products_stay_in_registers(target, dtype):
+    code = listing("decode", dtype, target)
+    widened = MULTIPLY_ADD[target.removesuffix("_bf16")]
+    for function, instruction in ("multiply_keys", MULTIPLY_ADD[target]), ("add_values", widened):
+        loops = [loop for loop in code.inner_loops(function) if matching(instruction, loop)]
+        assert len(loops) >= 2  # for a group of rows, and for a single one
+        assert not [line for loop in loops for line in matching(STACK, loop)]
+
+
+@pytest.mark.parametrize("kernel", ["forward", "backward"])
+def test_neon_multiplies_by_an_element_and_never_duplicates_it(kernel):
+    for loop in listing(kernel, np.float32, "neon").inner_loops("_run"):
+        assert not matching("^dup", loop)
+        assert 2 * len(matching(r"fmla .*\.s\[\d\]", loop)) >= len(matching("fmla", loop))
+
+
+BFLOAT16, FLOAT8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+
+
+# A helper for a cast depends on the target and the dtype, and a stack probe on the system.
+@pytest.mark.parametrize(
+    ("target", "system", "dtype", "cache_dtype", "size"),
+    [
+        ("avx512_bf16", "linux", BFLOAT16, FLOAT8, 72),
+        ("avx512_bf16", "windows", BFLOAT16, BFLOAT16, 511),
+        ("avx512", "windows", np.float16, np.int8, 127),
+        ("avx512", "macos", BFLOAT16, FLOAT8, 72),
+        ("avx2", "linux", BFLOAT16, BFLOAT16, 511),
+        ("avx2", "windows", np.float16, FLOAT8, 19),
+        ("avx2", "macos", np.float64, np.int8, 19),
+        ("neon", "linux", np.float16, FLOAT8, 19),
+        ("neon", "macos", BFLOAT16, np.int8, 511),
+        ("neon", "windows", np.float64, FLOAT8, 19),
+        ("portable", "linux", np.float16, FLOAT8, 19),
+        ("portable", "windows", BFLOAT16, np.int8, 19),
+    ],
+)
+def test_no_kernel_calls_outside_itself(target, system, dtype, cache_dtype, size):
+    launches = laden(dtype, cache_dtype, size)
+    assert set(launches) == {"summarise", "forward", "backward", "append", "decode"}
+    for name, planned in launches.items():
+        code = Listing.of_kernel(planned, TARGETS[target], triple(target, system))
+        assert not code.outside_symbols(), name
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("target", ["avx2", "neon"])
+def test_a_call_of_libc_would_be_noticed(target, system):
+    def body(argument):
+        x = argument.view(F32)
+        x[0] = compute(F32, f"frem {x[0]}, {x[1].name}")
+
+    symbols = Listing.of(body, TARGETS[target], triple(target, system)).outside_symbols()
+    assert {name.lstrip("_") for name in symbols} in ({"fmodf"}, {"fmod"})
+
+
+@pytest.mark.parametrize("target", ["avx2", "neon"])
+def test_a_stack_probe_on_windows_would_be_noticed(target):
+    def body(argument):
+        frame = program().stack_slot("[65536 x i8]")
+        program().emit(f"store ptr {frame}, ptr {argument.name}")
+
+    code = Listing.of(body, TARGETS[target], triple(target, "windows"))
+    assert code.outside_symbols() == {"__chkstk"}
