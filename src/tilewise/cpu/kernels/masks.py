@@ -2,11 +2,12 @@
 
 import math
 
+from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import KeyRows, Row, columns, runs
-from tilewise.cpu.kernels.task import Worker
+from tilewise.cpu.kernels.task import Operand, Worker
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
-from tilewise.cpu.simd.lanes import bit_length, bitmask, lane_numbers, lowest_bit
+from tilewise.cpu.simd.lanes import bit_length, bitmask, lane_numbers, lowest_bit, transpose
 from tilewise.cpu.simd.memory import Index, Pointer
 from tilewise.cpu.simd.values import (
     BOOL,
@@ -72,12 +73,30 @@ def scan(panel: Panel, rows: Range, keys: Range) -> tuple[Range, Value]:
 
 def load_bias(panel: Panel, row: Index, keys: Range, to: Pointer) -> None:
     """A row's bias and mask as one bias, with -inf for a hidden key."""
-    structure = panel.structure
-    sources = {
-        name: panel.row(name, row, keys.start) for name in ("bias", "mask") if structure.has(name)
-    }
-    for key, count in runs(keys.count, structure.lanes):
-        to[key] = _bias(sources, key, count, structure.lanes)
+    sources, lanes = _sources(panel, row, keys.start), panel.structure.lanes
+    for key, count in runs(keys.count, lanes):
+        to[key] = _bias(sources, key, count, lanes)
+
+
+def load_turned_bias(panel: Panel, strip: Value, keys: Range, to: Matrix) -> None:
+    """The same for a strip, as a vector for each key."""
+    lanes = panel.structure.lanes
+    starts = {}
+    for name, array in _arrays(panel).items():
+        starts[name] = array, panel.task.worker.allocate(I64, lanes)
+        starts[name][1][0] = array.address(
+            panel.head[strip].to(I64), panel.query[strip].to(I64), keys.start
+        )
+    with subroutine():
+        for key, count in runs(keys.count, lanes):
+            rows = [
+                _bias(
+                    [Row(array, start[lane]) for array, start in starts.values()], key, count, lanes
+                )
+                for lane in range(lanes)
+            ]
+            for i, x in enumerate(transpose(rows)):
+                to[key, 0].at(i).store(x)
 
 
 def hide_unseen(panel: Panel, keys: KeyRows, chunk: Range, origin: Value) -> None:
@@ -96,19 +115,26 @@ def _is_seen(panel: Panel, j: Value) -> Value:
     row, seen = Variable(0), Variable(False, BOOL)
     with repeat_while(lambda: (row.value < panel.rows.stop) & ~seen.value):
         i = row.value
-        names = [name for name in ("bias", "mask") if panel.structure.has(name)]
-        bias = _bias({name: panel.row(name, i, j) for name in names}, 0, None, 1)[0]
+        bias = _bias(_sources(panel, i, j), 0, None, 1)[0]
         inside: Value = visibility.visible(j, panel.first.of(i), panel.last.of(i))
         seen.value = inside & (bias != -math.inf)
         row.value = i + 1
     return seen.value
 
 
-def _bias(sources: dict[str, Row], key: Index, count: Value | None, lanes: int) -> Value:
-    real = next(iter(sources.values())).array.structure.real
-    bias = constant(real.times(lanes), 0.0)
-    if "bias" in sources:
-        bias = sources["bias"].load(key, count, lanes)
-    if "mask" in sources:
-        bias = where(sources["mask"].stored(key, count, lanes) != 0, bias, -math.inf)
+def _arrays(panel: Panel) -> dict[str, Operand]:
+    return {name: panel.task[name] for name in ("bias", "mask") if panel.structure.has(name)}
+
+
+def _sources(panel: Panel, row: Index, key: Value) -> list[Row]:
+    return [panel.row(name, row, key) for name in _arrays(panel)]
+
+
+def _bias(sources: list[Row], key: Index, count: Value | None, lanes: int) -> Value:
+    bias = constant(sources[0].array.structure.real.times(lanes), 0.0)
+    for row in sources:
+        if row.array.dtype == "bool":
+            bias = where(row.stored(key, count, lanes) != 0, bias, -math.inf)
+        else:
+            bias = row.load(key, count, lanes)
     return bias

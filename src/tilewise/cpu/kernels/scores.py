@@ -9,11 +9,11 @@ from tilewise.cpu.kernels import masks
 from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.lookahead import BiasLookahead
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
-from tilewise.cpu.kernels.pack import Blocks, turn
-from tilewise.cpu.kernels.panel import Panel, PerRow
+from tilewise.cpu.kernels.pack import Blocks
+from tilewise.cpu.kernels.panel import Panel, PerRow, Range
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.kernels.task import Task
-from tilewise.cpu.simd.control import loop, subroutine, when
+from tilewise.cpu.simd.control import loop, when
 from tilewise.cpu.simd.elementary import tanh
 from tilewise.cpu.simd.values import I32, Value, maximum, minimum, round_up, where
 from tilewise.problem import scores, visibility
@@ -69,7 +69,6 @@ class TileScores:
         if structure.has("bias"):
             self._lookahead = BiasLookahead(panel, largest)
         if structure.hides_pairs:
-            self._bias_rows = Matrix.padded(task, structure.real, structure.lanes, keys)
             self._bias = Matrix.allocate(task, structure.real, keys, structure.lanes)
 
     def multiply(self, keys: Matrix, tile: Tile, agenda: Agenda) -> None:
@@ -82,21 +81,35 @@ class TileScores:
         product = Product(panel.structure, tile.keys.count, self._queries.depth, strips, agenda)
         product.assign(self.matrix, keys, self._queries[tile.block.start], self._scale)
 
-    def needs_rules(self, tile: Tile) -> Value | bool:
-        """False where the product is the score."""
-        structure = self.panel.structure
-        if structure.softcap or structure.has("alibi_slopes") or tile.masked is True:
-            return True
-        return tile.edge | tile.masked
+    def finish(self, strip: Value, tile: Tile) -> Matrix:
+        """Turn a strip's products into scores, in place. Only keys at its edges pay for masking."""
+        panel, structure = self.panel, self.panel.structure
+        column = self.matrix[0, strip - tile.block.start]
+        always = structure.softcap or structure.has("alibi_slopes")
+        if always or structure.hides_pairs:
+            with when(always or tile.masked):
+                score = self.of_strip(strip, tile)
+                for rank in loop(0, tile.keys.count):
+                    column.at(rank).store(score(rank).value)
+        common = panel.seen_by_all(Range(strip, strip + structure.lanes))
+        first, last = panel.first[strip], panel.last[strip]
+        for edge in (Range(tile.keys.start, common.start), Range(common.stop, tile.keys.stop)):
+            for j in loop(*edge.clip(tile.keys)):
+                place, visible = (
+                    column.at(j - tile.keys.start),
+                    visibility.visible(j.to(I32), first, last),
+                )
+                place.store(where(visible, place.load(structure.lanes), -math.inf))
+        return column
 
     def of_strip(self, strip: Value, tile: Tile) -> Callable[[Value], Score]:
-        """Gives the strip's score for a key of the tile, by its rank; -inf past the tile's end."""
+        """Gives the strip's score for a key of the tile, by its rank, as if no edge hid it."""
         panel, structure = self.panel, self.panel.structure
         if structure.hides_pairs:
-            self._turn_bias(strip, tile)
+            with when(tile.masked):
+                masks.load_turned_bias(panel, strip, tile.keys, self._bias)
         slope = self._slopes[strip] if structure.has("alibi_slopes") else None
         rules = Rules(panel.task, panel.query[strip], slope)
-        first, last = panel.first[strip], minimum(panel.last[strip], tile.keys.stop.to(I32))
         products = self.matrix[0, strip - tile.block.start]
 
         def score(rank: Value) -> Score:
@@ -105,16 +118,6 @@ class TileScores:
                 bias = self._bias.at(rank).load(structure.lanes)
                 if isinstance(tile.masked, Value):
                     bias = where(tile.masked, bias, 0.0)
-            result = rules.apply(products.at(rank).load(structure.lanes), j, bias)
-            value = where(visibility.visible(j, first, last), result.value, -math.inf)
-            return Score(value, result.capped, result.distance)
+            return rules.apply(products.at(rank).load(structure.lanes), j, bias)
 
         return score
-
-    def _turn_bias(self, strip: Value, tile: Tile) -> None:
-        structure = self.panel.structure
-        with when(tile.masked):
-            with subroutine():
-                for lane in loop(0, structure.lanes):
-                    masks.load_bias(self.panel, strip + lane, tile.keys, self._bias_rows.at(lane))
-            turn(structure, self._bias, self._bias_rows, structure.lanes, tile.keys.count)

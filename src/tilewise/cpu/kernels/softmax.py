@@ -9,7 +9,7 @@ from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.scores import TileScores
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.simd.casts import round_to_pairs
-from tilewise.cpu.simd.control import Variable, loop, subroutine, when
+from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.elementary import EXP_DEGREE, exp
 from tilewise.cpu.simd.values import Value, constant, fma, maximum, where
 from tilewise.problem import softmax
@@ -32,11 +32,7 @@ class OnlineSoftmax:
         structure = self._panel.structure
         with subroutine():
             for strip in self._panel.strips(tile.block):
-                column = scores.matrix[0, strip - tile.block.start]
-                with when(scores.needs_rules(tile)):
-                    score = scores.of_strip(strip, tile)
-                    for rank in loop(0, tile.keys.count):
-                        column.at(rank).store(score(rank).value)
+                column = scores.finish(strip, tile)
                 for i in range(MAXIMA - 1):
                     column.at(tile.keys.count + i).store(constant(structure.vector, -math.inf))
                 tile_max = self._maximum(column, tile.keys.count)

@@ -17,8 +17,8 @@ from tilewise.cpu.simd.casts import narrow, round_to_pairs
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.elementary import EXP_DEGREE, exp, log
 from tilewise.cpu.simd.lanes import lane_numbers, sum_each
-from tilewise.cpu.simd.values import I32, U16, U32, Value, constant, fma, round_up, where
-from tilewise.problem import softmax
+from tilewise.cpu.simd.values import I32, U16, U32, Value, constant, fma, minimum, round_up, where
+from tilewise.problem import softmax, visibility
 from tilewise.problem.scores import cap_slope
 
 
@@ -30,7 +30,7 @@ class SoftmaxGradient:
         panel = self._panel = scores.panel
         task, structure = panel.task, panel.structure
         self._scores = scores
-        # A row that saw nothing, or a lane that is no row, has a base of +inf: all weights 0.
+        # A row that saw nothing, or a lane that is no row, is marked by a base of +inf.
         self._base, self._factor, self._delta, self._d_slope = (
             PerRow(task, structure.real) for _ in range(4)
         )
@@ -102,9 +102,16 @@ class SoftmaxGradient:
             Variable(constant(structure.vector, 0.0)),
         )
 
+        first, last = (
+            self._panel.first[strip],
+            minimum(self._panel.last[strip], tile.keys.stop.to(I32)),
+        )
+        last = where(base == math.inf, first, last)
+
         def gradient(rank: Value) -> tuple[Value, Value]:
             score: Score = score_of(rank)
-            live = (score.value != -math.inf) & (base != math.inf)
+            inside = visibility.visible((tile.keys.start + rank).to(I32), first, last)
+            live = inside & (score.value != -math.inf)
             weight = kept = where(
                 live, exp(score.value - base, EXP_DEGREE[structure.dtype]) * factor, 0.0
             )

@@ -26,7 +26,6 @@ class Tile:
     block: Range
     keys: Range
     slot: Value
-    edge: Value  # whether the band or the padding hides some pair
     masked: Value | bool  # whether a mask or bias must be read
 
 
@@ -53,9 +52,8 @@ def tiles(panel: Panel, chunk: Chunk, largest: int) -> Iterator[Tile]:
                     tile, hides = masks.scan(panel, block, tile)
                     masked = masked or hides
                 with when(tile.some):
-                    tile, common = _whole_words(panel, tile), panel.seen_by_all(block)
-                    edge = (tile.start < common.start) | (tile.stop > common.stop)
-                    yield Tile(block, tile, tile.start - chunk.origin, edge, masked)
+                    tile = _whole_words(panel, tile)
+                    yield Tile(block, tile, tile.start - chunk.origin, masked)
 
 
 def _trim(panel: Panel, rows: Range, keys: Range) -> Range:

@@ -83,7 +83,8 @@ class Worker:
 
     def _plenty(self, first: Value, each: Index) -> Value:
         stop: Value = self.frame.stop
-        return stop > first + 2 * each * self.constants.threads
+        threads: Value = self.constants.threads
+        return first + threads * (2 * each) < stop
 
 
 class Task:
