@@ -12,7 +12,8 @@ endif
 TILEWISE := $(PYTHON) -m tilewise.cli
 WORKERS := 2
 # A worker takes whole files, whose tests share their compiled kernels. WORKERS= needs no xdist.
-PYTEST := $(PYTHON) -m pytest $(if $(WORKERS),-n $(WORKERS) --dist loadfile)
+# OpenMP workers that spin would take the cores from the other test processes.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest $(if $(WORKERS),-n $(WORKERS) --dist loadfile)
 
 .PHONY: demo test lint gpu
 

@@ -198,7 +198,11 @@ def cached_attention(
         raise TypeError("cache_lens must be an int or one per sequence, got None")
     k_start, k_stop = accept_range("k_range", k_range)
     indices = Indices(
-        None, None, None, None, k_start, k_stop, cu_seqlens_q, None, cache_lens, block_table
+        k_start=k_start,
+        k_stop=k_stop,
+        cu_seqlens_q=cu_seqlens_q,
+        cache_lens=cache_lens,
+        block_table=block_table,
     )
     inputs = Inputs(
         q, k_cache, v_cache, mask, bias, sinks, alibi_slopes, None, k_new, v_new, k_scale, v_scale

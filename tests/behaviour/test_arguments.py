@@ -183,3 +183,17 @@ tilewise.attention(x, x, x)
 assert not {"torch", "jax", "triton", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_wider_bias_that_is_finite_hides_no_key():
+    q, v = np.zeros((2, 8), np.float32), np.array([[1.0], [3.0]], np.float32)
+    out = tilewise.attention(q, q, v, bias=np.full(2, np.finfo(np.float64).min))
+    assert out.tolist() == [[2.0], [2.0]]
+
+
+def test_scales_that_an_append_fills_cannot_be_a_list():
+    x, cache = np.ones((1, 8), np.float32), np.zeros((4, 8), np.int8)
+    with pytest.raises(TypeError, match="k_scale"):
+        tilewise.cached_attention(
+            x, cache, cache, 0, k_new=x, v_new=x, k_scale=[1.0] * 4, v_scale=1
+        )

@@ -34,7 +34,7 @@ def test_any_packed_batch(backend, structure):
         check_gradients(backend, packed_case(rng, structure, backend), rng)
 
 
-@pytest.mark.parametrize("kept", itertools.product([0, 1], repeat=4), ids=str)
+@pytest.mark.parametrize("kept", list(itertools.product([0, 1], repeat=4)), ids=str)
 def test_the_bias_gradient_is_summed_over_each_set_of_broadcast_axes(backend, kept):
     rng = np.random.default_rng(0)
     sizes = Sizes(2, 1, 2, 5, 9) if backend.interpreted else Sizes(2, 2, 2, 70, 110)

@@ -95,9 +95,7 @@ def test_a_full_register_tile_is_mostly_multiply_adds_and_never_spills(
 
 
 @PRODUCTS
-def test_no_narrower_register_tile_spills_either(request, target, dtype):
-    if target == "avx2":
-        request.applymarker(pytest.mark.xfail(reason="the unrolled tile of 8 by 1 spills one sum"))
+def test_no_narrower_register_tile_spills_either(target, dtype):
     for kernel in "forward", "backward":
         for loop in listing(kernel, dtype, target).inner_loops("_run"):
             assert not matching(STACK, loop), loop

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -69,7 +70,7 @@ def test_threads_that_make_the_first_call_together_compile_once(pool):
         for x, outs in zip(inputs, callers.map(work, inputs), strict=True):
             assert_allclose(outs[0], dense(x, x, x, causal=True)[0], atol=1e-5)
             assert_array_equal(outs, [attend(x)] * len(outs))
-    assert len(compiles) == 1
+    assert len(compiles) == 2  # the forward kernel and the decode kernel
 
 
 @in_fresh_process
@@ -201,3 +202,32 @@ def test_weights_too_small_to_be_normal_are_zero_and_the_callers_mode_is_kept(qu
     v[0] = bias[0] = 0
     assert not tilewise.attention(k[:queries], k, v, bias=bias).any()
     assert (np.float32(1e-38) / 16).view(np.int32) > 0
+
+
+@linux_only
+def test_a_forked_child_may_be_the_first_to_import_tilewise():
+    program = """
+import os, signal, torch
+torch.set_num_threads(2)
+torch.ones(2**20).exp()
+if os.fork() == 0:
+    signal.alarm(60)
+    import numpy, tilewise
+    x = numpy.ones((4, 400, 64), "float32")
+    os._exit(0 if abs(tilewise.attention(x, x, x) - 1).max() < 1e-5 else 1)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_thread_may_call_after_the_main_one_has_returned():
+    program = """
+import threading, numpy, tilewise
+x = numpy.ones((4, 400, 64), "float32")
+tilewise.set_num_threads(2)
+def late():
+    threading.main_thread().join()
+    print(tilewise.attention(x, x, x).mean().round(3))
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "1.0"

@@ -187,7 +187,11 @@ def test_one_long_cache_keeps_64_threads_busy(queries, keys):
     assert busy_share(planned, independent(planned)) > 0.8
 
 
-@pytest.mark.xfail(reason="above SPLIT_ROWS rows, keys are split only at LONG_KEYS")
+def test_few_queries_over_many_keys_keep_64_threads_busy_backward():
+    planned = one_sequence(64, 65_536, gradients="qkv")["backward"]
+    assert busy_share(planned, in_turn(planned)) > 0.8
+
+
 def test_a_chunk_of_a_long_prompt_keeps_64_threads_busy():
     planned = one_sequence(128, 131_072, group=4, causal=True)["forward"]
     assert busy_share(planned, independent(planned)) > 0.8

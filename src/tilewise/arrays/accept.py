@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.arrays.framework import Framework
-from tilewise.problem.call import Array, Indices, Inputs, integer
+from tilewise.problem.call import Array, Inputs, integer
 from tilewise.problem.dtypes import FLOATS, QUANTISED
 from tilewise.problem.shapes import argument
 from tilewise.problem.visibility import MAX_OFFSET
@@ -32,7 +32,8 @@ def accept_inputs(framework: Framework, inputs: Inputs, kind: str) -> Inputs:
     accepted = [q]
     for name, x in zip(Inputs._fields[1:], inputs[1:], strict=True):
         if name in ("k", "v") if x is None else not owns(x):
-            x = _adopt(framework, name, x, q, kind, appending=inputs.k_new is not None)
+            written = inputs.k_new is not None and _is_written(name, x, accepted)
+            x = _adopt(framework, name, x, q, kind, written)
         accepted.append(x)
     return Inputs(*accepted)
 
@@ -68,7 +69,7 @@ def host_index(name: str, x: Any) -> Any:
         extreme = abs(x)
     if extreme <= MAX_OFFSET:
         return x
-    if name in Indices._fields[2:6]:  # a range's bound may lie any distance beyond the rows
+    if name.endswith(("_start", "_stop")):  # a range's bound may lie any distance beyond the rows
         return _clip(x)
     raise ValueError(f"{name} must lie within +-2**59, got a magnitude of {extreme}")
 
@@ -84,7 +85,15 @@ def _clip(x: Any) -> Any:
     return x.clip(-MAX_OFFSET, MAX_OFFSET)
 
 
-def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, appending: bool) -> Array:
+def _is_written(name: str, x: Any, accepted: list[Array]) -> bool:
+    """Whether an append writes to this input: a cache, or scales that are per token."""
+    if not name.endswith("_scale") or not isinstance(x, (list, tuple, np.ndarray)):
+        return name in ("k", "v")
+    cache = accepted[Inputs._fields.index(name[0])]
+    return _as_numpy(name, x, None).shape == tuple(cache.shape[:-1])
+
+
+def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, written: bool) -> Array:
     shown = argument(name, kind)
     like_q = name in ("k", "v", "k_new", "v_new")
     foreign_rows = like_q and framework.namespace is not np and not isinstance(x, _PYTHON)
@@ -93,7 +102,6 @@ def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, appendi
     dtype = None if name == "mask" else "float64"
     traced = framework.adopt_traced(x, dtype if isinstance(x, _PYTHON) else None, q)
     values = _as_numpy(shown, x, dtype) if traced is None else traced
-    written = appending and (name in ("k", "v") or (name.endswith("_scale") and values.ndim > 1))
     in_place = framework.namespace is np and isinstance(x, np.ndarray) and x.dtype.isnative
     if written and not in_place:
         raise TypeError(
@@ -116,6 +124,6 @@ def _as_numpy(name: str, x: Any, dtype: str | None) -> np.ndarray[Any, Any]:
         raise TypeError(f"{name} must be an array or a regular list of numbers: {error}") from None
     if values.dtype.kind not in "biu" and values.dtype.name not in (*FLOATS, *QUANTISED):
         raise TypeError(f"{name} must hold numbers of 64 bits at most, got {values.dtype}")
-    if dtype is not None and isinstance(x, _PYTHON) and values.dtype.kind in "iuf":
+    if dtype is not None and isinstance(x, (*_PYTHON, np.integer)) and values.dtype.kind in "iuf":
         return values.astype(dtype)
     return values.astype(values.dtype.newbyteorder("="), copy=False)

@@ -16,7 +16,7 @@ def check_inputs(call: Call) -> None:
             raise ValueError(f"{name} holds a NaN or an infinity, and check_finite is set")
 
 
-def check_scores(call: Call, out: Array, lse_of: Callable[[Call], Array]) -> None:
+def check_scores(call: Call, scale: float, out: Array, lse_of: Callable[[Call], Array]) -> None:
     """Raise if a visible score has overflowed, given the result of `call`.
 
     An overflow to +inf makes `out` NaN. One to -inf would pass for a hidden key and one under a
@@ -24,13 +24,16 @@ def check_scores(call: Call, out: Array, lse_of: Callable[[Call], Array]) -> Non
     """
     options, inputs, indices = call
     finite = _all_below_infinity(abs(out))
-    scale = 1 / math.sqrt(inputs.q.shape[-1]) if options.scale is None else options.scale
     for signed in (-scale, scale) if options.softcap else (-scale,):
         bare = options._replace(scale=signed, softcap=None, check_finite=False)
         finite = finite and _all_below_infinity(lse_of(Call(bare, inputs, indices)))
     if not finite:
-        cause = " or the cache is not finite" if options.kind == "cached" else ""
-        raise ValueError(f"the scores of q and k overflow{cause}, and check_finite is set")
+        others = [
+            name for name in ("bias", "sinks", "alibi_slopes") if getattr(inputs, name) is not None
+        ]
+        others += ["the cache"] * (options.kind == "cached")
+        causes = "".join(f", or {name} is not finite" for name in others)
+        raise ValueError(f"check_finite is set, and the scores of q and k overflow{causes}")
 
 
 def _all_below_infinity(x: Array) -> bool:

@@ -1,13 +1,13 @@
 """What tilewise needs of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from tilewise.problem.call import Array, Call, Inputs
+from tilewise.problem.call import Array, Call
 from tilewise.problem.shapes import Shape, Spec
 
 
@@ -48,8 +48,8 @@ class Eager(Framework):
     """A framework whose arrays have memory that a back end can work on (see `Memory`)."""
 
     @abstractmethod
-    def signature(self, inputs: Inputs) -> tuple[Hashable, ...]:
-        """Each input's shape, strides, dtype and device, as quickly as they can be had."""
+    def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
+        """Each array's shape, strides, dtype and device, as quickly as they can be had."""
 
     @abstractmethod
     def device(self, x: Array) -> str: ...

@@ -1,7 +1,7 @@
 """NumPy arrays."""
 
 import ctypes
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from tilewise.arrays import passes
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.framework import Eager
-from tilewise.problem.call import Array, Call, Inputs
+from tilewise.problem.call import Array, Call
 from tilewise.problem.shapes import Shape, Spec
 
 # In NumPy's C ABI the data pointer follows the object's header. Reading it there takes a seventh
@@ -42,8 +42,8 @@ class NumPy(Eager):
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
         return passes.forward(self, call, "lse" if with_lse else "out")[:2]
 
-    def signature(self, inputs: Inputs) -> tuple[Hashable, ...]:
-        return tuple([x if x is None else (x.shape, x.strides, x.dtype) for x in inputs])
+    def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
+        return tuple([x if x is None else (x.shape, x.strides, x.dtype) for x in arrays])
 
     def device(self, x: Array) -> str:
         return "cpu"

@@ -13,36 +13,33 @@ from tilewise.problem.call import Array, Call, Gradients, Outputs
 from tilewise.problem.dtypes import accumulator
 from tilewise.problem.shapes import Problem, Spec, argument
 
+QKV = ("q", "k", "v")
 Keep = Literal["out", "lse", "all"]  # each includes the one before; a backward pass needs "all"
 
 
 def forward(framework: Eager, call: Call, keep: Keep, outputs: Outputs | None = None) -> Outputs:
     """Run the forward pass, into `outputs` if given."""
-    (problem, plan, shape, dtype, wide, _, _), call = prepare(framework, call)
+    prepared, call = prepare(framework, call)
     q = call.inputs.q
-    if outputs is None:
-        out = framework.empty(shape, dtype, q)
-        if keep == "out":
-            outputs = Outputs(out)
-        elif keep == "lse":
-            outputs = Outputs(out, framework.empty(shape[:-1], wide, q))
-        else:
-            lse, row_max, row_sum = (framework.empty(shape[:-1], wide, q) for _ in range(3))
-            unrounded = None if dtype == wide else framework.empty(shape, wide, q)
-            outputs = Outputs(out, lse, row_max, row_sum, unrounded)
+    if outputs is None and keep == "out":
+        outputs = Outputs(framework.empty(*prepared.out, q))
+    elif outputs is None:
+        specs = output_specs(prepared.problem, keep)
+        outputs = Outputs(*[spec and framework.empty(*spec, q) for spec in specs])
     if call.options.check_finite:
         finite.check_inputs(call)
     if call.inputs.k_new is not None:
-        for name in problem.written:
+        for name in prepared.problem.written:
             framework.claim(argument(name, "cached"), getattr(call.inputs, name))
-    plan.forward(call, outputs)
+    prepared.plan.forward(call, outputs)
     if call.options.check_finite:
-        finite.check_scores(call, outputs.out, lambda probe: forward(framework, probe, "lse").lse)
+        scale = prepared.problem.scale
+        finite.check_scores(call, scale, outputs.out, lambda x: forward(framework, x, "lse").lse)
     return outputs
 
 
 def output_specs(problem: Problem, keep: Keep) -> Outputs:
-    """What `forward` allocates, for a compiler that has to know beforehand."""
+    """What `forward` allocates."""
     shape, wide = problem.out_shape, accumulator(problem.dtype)
     out, rows = Spec(shape, problem.dtype), Spec(shape[:-1], wide)
     if keep != "all":
@@ -66,20 +63,22 @@ def backward(
     for zeros. With `rounded` a gradient has its input's dtype, and otherwise the accumulator's.
     `into`, if given, has a contiguous array for each wanted gradient to be written to.
     """
-    (problem, plan, _, dtype, wide, _, _), call = prepare(framework, call)
+    prepared, call = prepare(framework, call)
+    problem = prepared.problem
+    dtype, wide = problem.dtype, accumulator(problem.dtype)
     shapes = {name: problem.gradient_shape(name) for name in wanted}
     # Where broadcast axes remain to be summed, round after the sum.
     direct = rounded and all(
-        shape == problem.specs[name].shape for name, shape in shapes.items() if name in "qkv"
+        shape == problem.specs[name].shape for name, shape in shapes.items() if name in QKV
     )
     full = {}
     for name, shape in shapes.items():
-        spec = Spec(shape, dtype if direct and name in "qkv" else wide)
+        spec = Spec(shape, dtype if direct and name in QKV else wide)
         fits = into is not None and framework.spec(getattr(into, name)) == spec
         full[name] = getattr(into, name) if fits else framework.empty(*spec, call.inputs.q)
     if saved.unrounded is None:
         saved = saved._replace(unrounded=saved.out)
-    plan.backward(call, saved, d_out, d_lse, Gradients(**full))
+    prepared.plan.backward(call, saved, d_out, d_lse, Gradients(**full))
     for name, gradient in full.items():
         gradient = _sum_to_input(problem, name, gradient)
         full[name] = framework.cast(gradient, problem.specs[name].dtype) if rounded else gradient

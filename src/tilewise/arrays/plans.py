@@ -1,5 +1,6 @@
 """From a call to a checked problem and a back end's plan for it, remembered for the next call."""
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -9,19 +10,17 @@ from tilewise.arrays.accept import host_index
 from tilewise.arrays.framework import Eager, Framework
 from tilewise.problem.backend import Plan
 from tilewise.problem.call import Call, Indices, Inputs
-from tilewise.problem.dtypes import accumulator
-from tilewise.problem.shapes import Problem, Shape, Spec, argument, check_shapes
+from tilewise.problem.shapes import Problem, Spec, argument, check_shapes
 
 MAX_PLANS = 128  # the shapes of a model's layers, many times over
+MAX_SEQUENCES = 2**17  # in all plans together; each takes a few hundred bytes
 NO_INDICES = Indices()
 
 
 class Prepared(NamedTuple):
     problem: Problem
     plan: Plan
-    out_shape: Shape
-    dtype: str
-    accumulator: str
+    out: Spec
     indices: list[Any]  # as the plan takes them ...
     varying: list[int]  # ... but for those at these places, which each call brings
 
@@ -37,7 +36,7 @@ def prepare(framework: Eager, call: Call) -> tuple[Prepared, Call]:
     prepared = _plans.get(key)
     if prepared is None:
         prepared = _build(framework, call)
-        if len(_plans) >= MAX_PLANS:
+        if len(_plans) >= MAX_PLANS or sum(map(_sequences, list(_plans.values()))) > MAX_SEQUENCES:
             _plans.clear()  # atomic, unlike an eviction, and a plan is quick to build again
         _plans[key] = prepared
     if index_key is not None:
@@ -67,6 +66,10 @@ def check_devices(framework: Eager, call: Call) -> str:
             shown = argument(name, call.options.kind)
             raise ValueError(f"{shown} must be on {device} like q, got {framework.device(x)}")
     return device
+
+
+def _sequences(prepared: Prepared) -> int:
+    return math.prod(prepared.problem.batch)
 
 
 def _index_key(framework: Eager, indices: Indices) -> Hashable:
@@ -122,8 +125,7 @@ def _build(framework: Eager, call: Call) -> Prepared:
         if x is not None and (name == "block_table" or _on_device(framework, x))
     ]
     fixed = [None if i in varying else x for i, x in enumerate(call.indices)]
-    wide = accumulator(problem.dtype)
-    return Prepared(problem, plan, problem.out_shape, problem.dtype, wide, fixed, varying)
+    return Prepared(problem, plan, Spec(problem.out_shape, problem.dtype), fixed, varying)
 
 
 def _check_distinct(framework: Eager, problem: Problem, inputs: Inputs) -> None:

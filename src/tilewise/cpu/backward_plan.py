@@ -1,5 +1,6 @@
 """The host's side of a backward pass: arrays for the kernel's sums, and the last reductions."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,79 +11,91 @@ from tilewise.cpu.kernels.structure import Storage
 from tilewise.cpu.operands import Operands
 from tilewise.cpu.schedule import Schedule, Scheduler, table
 from tilewise.cpu.summary import MaskSummary
+from tilewise.problem.backend import Memory
+from tilewise.problem.call import Array, Gradients
 from tilewise.problem.dtypes import accumulator
-from tilewise.problem.sequences import Integers, enumerate_runs
-from tilewise.problem.shapes import Strides
+from tilewise.problem.sequences import Integers, Sequences, enumerate_runs
+from tilewise.problem.shapes import Problem, Strides
 
-Arrays = dict[str, np.ndarray[Any, Any]]
-
-PER_HEAD = ("d_sinks", "d_alibi_slopes")  # the kernel gives each row's share
-# Tasks that share entries of a bias's gradient run one after another. Where that would leave
-# fewer chains than this, they spread over copies of the gradient, if those are small.
+NAMES = (
+    "row_max",
+    "row_sum",
+    "unrounded",
+    "d_out",
+    "d_lse",
+    *(f"d_{x}" for x in Gradients._fields),
+)
+AXES = {"row_max": "lse", "row_sum": "lse", "d_lse": "lse", "d_bias": "bias"}  # the rest are out's
+PER_HEAD = {"d_sinks", "d_alibi_slopes"}  # the kernel gives each row's share
+# Tasks that share entries of a bias's gradient pass each chunk one after another. Where that would
+# leave fewer chains than this, they spread over copies of the gradient, if those are small.
 BIAS_CHAINS = 32
 BIAS_COPY_BYTES = 2**23
 
 
 class BackwardPlan:
-    def __init__(self, operands: Operands, arrays: Arrays, threads: int) -> None:
-        """`operands` has the inputs, and `arrays` all else that the kernel reads or writes."""
+    def __init__(
+        self, operands: Operands, arrays: Sequence[Array], memory: Memory, threads: int
+    ) -> None:
+        """`operands` has the inputs, and `arrays` one entry for each of `NAMES`."""
         problem, sequences = self._problem, self._sequences = operands.problem, operands.sequences
-        self._mask = list(operands.storages).index("mask") if "mask" in problem.specs else None
-        self._wide = wide = accumulator(problem.dtype)
-        for name, x in arrays.items():
+        self._memory, self._wide = memory, accumulator(problem.dtype)
+        self._mask = list(operands.storages).index("mask") if "mask" in problem.specs else 0
+        given = {name: x for name, x in zip(NAMES, arrays, strict=True) if x is not None}
+        specs = {name: memory.spec(x) for name, x in given.items()}
+        # The gradient of `out.sum()` is a broadcast view, whose rows would have to be gathered.
+        self._copies_d_out = memory.byte_strides(given["d_out"])[-1] != given["d_out"].itemsize
+        for name, (shape, dtype) in specs.items():
             if name in PER_HEAD:
-                operands.add(name, "lse", wide, problem.out_shape[:-1])
+                operands.add(name, "lse", dtype, problem.out_shape[:-1])
             else:
-                like = "lse" if name in ("row_max", "row_sum", "d_lse") else "out"
-                operands.add(
-                    name, "bias" if name == "d_bias" else like, x.dtype.name, x.shape, x.strides
-                )
-        self._keys = [name for name in "kv" if f"d_{name}" in arrays]
-        for name in self._keys:
-            operands.add(f"{name}_total", "out", wide, arrays[f"d_{name}"].shape)
+                copied = name == "d_out" and self._copies_d_out
+                strides = None if copied else memory.byte_strides(given[name])
+                operands.add(name, AXES.get(name, "out"), dtype, shape, strides)
+        self._keys = {name: specs[f"d_{name}"] for name in "kv" if f"d_{name}" in specs}
+        for name, spec in self._keys.items():
+            operands.add(f"{name}_total", "out", self._wide, spec.shape)
 
         schedule = Scheduler(problem, sequences, operands.structure()).backward(threads)
         self._shares_keys = bool(schedule.columns.next_stop.any())
-        self._all_keys_seen = not (sequences.k_stop - sequences.k_start - sequences.k_len).any()
-        if "d_bias" in arrays:
-            self._copies, self._turns = _bias_turns(operands, schedule, arrays["d_bias"].nbytes)
+        self._unwritten = _unwritten(problem, sequences, given)
+        self._turns = None
+        if "d_bias" in given:
+            self._copies, self._turns = _bias_turns(operands, schedule, given["d_bias"].nbytes)
             operands.place(Storage("bias_turns", "int64", True), Strides((), 0, 0, 0))
-        self._summary = None if self._mask is None else MaskSummary(operands, threads)
+        self._summary = MaskSummary(operands, threads) if "mask" in problem.specs else None
         self._launch = operands.launch(backward, operands.structure(), schedule, threads)
 
-    def run(self, inputs: list[int], arrays: Arrays) -> None:
-        work = dict(arrays)  # in the order of the operands
-        for name in PER_HEAD:
-            if name in arrays:
-                work[name] = np.empty(self._problem.out_shape[:-1], self._wide)
-        for name in self._keys:
-            gradient = work[f"{name}_total"] = arrays[f"d_{name}"]
-            if self._shares_keys and gradient.dtype != self._wide:
-                work[f"{name}_total"] = np.empty(gradient.shape, self._wide)
-            if not self._all_keys_seen:
-                gradient.view(np.uint8)[...] = 0
-        if self._problem.packed:
-            for name, lengths in (
-                ("d_q", self._sequences.q_len),
-                *((f"d_{x}", self._sequences.k_len) for x in "kv"),
-            ):
-                if name in arrays:
-                    arrays[name][lengths.sum() :] = 0
-        if "d_bias" in arrays:
+    def run(self, inputs: list[int], arrays: Sequence[Array]) -> None:
+        numpy = self._memory.numpy
+        given = {name: x for name, x in zip(NAMES, arrays, strict=True) if x is not None}
+        addresses = {name: self._memory.address(x) for name, x in given.items()}
+        for name, rows in self._unwritten:
+            numpy(given[name])[rows] = 0
+
+        own = {}  # arrays that the kernel takes in place of the caller's, or after them
+        if self._copies_d_out:
+            own["d_out"] = numpy(given["d_out"]).copy()
+        for name in PER_HEAD & given.keys():
+            own[name] = np.empty(self._problem.out_shape[:-1], self._wide)
+        for name, (shape, dtype) in self._keys.items():
+            addresses[f"{name}_total"] = addresses[f"d_{name}"]
+            if self._shares_keys and dtype != self._wide:
+                own[f"{name}_total"] = np.empty(shape, self._wide)
+        if self._turns is not None:
+            own["bias_turns"] = self._turns
             if self._copies > 1:
-                work["d_bias"] = np.empty((self._copies, *arrays["d_bias"].shape), self._wide)
-            work["d_bias"][...] = 0
-            work["bias_turns"] = self._turns
-        if self._summary is not None and self._mask is not None:
-            work["summary"] = self._summary.of(inputs[self._mask])
+                own["d_bias"] = np.zeros((self._copies, *given["d_bias"].shape), self._wide)
+        if self._summary is not None:
+            own["summary"] = self._summary.of(inputs[self._mask])
 
-        self._launch.run(inputs + [x.ctypes.data for x in work.values()])
+        addresses |= {name: x.ctypes.data for name, x in own.items()}
+        self._launch.run([*inputs, *addresses.values()])
 
-        if "d_bias" in arrays and self._copies > 1:
-            work["d_bias"].sum(0, out=arrays["d_bias"])
-        for name in PER_HEAD:
-            if name in arrays:
-                arrays[name][...] = self._sum_rows(work[name]).reshape(arrays[name].shape)
+        if "d_bias" in own:
+            own["d_bias"].sum(0, out=numpy(given["d_bias"]))
+        for name in PER_HEAD & given.keys():
+            numpy(given[name])[...] = self._sum_rows(own[name]).reshape(given[name].shape)
 
     def _sum_rows(self, rows: np.ndarray[Any, Any]) -> Any:
         """Over each sequence's queries."""
@@ -95,6 +108,20 @@ class BackwardPlan:
             used = rows[: sequences.q_len.sum()]
             sums[some] = np.add.reduceat(used, sequences.q_first[some], dtype=np.float64)
         return sums
+
+
+def _unwritten(
+    problem: Problem, sequences: Sequences, wanted: Collection[str]
+) -> list[tuple[str, Any]]:
+    """(gradient, index) of what has to start as zeros, since the kernel skips it or adds to it."""
+    parts: list[tuple[str, Any]] = [("d_bias", ...)]
+    if (sequences.k_stop - sequences.k_start < sequences.k_len).any() or not problem.q_heads:
+        parts += [("d_k", ...), ("d_v", ...)]
+    if problem.packed:
+        q_rows, k_rows = int(sequences.q_len.sum()), int(sequences.k_len.sum())
+        parts += [("d_q", slice(q_rows, None))] * (q_rows < problem.q_len)
+        parts += [(name, slice(k_rows, None)) for name in ("d_k", "d_v") if k_rows < problem.k_len]
+    return [(name, index) for name, index in parts if name in wanted]
 
 
 def _bias_turns(operands: Operands, schedule: Schedule, size: int) -> tuple[int, Integers]:

@@ -14,7 +14,7 @@ from tilewise.cpu.kernels.task import Worker
 from tilewise.cpu.schedule import TASKS_PER_THREAD, Schedule, slices, table
 from tilewise.cpu.simd.jit import compile_kernel
 from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
-from tilewise.cpu.threads import handover_cost, run_on_threads
+from tilewise.cpu.threads import handover_cost, run_on_threads, yield_function
 from tilewise.problem.sequences import Integers
 
 Kernel = Callable[[Worker], None]
@@ -89,7 +89,7 @@ class Launch:
         self._partial_words = (
             schedule.partials * heads * structure.partial_size * structure.real.bits // 64
         )
-        self._shares = schedule.partials > 0 or structure.has("d_out")
+        self._tickets = self._tasks * (2 if structure.has("d_out") else schedule.partials > 0)
 
         # Neighbouring heads often share pages of memory, so a thread does well to take several.
         largest = int(schedule.costs.max(initial=1)) * TASKS_PER_THREAD * self._threads
@@ -100,9 +100,12 @@ class Launch:
         offsets = table(tuple(array.offsets for array in arrays), len(sequences))
         tables = {"sequences": sequences, "offsets": offsets, "items": schedule.items}
         addresses = {name: x.ctypes.data for name, x in tables.items()}
-        constants = constants._replace(threads=self._threads, run=run, **addresses)
+        constants = constants._replace(
+            threads=self._threads, run=run, give_way=yield_function(), **addresses
+        )
         strides = [stride for array in arrays for stride in array.strides]
-        words = np.frombuffer(struct.pack(f"9q3d{len(strides)}q", *constants, *strides), np.int64)
+        words = np.array([0, 0, 0, *constants[3:], *strides], np.int64)
+        words[:3].view(np.float64)[:] = constants[:3]
         self._constants, self._memory = words.ctypes.data, (words, tables)
         fields = len(records.Frame._fields) + len(arrays)
         self._write_frame = struct.Struct(f"2q{8 * records.COUNTERS - 16}x{fields}Q").pack_into
@@ -110,11 +113,11 @@ class Launch:
     def run(self, addresses: Sequence[int]) -> None:
         """`addresses` are those of the structure's arrays; 0 for an output that is not wanted."""
         tickets = partials = 0
-        if self._shares:
-            shared = np.empty(self._tasks + self._partial_words, np.int64)
-            shared[: self._tasks] = 0
+        if self._tickets:
+            shared = np.empty(self._tickets + self._partial_words, np.int64)
+            shared[: self._tickets] = 0
             tickets = shared.ctypes.data
-            partials = tickets + 8 * self._tasks
+            partials = tickets + 8 * self._tickets
         try:
             workspace = _idle.pop()
         except IndexError:

@@ -16,9 +16,11 @@ from tilewise.problem import dropout
 from tilewise.problem.sequences import Integers, Sequences
 from tilewise.problem.shapes import Problem, Shape, Strides
 
+KEY_ROWS = ("k", "v", "k_scale", "v_scale", "d_k", "d_v", "k_total", "v_total")
+
 
 class Operands:
-    """Arrays in the order in which a launch takes their addresses."""
+    """Arrays by name. A launch takes their addresses in the order in which they were added."""
 
     def __init__(self, problem: Problem, sequences: Sequences) -> None:
         self.problem, self.sequences = problem, sequences
@@ -42,7 +44,7 @@ class Operands:
         if strides is None:
             strides = [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         by_role = self.problem.strides(like, shape, strides)
-        key_rows = name.removeprefix("d_")[0] in "kv" and not name.endswith("_new")
+        key_rows = name in KEY_ROWS
         first = self.sequences.k_first if key_rows else self.sequences.q_first
         if name.endswith("_scale"):  # its vectors run along the keys
             by_role = by_role._replace(column=by_role.row)
@@ -83,9 +85,15 @@ class Operands:
     ) -> Launch:
         problem, sequences, rate = self.problem, self.sequences, self.problem.options.dropout
         constants = records.Constants(
-            0, 0, 0, threads, 1, heads or problem.kv_heads, problem.group, problem.page_size or 0,
-            dropout.threshold(rate), problem.scale, problem.options.softcap or 0.0, 1 / (1 - rate),
-        )  # fmt: skip
+            threads=threads,
+            kv_heads=heads or problem.kv_heads,
+            group=problem.group,
+            page_size=problem.page_size or 0,
+            dropout_threshold=dropout.threshold(rate),
+            scale=problem.scale,
+            softcap=problem.options.softcap or 0.0,
+            dropout_gain=1 / (1 - rate),
+        )
         columns = tuple(getattr(sequences, name) for name in records.Sequence._fields)
         return Launch(
             kernel, structure, constants, self.placements, table(columns, len(sequences)), schedule

@@ -75,19 +75,13 @@ class CpuPlan:
     def backward(
         self, call: Call, saved: Outputs, d_out: Array, d_lse: Array, gradients: Gradients
     ) -> None:
-        numpy, address = self._memory.numpy, self._memory.address
-        given = {name: getattr(saved, name) for name in ("row_max", "row_sum", "unrounded")}
-        given |= {"d_out": d_out, "d_lse": d_lse}
-        given |= {f"d_{name}": x for name, x in gradients._asdict().items()}
-        arrays = {name: numpy(x) for name, x in given.items() if x is not None}
-        if arrays["d_out"].strides[-1] != arrays["d_out"].itemsize:  # as from `out.sum()`
-            arrays["d_out"] = arrays["d_out"].copy()
-        threads = get_num_threads()
-        key = threads, *((name, x.strides, x.dtype) for name, x in arrays.items())
+        memory, threads = self._memory, get_num_threads()
+        arrays = (saved.row_max, saved.row_sum, saved.unrounded, d_out, d_lse, *gradients)
+        key = threads, memory.signature(arrays)
         if key not in self._backward:
-            self._backward[key] = BackwardPlan(self._inputs.copy(), arrays, threads)
+            self._backward[key] = BackwardPlan(self._inputs.copy(), arrays, memory, threads)
         self._prepare(gradients)
-        self._backward[key].run([address(x) for x in self._pick(call.inputs)], arrays)
+        self._backward[key].run([memory.address(x) for x in self._pick(call.inputs)], arrays)
 
     def _prepare(self, results: tuple[Array, ...]) -> None:
         for x in results:

@@ -17,11 +17,11 @@ SLICE_COST = 250_000_000  # a thread's work between two returns to Python, for C
 TASKS_PER_THREAD = 16  # then the wait for the last task is 3% of the call
 MIN_PANEL = 128  # rows; below this, packing the keys costs more than the balance gains
 
-# A sequence with too few rows to occupy many threads has its keys split, at fixed positions.
-SPLIT_ROWS = 256
-SPLIT_KEYS = 1024
-LONG_KEYS = 2**17  # with more rows, keys are split only to keep an item short for Ctrl-C
-KEYS_PER_ROW = 16  # in a part at least, which keeps the partial results far smaller than the keys
+# A sequence with far more keys than rows has its keys split, at fixed positions, into parts of:
+SPLIT_KEYS = 1024  # a multiple of this, and so of any chunk;
+KEYS_PER_ROW = 16  # at least this, which keeps the partial results far smaller than the keys;
+MAX_PARTS = 256  # and enough to give no more parts than this,
+LONG_KEYS = 2**15  # unless they would be longer than this, which would hold up a Ctrl-C
 
 APPEND_TOKENS = 256  # of an item
 
@@ -42,6 +42,9 @@ class Scheduler:
         self._problem, self._sequences, self._structure = problem, sequences, structure
         self._rows = (sequences.q_stop - sequences.q_start) * problem.group
         self._keys = sequences.k_stop - sequences.k_start
+        length = np.minimum(self._keys // MAX_PARTS + 1, LONG_KEYS)
+        length = round_up(np.maximum(self._rows * KEYS_PER_ROW, length), SPLIT_KEYS)
+        self._part_length = np.where(self._keys > length, length, MAX_LENGTH)
 
     def decodes(self) -> Integers:
         """Which sequences suit the decode kernel. Each one's own shape decides."""
@@ -51,20 +54,46 @@ class Scheduler:
     def forward(self, chosen: Integers, threads: int) -> Schedule:
         """The items of the `chosen` sequences (each 0 or 1), the largest first."""
         tasks = 1 if threads == 1 else threads * TASKS_PER_THREAD
-        item = self._panels(chosen, self._panel_rows(tasks))
-        rows = self._rows[item.sequence]
-        length = np.where(rows <= SPLIT_ROWS, SPLIT_KEYS, LONG_KEYS)
-        length = np.maximum(round_up(rows * KEYS_PER_ROW, SPLIT_KEYS), length)
-        split = self._keys[item.sequence] > length
-        if not split.any():
-            return self._ordered(item, np.argsort(-self._costs(item), kind="stable"))
+        item, partials = self._split(self._panels(chosen, self._panel_rows(tasks)))
+        return self._ordered(item, np.argsort(-self._costs(item), kind="stable"), partials)
 
-        length = np.where(split, length, MAX_LENGTH)
+    def backward(self, threads: int) -> Schedule:
+        """The items, with each sequence's panels from last to first.
+
+        The panels decide the order of the sums in dk and dv, so up to 8 threads they are the same.
+        """
+        everyone = np.ones(len(self._sequences), np.int64)
+        panels = self._panels(everyone, self._panel_rows(4 * max(threads, 8), work=3))
+        item, partials = self._split(panels)
+        # A chain is the items that add to the same keys. Each item with no keys is one by itself.
+        count, working = len(item.sequence), item.key_start < item.key_stop
+        part = item.key_start // self._part_length[item.sequence]
+        chain = np.where(working, item.sequence * MAX_LENGTH + part, -1 - np.arange(count))
+        order = np.lexsort((item.row_start, chain))
+        item, chain = Item(*table(item, count)[order].T), chain[order]
+        # Hand items out by the work that waits for each, so that the longest chains start first.
+        costs = self._costs(item) + 1
+        waiting = costs.cumsum() - (costs.cumsum() - costs)[np.searchsorted(chain, chain)]
+        order = np.argsort(-waiting, kind="stable")
+
+        follows = np.append(chain[:-1] == chain[1:], False)[:count]  # the next row runs before it
+        item = item._replace(
+            ticket=item.ticket + count,  # the first ones show each task's progress
+            previous=np.roll(np.argsort(order), -1),
+            previous_start=np.where(follows, np.roll(item.key_start, -1), 2 * MAX_LENGTH),
+            next_stop=np.roll(np.where(follows, item.key_stop, 0), 1),
+        )
+        return self._ordered(item, order, partials, work=3)
+
+    def _split(self, item: Item) -> tuple[Item, int]:
+        """Panels cut into parts of their keys, and the strips of their partial results."""
+        length = self._part_length[item.sequence]
+        if (length == MAX_LENGTH).all():
+            return item, 0
         first = item.key_start // length
         parts = np.maximum(ceil_div(item.key_stop, length) - first, 1)
-        strips = (
-            (parts > 1) * parts * ceil_div(item.row_stop - item.row_start, self._structure.lanes)
-        )
+        strips = ceil_div(item.row_stop - item.row_start, self._structure.lanes)
+        strips *= parts * (parts > 1)
         panel, part = enumerate_runs(parts)
         start = (first[panel] + part) * length[panel]
         item = Item(*(column[panel] for column in item[:5]))
@@ -76,32 +105,7 @@ class Scheduler:
             partial=(strips.cumsum() - strips)[panel],
             ticket=panel,
         )
-        order = np.argsort(-self._costs(item), kind="stable")
-        return self._ordered(item, order, int(strips.sum()))
-
-    def backward(self, threads: int) -> Schedule:
-        """The items, with each sequence's panels from last to first.
-
-        The panels decide the order of the sums in dk and dv, so up to 8 threads they are the same.
-        """
-        everyone = np.ones(len(self._sequences), np.int64)
-        item = self._panels(everyone, self._panel_rows(4 * max(threads, 8), work=3))
-        # By the work that is still to wait for each item, so the longest chains start first.
-        order = np.lexsort((item.row_start, item.key_start < item.key_stop, item.sequence))
-        item = Item(*(column[order] for column in item[:5]))
-        costs, working = self._costs(item) + 1, item.key_start < item.key_stop
-        before = costs.cumsum() - costs
-        chain = before + costs - before[np.searchsorted(item.sequence, item.sequence)]
-        order = np.argsort(-chain, kind="stable")
-
-        follows = np.zeros(len(order), bool)  # the item after it in this table runs before it
-        follows[:-1] = (item.sequence[:-1] == item.sequence[1:]) & working[:-1]
-        item = item._replace(
-            previous=np.roll(np.argsort(order), -1),
-            previous_start=np.where(follows, np.roll(item.key_start, -1), 2 * MAX_LENGTH),
-            next_stop=np.roll(np.where(follows, item.key_stop, 0), 1),
-        )
-        return self._ordered(item, order, work=3)
+        return item, int(strips.sum())
 
     def _panel_rows(self, tasks: int, work: int = 1) -> int:
         """As many rows as leave so many tasks, and allow a prompt Ctrl-C."""

@@ -1,5 +1,6 @@
 """How many threads a call uses, and where they come from."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -15,11 +16,13 @@ if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
 MAX_THREADS = 1024
+STATUS = Path("/proc/self/stat")
+FORKED_WITHOUT_EXEC = 0x40
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # "quota period" or "max period"
 CPU_QUOTA_V1 = [Path(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
 
 _chosen: int | None = None
-_forked = False
+_importer = os.getpid()
 
 
 def set_num_threads(n: int | None) -> None:
@@ -62,8 +65,9 @@ def run_on_threads(function: Any, argument: int, threads: int) -> None:
         return
     helpers = []
     try:
-        for _ in range(threads - 1):
-            helpers.append(_pool().submit(function, argument))
+        with contextlib.suppress(RuntimeError):  # no thread is to be had, as during shutdown
+            for _ in range(threads - 1):
+                helpers.append(_pool(get_num_threads() - 1).submit(function, argument))
         function(argument)
     finally:
         _wait(helpers)
@@ -79,18 +83,35 @@ def _team() -> Callable[..., None] | None:
 
     So work on that very team, except in a forked child, which has lost its threads.
     """
-    return _torch_team() if sys.modules.get("torch") and not _forked else None
+    return _torch_team() if sys.modules.get("torch") and not _forked() else None
 
 
 def _wait(helpers: list[Any]) -> None:
-    """Outlast a Ctrl-C: the helpers write to memory that the caller is about to let go."""
+    """Outlast a signal's exception: the helpers write to memory that the caller will let go."""
     try:
         for helper in helpers:
             if not helper.cancel():
-                helper.result()
-    except KeyboardInterrupt:
+                helper.exception()
+    except BaseException:
         _wait(helpers)
         raise
+
+
+@functools.cache
+def yield_function() -> int:
+    """The address of the system's function that lets another thread run on this core."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _forked() -> bool:
+    """Linux also tells of a fork from before this module was imported."""
+    flags = int(STATUS.read_text().rpartition(")")[2].split()[6]) if STATUS.exists() else 0
+    return os.getpid() != _importer or bool(flags & FORKED_WITHOUT_EXEC)
 
 
 @functools.cache
@@ -103,11 +124,11 @@ def _torch_team() -> Callable[..., None] | None:
     return parallel
 
 
-@functools.cache
-def _pool() -> "ThreadPoolExecutor":
+@functools.lru_cache(maxsize=1)
+def _pool(size: int) -> "ThreadPoolExecutor":
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(MAX_THREADS, "tilewise")  # it starts a thread only when none is idle
+    return ThreadPoolExecutor(max(size, 1), "tilewise")
 
 
 @functools.cache
@@ -124,8 +145,7 @@ def _default_threads() -> int:
 
 
 def _after_fork() -> None:
-    global _forked
-    _forked = True
+    _forked.cache_clear()
     _pool.cache_clear()
     _default_threads.cache_clear()
 

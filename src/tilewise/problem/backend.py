@@ -1,14 +1,21 @@
 """What a back end offers, and what it may ask of a framework."""
 
+from collections.abc import Hashable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
 
 from tilewise.problem.call import Array, Call, Gradients, Outputs
+from tilewise.problem.shapes import Spec
 
 
 class Memory(Protocol):
     """Access to a framework's arrays in the host's memory."""
+
+    def spec(self, x: Array) -> Spec: ...
+
+    def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
+        """Equal for arrays that differ only in their addresses and contents."""
 
     def address(self, x: Array) -> int: ...
 

@@ -107,8 +107,8 @@ def check_options(
         scale = _finite("scale", scale)
     if softcap is not None:
         softcap = _finite("softcap", softcap)
-        if softcap < 0:
-            raise ValueError(f"softcap must be positive, or 0 or None for no cap, got {softcap}")
+        if softcap != 0 and not 1e-30 <= softcap <= 1e30:  # it and its inverse must fit float32
+            raise ValueError(f"softcap must be from 1e-30 to 1e30, or 0 or None, got {softcap}")
     dropout = _finite("dropout", dropout)
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must lie in [0, 1), got {dropout}")

@@ -68,7 +68,7 @@ class Problem:
         names = ("k", "v", "k_scale", "v_scale")
         return tuple(name for name in names if "s" in self.axes.get(name, ""))
 
-    @property
+    @cached_property
     def out_shape(self) -> Shape:
         return self._shape(self.q_heads, self.q_len, self.value_size)
 

@@ -5,7 +5,8 @@ import pytest
 
 from tilewise.cpu.simd.control import loop
 from tilewise.cpu.simd.memory import Pointer, gather, scatter, zeros
-from tilewise.cpu.simd.values import U8
+from tilewise.cpu.simd.values import I64, U8, constant
+from tilewise.cpu.threads import yield_function
 
 WIDTHS = pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.float32, np.float64])
 
@@ -59,7 +60,7 @@ def test_zeros_are_readable_and_any_address_can_be_prefetched(machine):
 def test_threads_draw_distinct_numbers_and_take_turns_by_them(host):
     def body(counter, turn, order):
         number = counter.increment()
-        turn.await_at_least(number)
+        turn.await_at_least(number, constant(I64, yield_function()))
         order[number] = order[number - 1] + 1
         turn.publish(number + 1)
 

@@ -1,6 +1,6 @@
 """torch tensors as memory: all that a back end needs of them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from tilewise.arrays import passes
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.framework import Eager
-from tilewise.problem.call import Array, Call, Inputs
+from tilewise.problem.call import Array, Call
 from tilewise.problem.shapes import Shape, Spec
 
 # Types that torch and NumPy exchange only as integers of the same width.
@@ -44,8 +44,8 @@ class Tensors(Eager):
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
         return passes.forward(self, call, "lse" if with_lse else "out")[:2]
 
-    def signature(self, inputs: Inputs) -> tuple[Hashable, ...]:
-        return tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in inputs])
+    def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
+        return tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in arrays])
 
     def device(self, x: Array) -> str:
         return "cpu" if x.is_cpu else str(x.device)
@@ -59,12 +59,13 @@ class Tensors(Eager):
         return tuple(stride * x.itemsize for stride in x.stride())
 
     def numpy(self, x: Array) -> np.ndarray[Any, Any]:
-        name = _dtype_name(x.dtype)
+        """Not by `Tensor.numpy`, after which a tensor can never be resized."""
+        name, x = _dtype_name(x.dtype), x.detach() if x.requires_grad else x
         if name not in _FOREIGN:
-            return (x.detach() if x.requires_grad else x).numpy()  # type: ignore[no-any-return]
+            return np.from_dlpack(x)
         import ml_dtypes  # here, because loading it takes as long as compiling a kernel
 
-        bits = x.detach().view(getattr(torch, _FOREIGN[name])).numpy()
+        bits = np.from_dlpack(x.view(getattr(torch, _FOREIGN[name])))
         return np.asarray(bits.view(getattr(ml_dtypes, name)))
 
     def claim(self, name: str, x: Array) -> None:

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from tilewise.cpu.kernels import sweep
+from tilewise.cpu.kernels import sweep, turns
 from tilewise.cpu.kernels.dropout import Dropout
-from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient, announce_finished, turn_at
+from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient, write_row_gradients
 from tilewise.cpu.kernels.lookahead import Lookahead
 from tilewise.cpu.kernels.packed import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
@@ -17,7 +17,7 @@ from tilewise.cpu.simd.control import when
 def backward(worker: Worker) -> None:
     for task in worker.tasks():
         _differentiate(task)
-        announce_finished(task)
+        turns.finish(task)
 
 
 def _differentiate(task: Task) -> None:
@@ -37,8 +37,12 @@ def _differentiate(task: Task) -> None:
     ]
 
     for chunk in sweep.chunks(panel, size):
-        for gradient, _ in key_gradients:
-            gradient.clear(chunk)
+        turn = turns.Turn(task, chunk)
+        writes = chunk.keys.some | turn.first | turn.last
+        with when(writes):
+            for gradient, _ in key_gradients:
+                gradient.clear(chunk)
+        turn.await_bias()
         with when(chunk.keys.some):
             keys.pack(chunk)
             if softmax.needs_values:
@@ -54,9 +58,9 @@ def _differentiate(task: Task) -> None:
                     gradient.add(factors, tile)
                 if d_q is not None:
                     d_q.add(keys, softmax.d_products_across, tile)
-        with turn_at(task, chunk) as (first, last):
+        turn.await_keys()
+        with when(writes):
             for gradient, _ in key_gradients:
-                gradient.commit(chunk, first, last)
-    softmax.finish()
-    if d_q is not None:
-        d_q.write()
+                gradient.commit(chunk, turn)
+        turn.end()
+    write_row_gradients(panel, d_q, softmax.d_slope)

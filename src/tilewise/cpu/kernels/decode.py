@@ -3,12 +3,14 @@
 The rows would not fill a vector, so the products run along the head and the softmax along the keys.
 """
 
+import functools
 import math
 
 from tilewise.cpu.kernels import masks
 from tilewise.cpu.kernels.matmul import Matrix
+from tilewise.cpu.kernels.outputs import write_outputs
 from tilewise.cpu.kernels.panel import Panel, Range
-from tilewise.cpu.kernels.results import Partial, deliver
+from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.rows import blank
 from tilewise.cpu.kernels.scores import Rules
 from tilewise.cpu.kernels.stream import Stream
@@ -30,7 +32,7 @@ def decode(worker: Worker) -> None:
                 stream.multiply_keys(slot, tile.count)
                 rows.update(slot, tile)
                 stream.add_values(slot, tile.count, rows.rescale)
-        deliver(panel, rows.fill)
+        deliver(panel, rows.fill, functools.partial(write_outputs, panel))
 
 
 class _RowSoftmax:
@@ -45,7 +47,8 @@ class _RowSoftmax:
         self._row_max, self._row_sum, self.rescale = (
             Matrix.allocate(task, real, stream.height, lanes) for _ in range(3)
         )
-        for row in loop(*panel.rows):
+        for row in loop(0, stream.height):
+            self.rescale.at(row).store(constant(structure.vector, 0.0))  # a group's spare rows too
             self._row_max.at(row).store(constant(structure.vector, -math.inf))
             self._row_sum.at(row).store(constant(structure.vector, 0.0))
         self._slopes = task.worker.allocate(real, lanes)

@@ -1,15 +1,17 @@
 """The forward kernel."""
 
+import functools
 import math
 
 from tilewise.cpu.kernels import sweep
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.lookahead import Lookahead
 from tilewise.cpu.kernels.matmul import Product
+from tilewise.cpu.kernels.outputs import write_outputs
 from tilewise.cpu.kernels.pack import Blocks, turn
 from tilewise.cpu.kernels.packed import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
-from tilewise.cpu.kernels.results import Partial, deliver
+from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.scores import TileScores
 from tilewise.cpu.kernels.softmax import OnlineSoftmax
 from tilewise.cpu.kernels.task import Task, Worker
@@ -58,4 +60,4 @@ def _attend(task: Task) -> None:
             out.clear(strip)
         turn(structure, partial.sums, out[strip], value_size, structure.lanes)
 
-    deliver(panel, fill)
+    deliver(panel, fill, functools.partial(write_outputs, panel))

@@ -1,26 +1,21 @@
-"""Where gradients are summed, and how they reach their arrays in an order that never varies."""
+"""Where gradients are summed, and how they reach their arrays."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from tilewise.cpu.kernels import records
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product, word
 from tilewise.cpu.kernels.pack import Blocks, Source, pack_across, turn
 from tilewise.cpu.kernels.packed import PackedKeys
-from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.panel import Panel, PerRow, Range
+from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.rows import Row, blank, columns, runs
 from tilewise.cpu.kernels.sweep import Chunk, Tile
-from tilewise.cpu.kernels.task import Task, read
+from tilewise.cpu.kernels.turns import Turn, bias_turn
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import sum_each
 from tilewise.cpu.simd.memory import Pointer
-from tilewise.cpu.simd.values import I64, Value, ceil_div, constant, minimum, round_up, where
-
-FINISHED = 2**62  # a task's ticket holds a key that it has passed, and at last this
+from tilewise.cpu.simd.values import Value, ceil_div, constant, minimum, round_up, where
 
 
 class QueryGradient:
-    """dQ^T += K^T dS. A task sees all of its rows' keys, so it owns their gradient."""
+    """dQ^T += K^T dS."""
 
     def __init__(self, panel: Panel) -> None:
         self._panel, self._sums = panel, Blocks(panel, panel.structure.head_size)
@@ -33,16 +28,31 @@ class QueryGradient:
         product = Product(structure, structure.head_size, depth, panel.strip_count(tile.block))
         product.add(self._sums[tile.block.start], keys.across(tile).T, d_products)
 
-    def write(self) -> None:
-        panel, structure = self._panel, self._panel.structure
-        lanes, size = structure.lanes, structure.head_size
-        staging = Matrix.padded(panel.task, structure.real, lanes, size)
-        for strip in panel.strips(panel.rows):
-            turn(structure, staging, self._sums[strip], size, lanes)
+    def fill(self, strip: Value, sums: Matrix) -> None:
+        structure = self._panel.structure
+        turn(structure, sums, self._sums[strip], structure.head_size, structure.lanes)
+
+
+def write_row_gradients(panel: Panel, d_q: QueryGradient | None, d_slope: PerRow) -> None:
+    """Partial results whose `row_max` is the same join by plain addition."""
+    structure, lanes = panel.structure, panel.structure.lanes
+
+    def fill(strip: Value, partial: Partial) -> None:
+        partial.row_max.store(constant(structure.vector, 0.0))
+        partial.row_sum.store(d_slope[strip])
+        if d_q is not None:
+            d_q.fill(strip, partial.sums)
+
+    def finish(strip: Value, partial: Partial) -> None:
+        if structure.has("d_alibi_slopes"):
+            panel.scatter("d_alibi_slopes", strip, partial.row_sum.load(lanes))
+        if d_q is not None:
             for lane in loop(0, panel.rows_of(strip)):
                 row = panel.row("d_q", strip + lane)
-                for column, count in columns(size, lanes):
-                    row.store(column, staging.at(lane, column).load(lanes), count)
+                for column, count in columns(structure.head_size, lanes):
+                    row.store(column, partial.sums.at(lane, column).load(lanes), count)
+
+    deliver(panel, fill, finish)
 
 
 class KeyGradient:
@@ -73,7 +83,7 @@ class KeyGradient:
         rows = self._rows[tile.block.start // structure.per_word, 0]
         product.add(self._sums[tile.slot, 0], factors, rows)
 
-    def commit(self, chunk: Chunk, first: Value, last: Value) -> None:
+    def commit(self, chunk: Chunk, turn: Turn) -> None:
         """Add to the running total; the last panel to do so writes the gradient itself."""
         task, lanes = self._panel.task, self._panel.structure.lanes
         totals, results = task[f"{self._name}_total"], task[f"d_{self._name}"]
@@ -81,8 +91,8 @@ class KeyGradient:
             for slot in loop(0, self._count(chunk)):
                 total = Row(totals, totals.address(task.kv_head, chunk.origin + slot))
                 result = Row(results, results.address(task.kv_head, chunk.origin + slot))
-                before = Row(totals, where(first, blank(), total.address))
-                for destination, chosen in ((result, last), (total, ~last)):
+                before = Row(totals, where(turn.first, blank(), total.address))
+                for destination, chosen in ((result, turn.last), (total, ~turn.last)):
                     with when(chosen):
                         for column, count in columns(self._size, lanes):
                             x = self._sums.at(slot, column).load(lanes) + before.load(column, count)
@@ -93,25 +103,8 @@ class KeyGradient:
         return minimum(task.sequence.k_len - chunk.origin, task.structure.backward_chunk)
 
 
-@contextmanager
-def turn_at(task: Task, chunk: Chunk) -> Iterator[tuple[Value, Value]]:
-    """Wait for the panel before this one to pass the chunk. Yields (is first, is last) there.
-
-    That panel was handed out earlier, so it is running or done, and is seldom behind.
-    """
-    first = task.item.previous_start >= chunk.origin + task.structure.backward_chunk
-    with when(~first):
-        task.ticket(task.item.previous).await_at_least(chunk.origin + 1)
-    yield first, task.item.next_stop <= chunk.origin
-    _own_ticket(task).publish(chunk.origin + 1)
-
-
-def announce_finished(task: Task) -> None:
-    _own_ticket(task).publish(FINISHED)
-
-
 class BiasGradient:
-    """Adds dS to the bias's gradient, once the task that shares those entries has finished."""
+    """Adds dS to the bias's gradient, in this task's turn."""
 
     def __init__(self, panel: Panel, largest: int) -> None:
         task, structure = panel.task, panel.structure
@@ -119,17 +112,14 @@ class BiasGradient:
         keys = round_up(largest + SLACK, structure.lanes)
         self.tile = Matrix.allocate(task, structure.real, keys, structure.lanes)
         self._rows = Matrix.padded(task, structure.real, structure.lanes, keys)
-        self._turn = read(records.BiasTurn, task["bias_turns"].pointer(), task.number)
-        with when(self._turn.after >= 0):
-            tickets = Pointer.at(task.worker.frame.tickets, I64)
-            (tickets + self._turn.after).await_at_least(FINISHED)
+        self._copy = bias_turn(task).copy
 
     def add(self, strip: Value, tile: Tile) -> None:
         panel, structure, lanes = self._panel, self._panel.structure, self._panel.structure.lanes
         turn(structure, self._rows, self.tile, tile.keys.count, lanes)
         for lane in loop(0, panel.rows_of(strip)):
             row = panel.row("d_bias", strip + lane, tile.keys.start)
-            to = Pointer.at(row.address + self._turn.copy, structure.real)
+            to = Pointer.at(row.address + self._copy, structure.real)
             total = Variable(constant(structure.vector, 0.0))
             for rank, count in runs(tile.keys.count, lanes):
                 x = self._rows.at(lane, rank).load(lanes, count)
@@ -138,7 +128,3 @@ class BiasGradient:
                 total.value += x
             if not row.array.contiguous:  # one bias for all keys
                 to[0] += sum_each([total.value])[0]
-
-
-def _own_ticket(task: Task) -> Pointer:
-    return Pointer.at(task.worker.frame.tickets, I64) + task.number

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.structure import TILE_HEIGHT, Structure
@@ -14,6 +14,7 @@ from tilewise.cpu.simd.values import U32, Type, Value, ceil_div, constant, fma, 
 
 NARROW_HEIGHT = 8  # rows of a register tile of fewer vectors: enough sums to hide an FMA's latency
 TRIP = 24  # multiply-adds in a trip of the inner loop, or nearly: a small tile is unrolled
+SLICE = 96  # of a long depth: so much of B stays in L1, and shorter sums round less
 SLACK = 8  # spare rows of a buffer, for a register tile that overhangs its end
 
 
@@ -85,6 +86,12 @@ class Product:
 
     def assign(self, c: Matrix, a: Matrix, b: Matrix, scale: Value | None = None) -> None:
         """C = A B * scale."""
+        if isinstance(self.depth, int) and self.depth > 2 * SLICE and scale is None:
+            first = (self.depth - 1) % SLICE + 1
+            replace(self, depth=first).assign(c, a, b)
+            for k in loop(first, self.depth, SLICE):
+                replace(self, depth=SLICE).add(c, a[0, k], b[k, 0])
+            return
         self._run(c, a, b, lambda total, old, column: total if scale is None else total * scale)
 
     def add(self, c: Matrix, a: Matrix, b: Matrix, rescale: Pointer | None = None) -> None:
@@ -111,7 +118,7 @@ class Product:
             for column, width, row, height in self._register_tiles():
                 left, right, out = a[row, 0], b[0, column], c[row, column]
                 sums = [[Variable(zero) for _ in range(width)] for _ in range(height)]
-                for k in self._steps(ceil_div(2 * TRIP // 3, width * height)):
+                for k in self._steps(max(TRIP // (width * height), 1)):
                     vectors = [(right.at(k) + n * lanes).load(lanes) for n in range(width)]
                     add_outer_product(sums, left[0, k], vectors)
                 for n in range(width):

@@ -22,19 +22,22 @@ COUNTERS = 8  # words: the next task and the next thread, on a cache line of the
 class Constants(NamedTuple):
     """A plan. Each array's `Strides` follow it."""
 
-    sequences: Field  # a table of `Sequence`
-    offsets: Field  # (sequence, array): where the sequence starts in the array, in bytes
-    items: Field  # a table of `Item`
-    threads: Field
-    run: Field  # the tasks that a thread takes at once
-    kv_heads: Field
-    group: Field
-    page_size: Field
-    dropout_threshold: Field
     # As float64:
     scale: Field
     softcap: Field
     dropout_gain: Field
+    # As int64:
+    dropout_threshold: Field
+    kv_heads: Field
+    group: Field
+    page_size: Field
+    threads: Field
+    # Filled in by `Launch`:
+    run: Field = 1  # the tasks that a thread takes at once
+    sequences: Field = 0  # a table of `Sequence`
+    offsets: Field = 0  # (sequence, array): where the sequence starts in the array, in bytes
+    items: Field = 0  # a table of `Item`
+    give_way: Field = 0  # see `Pointer.await_at_least`
 
 
 class Strides(NamedTuple):
@@ -64,7 +67,7 @@ class Item(NamedTuple):
     row_stop: Field
     key_start: Field
     key_stop: Field
-    # Forward, where a panel's keys are split over several items:
+    # Where a panel's keys are split over several items:
     parts: Field = 1
     part: Field = 0
     partial: Field = 0  # the first of the panel's strips in `Frame.partials`, in units of heads
@@ -79,4 +82,4 @@ class BiasTurn(NamedTuple):
     """How a backward task adds to a gradient of the bias that it shares with others."""
 
     copy: Field  # the offset of the copy that it adds to, in bytes
-    after: Field  # the task that must finish first, or -1
+    after: Field  # the task that must pass each chunk first, or -1

@@ -31,7 +31,7 @@ class SoftmaxGradient:
         task, structure = panel.task, panel.structure
         self._scores = scores
         # A row that saw nothing, or a lane that is no row, is marked by a base of +inf.
-        self._base, self._factor, self._delta, self._d_slope = (
+        self._base, self._factor, self._delta, self.d_slope = (
             PerRow(task, structure.real) for _ in range(4)
         )
         with subroutine():
@@ -80,14 +80,9 @@ class SoftmaxGradient:
                     if structure.per_word == 2:
                         pairs = round_to_pairs(results[0][1], results[1][1])
                         self.d_products_across.at(rank // 2, lane).store(pairs)
-                self._d_slope[strip] += d_slope.value
+                self.d_slope[strip] += d_slope.value
                 if self._d_bias is not None:
                     self._d_bias.add(strip, tile)
-
-    def finish(self) -> None:
-        if self._panel.structure.has("d_alibi_slopes"):
-            for strip in self._panel.strips(self._panel.rows):
-                self._panel.scatter("d_alibi_slopes", strip, self._d_slope[strip])
 
     def _of_strip(
         self, strip: Value, dropout: Dropout, tile: Tile
@@ -140,7 +135,7 @@ class SoftmaxGradient:
         panel, structure = self._panel, self._panel.structure
         row_max, row_sum = panel.gather("row_max", strip), panel.gather("row_sum", strip)
         factor, _ = softmax.normalise(row_max, row_sum, where, log)
-        self._dot_rows(self._delta, strip, "d_out", "unrounded", structure.value_size)
+        self._dot_rows(self._delta, strip, "d_out", "unrounded")
         delta = self._delta[strip]
         if structure.has("d_lse"):
             delta -= panel.gather("d_lse", strip)
@@ -149,19 +144,22 @@ class SoftmaxGradient:
             weight = exp(panel.gather("sinks", strip) - row_max) * factor
             panel.scatter("d_sinks", strip, where(empty, 0.0, -weight * delta))
         if structure.has("sinks") and structure.hides_pairs:
-            # Here the sum does not show an empty row. But a NaN query that saw a key spoils it.
-            self._dot_rows(self._base, strip, "q", "q", structure.head_size)
+            # Here the sum does not show an empty row. But a bad query that saw a key spoils it.
+            self._dot_rows(self._base, strip, "q", None)
             empty |= (self._base[strip] != self._base[strip]) & (row_sum == row_sum)
         spare = lane_numbers(I32, structure.lanes) >= panel.rows_of(strip).to(I32)
-        self._base[strip] = where(empty | spare, math.inf, row_max)
+        overflowed = row_max == math.inf  # its output was NaN, and so must its gradients be
+        self._base[strip] = where(empty | spare, math.inf, where(overflowed, math.nan, row_max))
         self._factor[strip], self._delta[strip] = factor, delta
-        self._d_slope[strip] = constant(structure.vector, 0.0)
+        self.d_slope[strip] = constant(structure.vector, 0.0)
 
-    def _dot_rows(self, to: PerRow, strip: Value, left: str, right: str, size: int) -> None:
+    def _dot_rows(self, to: PerRow, strip: Value, left: str, right: str | None) -> None:
+        """With None for `right`, against zeros: 0 for a finite row, and else NaN."""
         panel, structure = self._panel, self._panel.structure
         for row in loop(strip, strip + structure.lanes):
-            a, b = panel.row(left, row), panel.row(right, row)
+            a = panel.row(left, row)
+            b = Row(a.array, blank()) if right is None else panel.row(right, row)
             total = Variable(constant(structure.vector, 0.0))
-            for column, count in columns(size, structure.lanes, unroll=4):
+            for column, count in columns(structure.size_of(left), structure.lanes, unroll=4):
                 total.value = fma(a.load(column, count), b.load(column, count), total.value)
             to.pointer[row] = sum_each([total.value])[0]

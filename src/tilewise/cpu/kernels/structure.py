@@ -42,7 +42,10 @@ class Structure:
 
     def size_of(self, name: str) -> int:
         """The columns of an array of rows."""
-        return self.head_size if name in ("q", "k", "d_q") else self.value_size
+        if name in ("q", "k", "d_q"):
+            return self.head_size
+        assert name in ("v", "out", "unrounded", "d_out")
+        return self.value_size
 
     def unpaired(self) -> "Structure":
         return replace(self, target=replace(self.target, pairs=False))
@@ -86,7 +89,7 @@ class Structure:
     @cached_property
     def chunk(self) -> int:
         keys = CHUNK_BYTES * self.per_word // self._row_bytes
-        return min(max(keys // 128 * 128, 64), 1024)
+        return min(max(1 << keys.bit_length() - 1, 64), 1024)
 
     @property
     def backward_tile(self) -> int:
@@ -109,9 +112,14 @@ class Structure:
         return max(3 * self.lanes // 4, min(self.lanes, 4))
 
     @property
+    def partial_columns(self) -> int:
+        """Of the result that split keys sum to: dq in the backward pass, and else the output."""
+        return self.head_size if self.has("d_out") else self.value_size
+
+    @property
     def partial_size(self) -> int:
         """The numbers in a strip's `Partial`."""
-        return self.lanes * (2 + int(round_up(self.value_size, self.lanes)))
+        return self.lanes * (2 + int(round_up(self.partial_columns, self.lanes)))
 
     @property
     def _row_bytes(self) -> int:

@@ -4,6 +4,8 @@ Where a target has no instruction the cast is spelled with integers, since LLVM'
 runtime helper that the process may lack.
 """
 
+import math
+
 from tilewise.cpu.simd.lanes import join, section
 from tilewise.cpu.simd.program import program
 from tilewise.cpu.simd.values import (
@@ -21,6 +23,7 @@ from tilewise.cpu.simd.values import (
     Value,
     constant,
     fma,
+    maximum,
     minimum,
     shuffle,
     where,
@@ -41,6 +44,7 @@ STORAGE = {
 
 # `widen` leaves float8 this many times too small, for the caller to fold into a scale.
 FLOAT8_UNIT = 256.0
+FLOAT32_MAX = (2 - 2**-23) * 2.0**127
 
 
 def widen(stored: Value, dtype: str, to: Type) -> Value:
@@ -53,6 +57,9 @@ def widen(stored: Value, dtype: str, to: Type) -> Value:
         # increment carries into it. The shift has left a copy of the sign there.
         bits = stored.to(I16) << 7
         stored = _from_half((bits ^ ((bits + 0x80) & 0x4000)).to(U16))
+    elif dtype == "float64" and to.bits < 64:  # what is finite stays so
+        bounded = minimum(maximum(stored, -FLOAT32_MAX), FLOAT32_MAX)
+        stored = where(abs(stored) < math.inf, bounded, stored)
     return stored.to(to)
 
 

@@ -92,11 +92,14 @@ class Pointer:
         """Store after all of this thread's earlier writes."""
         program().emit(f"store atomic {constant(I64, number)}, ptr {self.name} release, align 8")
 
-    def await_at_least(self, number: Index) -> None:
-        """Spin until another thread has published `number` or more."""
+    def await_at_least(self, number: Index, give_way: Value) -> None:
+        """Wait until another thread has published `number` or more.
+
+        `give_way` is the address of a function that offers the core, which that thread may need.
+        """
+        function = Pointer.at(give_way, I64)
         with repeat_while(lambda: self.peek() < number):
-            if program().target.has("avx2"):
-                program().emit("call void @llvm.x86.sse2.pause()")
+            compute(I32, f"call i32 {function.name}()")
 
 
 def gather(addresses: Value, element: Type, count: Index | None = None) -> Value:

@@ -1,14 +1,13 @@
-"""From a strip's partial result to the outputs: join split keys, add the sink, normalise."""
+"""Results over a part of the keys, and how the parts of split keys are joined."""
 
 import math
 from collections.abc import Callable
 
 from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.panel import Panel
-from tilewise.cpu.kernels.rows import columns
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
-from tilewise.cpu.simd.elementary import exp, log
+from tilewise.cpu.simd.elementary import exp
 from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import Value, constant, fma, maximum, round_up, where
 from tilewise.problem import softmax
@@ -20,11 +19,14 @@ class Partial:
     def __init__(self, structure: Structure, pointer: Pointer) -> None:
         lanes = structure.lanes
         self.row_max, self.row_sum = pointer, pointer + lanes
-        self.sums = Matrix(pointer + 2 * lanes, round_up(structure.value_size, lanes))
+        self.sums = Matrix(pointer + 2 * lanes, round_up(structure.partial_columns, lanes))
 
 
-def deliver(panel: Panel, fill: Callable[[Value, Partial], None]) -> None:
-    """Write the task's results, given `fill(strip, partial)`.
+Step = Callable[[Value, Partial], None]  # of the strip at that row
+
+
+def deliver(panel: Panel, fill: Step, finish: Step) -> None:
+    """Write the task's results, a strip at a time: `fill` a `Partial`, then `finish` from it.
 
     Where the keys are split, the part that finishes last joins all of them, in their fixed order.
     """
@@ -37,20 +39,21 @@ def deliver(panel: Panel, fill: Callable[[Value, Partial], None]) -> None:
         offset: Value = (first + part * strips + strip // structure.lanes) * structure.partial_size
         return Pointer.at(task.worker.frame.partials, structure.real) + offset
 
-    # Round 0 fills each strip; round 1 joins each. One loop for both traces `_finish` only once.
+    # A first round fills each strip, and in the last part to arrive a second round joins each.
+    # They share a loop so that `finish` is traced only once.
     rounds, round = Variable(1), Variable(0)
     with repeat_while(lambda: round.value < rounds.value):
-        filling, split = round.value == 0, item.parts > 1
+        filling, joining, split = round.value == 0, round.value == 1, item.parts > 1
         for strip in panel.strips(panel.rows):
             with when(filling):
                 address = where(split, shared(strip, item.part).address, own.address)
                 fill(strip, Partial(structure, Pointer.at(address, structure.real)))
-            with when(~filling), subroutine():
+            with when(joining), subroutine():
                 _join(panel, strip, Partial(structure, own), shared)
-            with when(filling ^ split), subroutine():
-                _finish(panel, strip, Partial(structure, own))
-        with when(filling & split):
-            rounds.value = where(task.ticket(item.ticket).increment() == item.parts - 1, 2, 1)
+            with when(joining | ~split), subroutine():
+                finish(strip, Partial(structure, own))
+        with when(filling & split), when(task.ticket(item.ticket).increment() == item.parts - 1):
+            rounds.value = 2
         round.value += 1
 
 
@@ -63,40 +66,18 @@ def _join(
     total.row_sum.store(constant(structure.vector, 0.0))
     for i in loop(0, panel.task.item.parts):
         other = Partial(structure, part(strip, i))
-        row_max, row_sum, factors[0], factors[lanes] = _add(
+        row_max, row_sum, factors[0], factors[lanes] = add_partials(
             *(x.load(lanes) for x in (total.row_max, total.row_sum, other.row_max, other.row_sum))
         )
         total.row_max[0], total.row_sum[0] = row_max, row_sum
         for row in loop(0, panel.rows_of(strip)):
-            for column in loop(0, structure.value_size, lanes):
+            for column in loop(0, structure.partial_columns, lanes):
                 old = where(i == 0, 0.0, total.sums.at(row, column).load(lanes) * factors[row])
                 new = other.sums.at(row, column).load(lanes)
                 total.sums.at(row, column).store(fma(new, factors[lanes + row], old))
 
 
-def _finish(panel: Panel, strip: Value, partial: Partial) -> None:
-    task, structure, lanes = panel.task, panel.structure, panel.structure.lanes
-    row_max, row_sum = partial.row_max.load(lanes), partial.row_sum.load(lanes)
-    gain = task.worker.real("dropout_gain")
-    if structure.has("sinks"):
-        row_max, row_sum, rescale, _ = _add(row_max, row_sum, panel.gather("sinks", strip), 1.0)
-        gain *= rescale
-    factor, lse = softmax.normalise(row_max, row_sum, where, log)
-    factors = task.worker.allocate(structure.real, lanes)
-    factors.store(factor * gain)
-    for name in ("out", "unrounded"):
-        if name == "out" or task["out"].element != structure.real:
-            with when(task[name].given):
-                for lane in loop(0, panel.rows_of(strip)):
-                    row, factor = panel.row(name, strip + lane), factors[lane]
-                    for column, count in columns(structure.value_size, lanes):
-                        row.store(column, partial.sums.at(lane, column).load(lanes) * factor, count)
-    for name, x in (("lse", lse), ("row_max", row_max), ("row_sum", row_sum)):
-        with when(task[name].given):
-            panel.scatter(name, strip, x)
-
-
-def _add(
+def add_partials(
     row_max: Value, row_sum: Value, other_max: Value, other_sum: Value | float
 ) -> tuple[Value, Value, Value, Value]:
     """Two partial results as one: (row_max, row_sum, the factor for the sums of each)."""
