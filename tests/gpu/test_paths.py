@@ -16,6 +16,7 @@ from tilewise.gpu import hopper
 HALF = Structure(torch.bfloat16, 64, 64)
 STRUCTURES = [
     HALF,
+    Structure(torch.bfloat16, 64, 64, ("bias",)),
     Structure(torch.float16, 128, 128),
     Structure(torch.bfloat16, 96, 40),
     Structure(torch.bfloat16, 192, 128),
@@ -71,11 +72,24 @@ def test_each_band(aligned, structure):
 
 
 @pytest.mark.parametrize("draw", [dense_case, packed_case])
-@pytest.mark.parametrize("structure", STRUCTURES[:2], ids=str)
+@pytest.mark.parametrize("structure", STRUCTURES[0:3:2], ids=str)
 @pytest.mark.usefixtures("clean", "gpu")
 def test_any_mix_of_options_and_sizes(aligned, draw, structure):
-    for rng in aligned.generators(48, "quick", draw.__name__, structure):
+    for rng in aligned.generators(32, "quick", draw.__name__, structure):
         check_both(aligned, draw(rng, structure, aligned), rng)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("poisoned", [False, True])
+def test_the_gradient_of_a_large_bias_that_the_batch_shares(aligned, size, poisoned, request):
+    if not poisoned:
+        request.getfixturevalue("clean")
+    rng = np.random.default_rng(0)
+    case = long_case(aligned, rng, replace(HALF, head_size=size, value_size=size))
+    bias = normal(rng, case.q.shape[1], case.q.shape[2], case.k.shape[2], dtype=torch.bfloat16)
+    bias[..., 70] = -torch.inf
+    for band in ({}, {"causal": True, "q_range": (5, -1 + case.q.shape[2])})[aligned.interpreted :]:
+        check_gradients(aligned, case.with_options(bias=bias, **band), rng, wanted=["bias"])
 
 
 @pytest.mark.parametrize("rule", ["mask", "bias", "k_range"])

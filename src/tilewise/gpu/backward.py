@@ -57,7 +57,8 @@ class Backward:
             self._sweep("dq", sources, upstream, Gradients(dq, alibi_slopes=wanted.alibi_slopes))
         if wanted.k is not None or wanted.v is not None:
             dk, dv = (self._or_scratch(wanted, name, d_out) for name in "kv")
-            apart = self._setting.width * self._setting.itemsize > TOGETHER
+            setting = self._setting
+            apart = setting.width * setting.itemsize > TOGETHER and not setting.structure.slab
             for gradients in (
                 (Gradients(k=dk), Gradients(v=dv)) if apart else (Gradients(k=dk, v=dv),)
             ):

@@ -7,6 +7,9 @@ import torch
 import triton
 
 
+CHAIN = True
+
+
 class Chip(NamedTuple):
     index: int  # of the CUDA device; -1 for Triton's interpreter
     capability: int  # 90 is sm_90
@@ -17,6 +20,11 @@ class Chip(NamedTuple):
     @property
     def interpreted(self) -> bool:
         return self.index < 0
+
+    @property
+    def chains(self) -> bool:
+        """Whether a kernel can start while the one before it ends (dependent launch)."""
+        return self.capability >= 90 and CHAIN
 
 
 INTERPRETER = Chip(index=-1, capability=80, processors=2, shared=0, cache=1 << 16)

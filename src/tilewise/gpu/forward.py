@@ -18,6 +18,7 @@ from tilewise.problem.call import Outputs
 
 SPLIT_KEYS = 256  # the fewest keys that repay a split's start and its partial result
 WARPS = 8  # on each multiprocessor, which splits make up
+MAX_SPLITS = 128  # one on each multiprocessor already takes the whole bandwidth
 APPENDED = 16  # tokens for a program
 
 _PARTIAL = Writes(out=0, lse=0, row_max=1, row_sum=1, unrounded=1)
@@ -47,8 +48,15 @@ class Forward:
                 triton.cdiv(problem.value_size, join.COLUMNS.value),
                 1,
             )
-            fixed = self._writes, self._attend.shares, self._rows, rows, problem.value_size
-            program = Program(join.join, grid, fixed, aligned=setting.aligned)
+            fixed = (
+                self._writes,
+                self._attend.shares,
+                self._rows,
+                rows,
+                problem.value_size,
+                setting.chip.chains,
+            )
+            program = Program(join.join, grid, fixed, aligned=setting.aligned, chained=True)
             self._join = Launch(program, (outputs, outputs), setting.chip)
 
     def __call__(self, sources: Sources, outputs: Outputs) -> None:
@@ -77,7 +85,7 @@ class Forward:
             )
             keys = min(keys, problem.options.left + problem.options.right + tiles.queries)
             wanted = WARPS * setting.chip.processors // max(programs * tiles.warps, 1)
-            splits = max(min(wanted, keys // SPLIT_KEYS), 1)
+            splits = max(min(wanted, keys // SPLIT_KEYS, MAX_SPLITS), 1)
         fixed = (
             self._survey.layout,
             self._writes if splits == 1 else _PARTIAL,
@@ -85,7 +93,7 @@ class Forward:
             grid,
         )
         shape = programs, setting.slabs(problem.value_size), splits
-        return Program(forward, shape, fixed, aligned=setting.aligned)
+        return Program(forward, shape, fixed, aligned=setting.aligned, chained=True)
 
 
 def append_launch(setting: Setting, sources: Sources, new: tuple[torch.Tensor, ...]) -> Launch:
@@ -95,5 +103,7 @@ def append_launch(setting: Setting, sources: Sources, new: tuple[torch.Tensor, .
     grid = setting.grid(problem.kv_heads, new[0].shape[axes.index("s") - len(axes)], APPENDED, 0)
     fills = ["s" in problem.axes.get(name, "") for name in ("k_scale", "v_scale")]
     fixed = setting.layout, grid, strides, *fills, setting.structure._replace(keys=APPENDED)
-    program = Program(append, (grid.lanes * grid.tiles, 1, 1), fixed, aligned=setting.aligned)
+    program = Program(
+        append, (grid.lanes * grid.tiles, 1, 1), fixed, aligned=setting.aligned, chained=True
+    )
     return Launch(program, (sources, new), setting.chip)

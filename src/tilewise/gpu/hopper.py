@@ -17,7 +17,7 @@ from tilewise.gpu.kernels.hopper.forward import hopper_forward
 from tilewise.gpu.kernels.hopper.pipeline import ROWS
 from tilewise.gpu.launch import Launch, Program
 from tilewise.gpu.setting import Setting
-from tilewise.gpu.tiles import Kernel, Tiles
+from tilewise.gpu.tiles import Kernel, Scoring, Tiles
 
 KERNELS = {
     "forward": hopper_forward,
@@ -53,12 +53,9 @@ def twin(
 ) -> Twin | None:
     """The Hopper kernel for these arrays, if there is one. `program` is the general kernel's."""
     sources, operands = arrays[0], _operands(arrays)
-    chosen = tiles.choose_twin(
-        kernel,
-        setting.chip,
-        setting.width,
-        not setting.structure.deferred or sources.seed is not None,
-    )
+    busy = setting.structure.softcap or sources.alibi_slopes is not None or sources.seed is not None
+    scoring: Scoring = "busy" if busy else "plain" if sources.bias is None else "bias"
+    chosen = tiles.choose_twin(kernel, setting.chip, setting.width, scoring)
     if chosen is None or not _applies(setting, sources):
         return None
     views = {name: _view(setting, name, x) for name, x in operands.items() if x is not None}

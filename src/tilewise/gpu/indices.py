@@ -86,8 +86,8 @@ class SequenceTable:
         pages = (problem.specs["k"].shape[0], problem.page_size) if problem.page_size else (0, 1)
         band = Long(problem.options.left), Long(problem.options.right)
         bounds = Bounds(*sizes, appended, *pages, *band)
-        fixed = Indices(*steps), bounds, problem.options.kind == "cached"
-        return Program(describe, (self._rows, 1, 1), fixed)
+        fixed = Indices(*steps), bounds, problem.options.kind == "cached", self._chip.chains
+        return Program(describe, (self._rows, 1, 1), fixed, chained=True)
 
     def _array(self, x: Any) -> torch.Tensor | None:
         if isinstance(x, np.ndarray):

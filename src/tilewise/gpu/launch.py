@@ -19,6 +19,7 @@ from triton.runtime.jit import mangle_type
 from tilewise.gpu.chip import Chip
 
 ALIGNMENT = 16  # bytes: the widest load, and the only one that is asynchronous past L1
+TENSOR_MEMORY = 512  # columns, on the chips that have any
 
 Path = tuple[int, ...]
 _NO_HOOKS = None, None, None  # Triton's, for its profiler, which cost as much as the launch
@@ -44,6 +45,7 @@ class Program(NamedTuple):
     fixed: tuple[Any, ...]
     warps: int = 4
     aligned: Collection[str] = ()
+    chained: bool = False  # whether the kernel begins with `follow`
 
 
 class Launch:
@@ -54,7 +56,10 @@ class Launch:
 
     @property
     def fits(self) -> bool:
-        return self.compiled is None or self.compiled.metadata.shared <= self._chip.shared
+        if self.compiled is None:
+            return True
+        needs = self.compiled.metadata
+        return bool(needs.shared <= self._chip.shared and (needs.tmem_size or 0) <= TENSOR_MEMORY)
 
     def __call__(self, *arrays: Any) -> None:
         """Launch on the current stream of the chip, which must be the current device."""
@@ -96,7 +101,15 @@ def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:
         type_of(x, parameter.name, (parameter.num,), parameter.is_constexpr)
         for parameter, x in zip(program.kernel.params, arrays + program.fixed, strict=True)
     )
-    return _compile(program.kernel, types, tuple(constants), tuple(divisors), program.warps, chip)
+    return _compile(
+        program.kernel,
+        types,
+        tuple(constants),
+        tuple(divisors),
+        program.warps,
+        program.chained and chip.chains,
+        chip,
+    )
 
 
 @functools.cache
@@ -106,6 +119,7 @@ def _compile(
     constants: tuple[tuple[Path, Any], ...],
     divisors: tuple[tuple[Path, int], ...],
     warps: int,
+    chained: bool,
     chip: Chip,
 ) -> Any:
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
@@ -115,5 +129,5 @@ def _compile(
         {path: [["tt.divisibility", divisor]] for path, divisor in divisors},
     )
     # A fused product is not rounded, so the backward pass could rebuild a score with other bits.
-    options = {"num_warps": warps, "enable_fp_fusion": False}
+    options = {"num_warps": warps, "enable_fp_fusion": False, "launch_pdl": chained}
     return triton.compile(source, GPUTarget("cuda", chip.capability, 32), options)

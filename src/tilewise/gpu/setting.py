@@ -65,6 +65,7 @@ class Setting:
             rough=self.itemsize == 2 and not chip.interpreted,
             packed=problem.packed,
             page_size=problem.page_size or 0,
+            chained=chip.chains,
             native_float8=chip.capability >= 89,
         )
 

@@ -24,7 +24,7 @@ class Tiled:
         self._twin = hopper.twin(kernel, setting, arrays, program) if twin else None
         alarm = None
         if self._twin is not None:
-            structure, first = structure.careful(), tiles.REDONE[kernel]
+            structure, first = structure.careful(), tiles.choose_redo(kernel, setting.width)
             alarm = hopper.new_signals(arrays[0].q)
         for chosen in tiles.shrinking(first):
             general = program(chosen)

@@ -1,4 +1,7 @@
-"""Tile sizes by chip, kernel and head size. `benchmarks/tune_gpu.py` measures candidates."""
+"""Tile sizes by chip, kernel and head size. `benchmarks/tune_gpu.py` measures candidates.
+
+Those for Hopper were timed on an H100. The others are only known to fit and not to spill.
+"""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -6,6 +9,7 @@ from typing import Literal, NamedTuple
 from tilewise.gpu.chip import Chip
 
 Kernel = Literal["forward", "decode", "quantised", "dq", "dkv", "dbias"]
+Scoring = Literal["plain", "bias", "busy"]  # "busy" has a softcap, ALiBi or dropout
 
 
 class Tiles(NamedTuple):
@@ -15,72 +19,86 @@ class Tiles(NamedTuple):
     stages: int
 
 
-# For half precision, by the widest head that an entry serves.
-HOPPER: dict[Kernel, dict[int, Tiles]] = {
-    "forward": {64: Tiles(64, 128, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
+Table = dict[Kernel, dict[int, Tiles]]  # by the widest head that an entry serves
+
+WIDEST = {2: 256, 4: 128}  # the widest head that a program holds, by the bytes of an element
+SLAB = 128  # the columns that it holds of a wider one
+SMALLEST = 16  # side of a tensor core's product
+DECODE_ROWS = 64  # up to this many for a KV head, memory is the limit and tiles are short
+
+_DECODE: Table = {
     "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
     "quantised": {128: Tiles(16, 64, 2, 3), 256: Tiles(16, 32, 2, 3)},
+}
+HOPPER: Table = _DECODE | {
+    "forward": {64: Tiles(64, 128, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
     "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
     "dkv": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 64, 4, 3), 256: Tiles(32, 128, 8, 2)},
     "dbias": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 4, 2)},
 }
-OTHERS: dict[Kernel, dict[int, Tiles]] = {
-    "forward": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(64, 32, 8, 2)},
-    "decode": HOPPER["decode"],
-    "quantised": HOPPER["quantised"],
-    "dq": {64: Tiles(128, 32, 8, 3), 128: Tiles(64, 32, 8, 2), 256: Tiles(32, 32, 8, 2)},
-    "dkv": {64: Tiles(32, 128, 8, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2)},
-    "dbias": {64: Tiles(64, 64, 8, 2), 128: Tiles(64, 64, 8, 2), 256: Tiles(32, 32, 4, 2)},
+BLACKWELL: Table = HOPPER | {
+    "forward": {128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
+    "dq": {128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
+    "dkv": {64: Tiles(64, 128, 8, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(32, 128, 8, 2)},
 }
-# The Gluon kernels, without and with a bias. They have a warp group for each 64 rows.
-QUICK: dict[Kernel, dict[tuple[int, bool], Tiles]] = {
-    "forward": {
-        (64, False): Tiles(128, 128, 4, 3),
-        (64, True): Tiles(128, 128, 4, 3),
-        (128, False): Tiles(128, 128, 4, 2),
-        (128, True): Tiles(128, 64, 4, 3),
-        (256, False): Tiles(128, 64, 4, 2),
-        (256, True): Tiles(128, 64, 4, 2),
-    },
-    "dq": {
-        (64, False): Tiles(128, 128, 4, 3),
-        (64, True): Tiles(128, 64, 4, 3),
-        (128, False): Tiles(128, 64, 4, 3),
-        (128, True): Tiles(128, 64, 4, 2),
-    },
-    "dbias": {(64, True): Tiles(128, 128, 4, 3), (128, True): Tiles(128, 128, 4, 2)},
-    "dkv": {
-        (64, False): Tiles(64, 128, 4, 3),
-        (64, True): Tiles(64, 128, 4, 3),
-        (128, False): Tiles(64, 128, 4, 3),
-        (128, True): Tiles(64, 128, 4, 2),
-    },
+OTHERS: Table = _DECODE | {
+    "forward": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 2), 256: Tiles(32, 32, 4, 2)},
+    "dq": {64: Tiles(128, 32, 8, 3), 128: Tiles(128, 32, 8, 2), 256: Tiles(32, 32, 4, 2)},
+    "dkv": {64: Tiles(32, 128, 8, 3), 128: Tiles(16, 128, 8, 2), 256: Tiles(32, 32, 4, 2)},
+    "dbias": {128: Tiles(64, 64, 8, 2), 256: Tiles(32, 32, 4, 2)},
 }
-# A product of float32 holds each operand three times over, and a wide head is streamed.
-SMALL = Tiles(32, 32, 4, 2)
-REDONE: dict[Kernel, Tiles] = dict.fromkeys(("forward", "dq"), Tiles(64, 32, 4, 1))
-REDONE["dbias"] = Tiles(64, 32, 4, 1)
-REDONE["dkv"] = Tiles(16, 64, 4, 1)
+# A product of float32 holds each operand three times over.
+FLOAT32: Table = {
+    "forward": {64: Tiles(64, 64, 4, 2), 128: Tiles(128, 32, 8, 2)},
+    "dq": {128: Tiles(64, 32, 4, 2)},
+    "dkv": {64: Tiles(32, 64, 4, 2)},
+}
+SMALL = Tiles(32, 32, 4, 2)  # for the rest of float32, and for heads too wide to hold
 INTERPRETED = Tiles(64, 64, 4, 1)
 
-WIDEST = {2: 256, 4: 128}  # the widest head that a program holds, by the bytes of an element
-SLAB = 128
-DECODE_ROWS = 64  # up to this many for a KV head, memory is the limit and tiles are short
-SMALLEST = 16  # side of a tensor core's product
+# The Hopper kernels, as (rows streamed at a time, stages). Each job owns `JOB_ROWS` of the others.
+JOB_ROWS = 128
+TWINS: dict[Kernel, dict[int, dict[Scoring, tuple[int, int]]]] = {
+    "forward": {
+        64: {"plain": (128, 4), "bias": (128, 3), "busy": (64, 4)},
+        128: {"plain": (128, 2), "bias": (64, 3), "busy": (64, 4)},
+        256: {"plain": (64, 2), "busy": (64, 2)},
+    },
+    "dq": {
+        64: {"plain": (128, 4), "bias": (128, 3), "busy": (64, 4)},
+        128: {"plain": (64, 3), "bias": (64, 2), "busy": (64, 3)},
+    },
+    "dkv": {
+        64: {"plain": (64, 4), "bias": (64, 4), "busy": (64, 4)},
+        128: {"plain": (64, 2), "bias": (64, 2), "busy": (32, 4)},
+    },
+    "dbias": {64: {"bias": (128, 3)}, 128: {"bias": (128, 2)}},
+}
 
 
 def choose(kernel: Kernel, chip: Chip, width: int, itemsize: int) -> Tiles:
     if chip.interpreted:
         return INTERPRETED
-    if itemsize == 4 or width > WIDEST[itemsize]:
-        return SMALL
-    table = (HOPPER if chip.capability == 90 else OTHERS)[kernel]
-    return next(tiles for widest, tiles in table.items() if width <= widest)
+    table = (
+        FLOAT32 if itemsize == 4 else {9: HOPPER, 10: BLACKWELL}.get(chip.capability // 10, OTHERS)
+    )
+    return next(
+        (tiles for widest, tiles in table.get(kernel, {}).items() if width <= widest), SMALL
+    )
 
 
-def choose_twin(kernel: Kernel, chip: Chip, width: int, bias: bool) -> Tiles | None:
-    entries = QUICK[kernel].items() if chip.capability == 90 else ()
-    return next((t for (widest, biased), t in entries if width <= widest and biased == bias), None)
+def choose_twin(kernel: Kernel, chip: Chip, width: int, scoring: Scoring) -> Tiles | None:
+    entries = next((x for widest, x in TWINS[kernel].items() if width <= widest), {})
+    if chip.capability != 90 or scoring not in entries:
+        return None
+    streamed, stages = entries[scoring]
+    sides = (streamed, JOB_ROWS) if kernel == "dkv" else (JOB_ROWS, streamed)
+    return Tiles(*sides, 4, stages)
+
+
+def choose_redo(kernel: Kernel, width: int) -> Tiles:
+    """For a general kernel behind its twin, which seldom works and should be quick to compile."""
+    return Tiles(16, 64, 4, 1) if kernel == "dkv" else Tiles(64 if width <= 128 else 32, 32, 4, 1)
 
 
 def shrinking(tiles: Tiles) -> Iterator[Tiles]:

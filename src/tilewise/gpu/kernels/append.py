@@ -22,6 +22,7 @@ def append(
     fills_v_scale: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
+    places.follow(C.chained)
     place, head, start = places.locate(
         sources, layout, grid, tl.program_id(0), 1, C.keys, False, C.packed
     )

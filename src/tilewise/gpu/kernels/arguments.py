@@ -92,6 +92,7 @@ class Structure(NamedTuple):
     packed: bool
     page_size: int
     native_float8: bool
+    chained: bool  # see `places.follow`
     queries: int = 0  # in a tile
     keys: int = 0
     stages: int = 1

@@ -94,7 +94,7 @@ def _query_work(
             for n in tl.range(places.edge_count(sweep), num_stages=C.stages):
                 first = places.edge_tile(sweep, n) * C.keys
                 sums = _query_step(sums, queries, first, sources, layout, True, C)
-            spoiled = rows.any_of(valid & rows.has_nan(sums[0]), 0)
+            spoiled = rows.any_row(valid & rows.has_nan(sums[0]))
             sums = rows.only(sums[0], valid & ~spoiled), tl.where(spoiled, 0.0, sums[1])
         stop = tl.where(spoiled, sweep.stop, 0) * C.keys
         for first in tl.range(sweep.start * C.keys, stop, CAREFUL.keys, num_stages=CAREFUL.stages):
@@ -213,9 +213,9 @@ def _key_work(
                 )
             spoiled = False
             if gradients.k is not None:
-                spoiled |= rows.any_of(valid & rows.has_nan(sums[0]), 0)
+                spoiled |= rows.any_row(valid & rows.has_nan(sums[0]))
             if gradients.v is not None:
-                spoiled |= rows.any_of(valid & rows.has_nan(sums[1]), 0)
+                spoiled |= rows.any_row(valid & rows.has_nan(sums[1]))
             sums = [rows.only(pieces, valid & ~spoiled) for pieces in sums]
         tiles = tl.where(spoiled, sweep.stop - sweep.start, 0) * (C.queries // CAREFUL.queries)
         for n in tl.range(tiles * layout.group, num_stages=CAREFUL.stages):

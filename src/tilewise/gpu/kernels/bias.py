@@ -115,7 +115,7 @@ def _work(
                 total += _d_scores(
                     lane[0], lane[1], (q_start, k_start), bias, sources, upstream, layout, up, C
                 )
-            spoiled = rows.any_of(rows.has_nan((total,)), 0)
+            spoiled = rows.any_row(rows.has_nan((total,)))
             total, first = tl.where(spoiled, 0.0, total), tl.where(spoiled, first, stop)
     for n in tl.range(first, last, num_stages=C.stages):
         member = _member(own, _unravel(n, broadcast.summed), 1, layout, C)

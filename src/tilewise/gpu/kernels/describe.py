@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tilewise.gpu.kernels import rules
 from tilewise.gpu.kernels.arguments import Sequence
-from tilewise.gpu.kernels.places import FIELDS, batch_offset
+from tilewise.gpu.kernels.places import FIELDS, batch_offset, follow
 from tilewise.problem import visibility
 from tilewise.problem.call import Indices
 
@@ -33,9 +33,15 @@ class Bounds(NamedTuple):
 
 @triton.jit
 def describe(
-    indices: Indices, table: tl.tensor, steps: Indices, bounds: Bounds, cached: tl.constexpr
+    indices: Indices,
+    table: tl.tensor,
+    steps: Indices,
+    bounds: Bounds,
+    cached: tl.constexpr,
+    chained: tl.constexpr,
 ) -> None:
     """A program for each row of `table`. `steps` holds an index's strides, or else its value."""
+    follow(chained)
     n = tl.program_id(0)
     real = n < bounds.count
     zero = tl.cast(0, tl.int64)

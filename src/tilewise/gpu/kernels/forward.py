@@ -49,6 +49,7 @@ def forward(
     CAREFUL: tl.constexpr,
 ) -> None:
     """Axis 2 of the launch splits the keys. Split n writes its results `n * split_rows` on."""
+    places.follow(C.chained)
     if alarm is None:
         _work(tl.program_id(0), sources, outputs, layout, writes, split_rows, grid, C, CAREFUL)
     else:
@@ -117,7 +118,7 @@ def _attend(
                 state, queries, places.edge_tile(sweep, n) * C.keys, sources, layout, True, C
             )
         unsound = softmax.unsound(state.statistics, C) | rows.has_nan(state.total)
-        spoiled = rows.any_of(valid & unsound, 0)
+        spoiled = rows.any_row(valid & unsound)
         state = _only(state, valid & ~spoiled)
     stop = tl.where(spoiled, sweep.stop, 0) * C.keys
     for start in tl.range(sweep.start * C.keys, stop, CAREFUL.keys, num_stages=CAREFUL.stages):

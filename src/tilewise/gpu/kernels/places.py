@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewise.gpu.kernels import rules
 from tilewise.gpu.kernels.arguments import Grid, Layout, Sequence, Sources
@@ -24,6 +25,14 @@ class Sweep(NamedTuple):
     inner_start: tl.tensor
     inner_stop: tl.tensor
     stop: tl.tensor
+
+
+@triton.jit
+def follow(chained: tl.constexpr) -> None:
+    """Wait for the kernel before, behind which this one's launch was hidden, and launch the next."""
+    if chained:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

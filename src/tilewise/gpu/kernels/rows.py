@@ -240,3 +240,9 @@ def has_nan(pieces: tl.tuple) -> tl.tensor:
 @triton.jit
 def any_of(flags: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     return tl.max(flags.to(tl.int32), axis) != 0
+
+
+@triton.jit
+def any_row(flags: tl.tensor) -> tl.tensor:
+    """With no axis named: along axis 0, Triton 3.6 fails on sm_100 for flags from a product."""
+    return tl.max(flags.to(tl.int32)) != 0

@@ -120,13 +120,8 @@ def fetch(
     full: gl.shared_memory_descriptor,
 ) -> None:
     """An axis that is broadcast has the size 1. What lies beyond the array arrives as zeros."""
-    at = [
-        gl.minimum(index, source.shape[0] - 1),
-        gl.minimum(head, source.shape[1] - 1),
-        row,
-        column,
-    ]
-    tma.async_copy_global_to_shared(source, at, full, tile)
+    index, head = gl.minimum(index + 1, source.shape[0]), gl.minimum(head + 1, source.shape[1])
+    tma.async_copy_global_to_shared(source, [index - 1, head - 1, row, column], full, tile)
 
 
 @gluon.jit
