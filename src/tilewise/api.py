@@ -244,7 +244,13 @@ def _attend(
 ) -> Any:
     unit = 1.0 if lse_base is math.e else lse_unit(lse_base)
     return_lse = flag("return_lse", return_lse)
-    framework = framework_of(inputs.q)
+    q, k, v, mask, bias, sinks, slopes, _, k_new, v_new, k_scale, v_scale = inputs
+    framework = framework_of(q)
+    bare = mask is bias is sinks is slopes is k_new is v_new is k_scale is v_scale is None
+    if bare and not return_lse and not options.dropout:
+        out = framework.attend_quickly(options, (q, k, v), indices)
+        if out is not None:
+            return out
     inputs = accept_inputs(framework, inputs, options.kind)
     if options.dropout:
         inputs = inputs._replace(seed=framework.seed(seed, inputs.q))

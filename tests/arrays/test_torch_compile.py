@@ -51,6 +51,19 @@ def test_one_graph_appends_at_every_length(backend):
         assert_close(caches, copies)
 
 
+@torch.compiler.config.patch(force_disable_caches=True)
+@pytest.mark.filterwarnings("ignore")  # Inductor's own, on loading and on going without caches
+def test_inductor_appends_to_views_of_one_tensor_at_dynamic_offsets():
+    def step(q, kv, new):
+        return tilewise.cached_attention(q, kv[1, 0], kv[1, 1], 2, k_new=new, v_new=q[:, :1])
+
+    compiled = one_graph(step, backend="inductor", dynamic=True)
+    for batch in (3, 5):
+        q, kv, new = randn(batch, 2, 1, D), randn(2, 2, batch, 1, 9, D), randn(batch, 1, 1, D)
+        copy = kv.clone()
+        assert_close((compiled(q, kv, new), kv), (step(q, copy, new), copy))
+
+
 def test_an_append_fills_the_scales_of_a_paged_int8_cache():
     def step(q, new, k_cache, v_cache, k_scale, v_scale):
         return tilewise.cached_attention(

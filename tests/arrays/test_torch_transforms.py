@@ -97,6 +97,14 @@ def test_dropout_follows_the_randomness_of_vmap():
     assert_close(torch.vmap(dropped)(q, k, v, seed=4)[1], dropped(q[1], k[1], v[1], seed=4))
 
 
+def test_vmap_over_seeds_gives_each_int_s_pattern():
+    q, k, v = qkv()
+    seeds = [4, -5, 2**40]
+    mapped = torch.vmap(lambda seed: tilewise.attention(q, k, v, dropout=0.3, seed=seed))
+    expected = [tilewise.attention(q, k, v, dropout=0.3, seed=seed) for seed in seeds]
+    assert_close(mapped(torch.tensor(seeds)), torch.stack(expected))
+
+
 def test_vmap_appends_to_each_example_s_cache():
     def step(q, k_cache, v_cache, stored, new):
         return tilewise.cached_attention(q, k_cache, v_cache, stored, k_new=new, v_new=-new)

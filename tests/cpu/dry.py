@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tilewise.arrays import passes, plans
+from tilewise.arrays import passes, plans, shortcut
 from tilewise.arrays.numpy import NUMPY
 from tilewise.cpu import launch, plan
 from tilewise.cpu.kernels.structure import Structure
@@ -35,6 +35,7 @@ def dry_run(function, *arrays, threads=1, gradients=(), **options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plans, "_plans", {})
+        patch.setattr(shortcut, "attend", lambda *call: None)
         patch.setattr(plan, "get_num_threads", lambda: threads)
         for module in plan, launch:
             patch.setattr(module, "compiled", lambda kernel, structure: launch.Compiled(None, 0))

@@ -93,6 +93,23 @@ def test_the_result_lies_in_memory_as_torchs_does(ours, order, fused_projection)
     assert_close(got, expected, check_stride=True)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: {"dropout_p": 0.1},
+        lambda x: {"attn_mask": torch.zeros(4, 9, 9)},
+        lambda x: {"attn_mask": torch.zeros(9, 9, requires_grad=True)},
+        lambda x: {"key": x[:, :1], "value": x[:, :1]},
+        lambda x: {"key": x.mT.contiguous().mT},
+        lambda x: {"query": x[:, :1].expand(Q)},
+    ],
+)
+def test_the_result_is_contiguous_where_torch_leaves_its_fused_kernel(ours, change):
+    x = torch.randn(2, 9, 4, 16).transpose(1, 2)
+    arguments = {"query": x, "key": x, "value": x} | change(x)
+    assert ours(**arguments).stride() == torch_sdpa(**arguments).stride()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_autocast_sets_the_dtype(ours, device):
     q, k, v = tensors(Q, KV, KV, device=device)

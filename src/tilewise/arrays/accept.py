@@ -90,7 +90,7 @@ def _is_written(name: str, x: Any, accepted: list[Array]) -> bool:
     if not name.endswith("_scale") or not isinstance(x, (list, tuple, np.ndarray)):
         return name in ("k", "v")
     cache = accepted[Inputs._fields.index(name[0])]
-    return _as_numpy(name, x, None).shape == tuple(cache.shape[:-1])
+    return bool(_as_numpy(name, x, None).shape == tuple(cache.shape[:-1]))
 
 
 def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, written: bool) -> Array:

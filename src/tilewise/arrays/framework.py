@@ -1,13 +1,13 @@
 """What tilewise needs of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from tilewise.problem.call import Array, Call
+from tilewise.problem.call import Array, Call, Indices, Options
 from tilewise.problem.shapes import Shape, Spec
 
 
@@ -39,6 +39,10 @@ class Framework(ABC):
     def seed(self, seed: Any, like: Array) -> Array:
         """A user's dropout seed as an array of one int64; drawn at random for None."""
 
+    def attend_quickly(self, options: Options, qkv: tuple[Array, ...], indices: Indices) -> Array:
+        """`out` for a call with no other input, by `shortcut`; None if it is not that simple."""
+        return None
+
     @abstractmethod
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
         """(out, lse), as part of any graph being recorded. `lse` may be None if not asked for."""
@@ -51,11 +55,20 @@ class Eager(Framework):
     def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
         """Each array's shape, strides, dtype and device, as quickly as they can be had."""
 
+    def contents(self, x: Array) -> Hashable:
+        """Equal for arrays on the host that hold the same."""
+        values = self.numpy(x)
+        return values.shape, values.dtype, values.tobytes()
+
     @abstractmethod
     def device(self, x: Array) -> str: ...
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array: ...
+
+    @abstractmethod
+    def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
+        """`empty` with its arguments bound, in the form that is quickest to call."""
 
     @abstractmethod
     def address(self, x: Array) -> int: ...

@@ -1,15 +1,16 @@
 """NumPy arrays."""
 
 import ctypes
-from collections.abc import Hashable, Iterable
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
-from tilewise.arrays import passes
+from tilewise.arrays import passes, shortcut
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.framework import Eager
-from tilewise.problem.call import Array, Call
+from tilewise.problem.call import Array, Call, Indices, Options
 from tilewise.problem.shapes import Shape, Spec
 
 # In NumPy's C ABI the data pointer follows the object's header. Reading it there takes a seventh
@@ -42,6 +43,9 @@ class NumPy(Eager):
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
         return passes.forward(self, call, "lse" if with_lse else "out")[:2]
 
+    def attend_quickly(self, options: Options, qkv: tuple[Array, ...], indices: Indices) -> Array:
+        return shortcut.attend(self, options, qkv, indices) if all(map(self.owns, qkv)) else None
+
     def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
         return tuple([x if x is None else (x.shape, x.strides, x.dtype) for x in arrays])
 
@@ -50,6 +54,9 @@ class NumPy(Eager):
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         return np.empty(shape, dtype)
+
+    def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
+        return functools.partial(np.empty, spec.shape, np.dtype(spec.dtype))
 
     def address(self, x: Array) -> int:
         return _pointer_at(id(x) + _DATA_POINTER).value

@@ -25,7 +25,7 @@ def forward(framework: Eager, call: Call, keep: Keep, outputs: Outputs | None = 
         outputs = Outputs(framework.empty(*prepared.out, q))
     elif outputs is None:
         specs = output_specs(prepared.problem, keep)
-        outputs = Outputs(*[spec and framework.empty(*spec, q) for spec in specs])
+        outputs = Outputs(*[x and framework.empty(x.shape, x.dtype, q) for x in specs])
     if call.options.check_finite:
         finite.check_inputs(call)
     if call.inputs.k_new is not None:

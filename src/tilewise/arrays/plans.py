@@ -21,30 +21,36 @@ class Prepared(NamedTuple):
     problem: Problem
     plan: Plan
     out: Spec
-    indices: list[Any]  # as the plan takes them ...
-    varying: list[int]  # ... but for those at these places, which each call brings
+    indices: Indices  # as the plan takes them ...
+    varying: list[str]  # ... but for these, which each call brings
 
 
 _plans: dict[Hashable, Prepared] = {}
+shortcuts: dict[Hashable, Any] = {}  # into those plans; see `shortcut`
 
 
 def prepare(framework: Eager, call: Call) -> tuple[Prepared, Call]:
     """The plan for `call`, and the call with its indices in the form that plans take."""
     options, inputs, indices = call
-    index_key = None if indices is NO_INDICES else _index_key(framework, indices)
-    key = (options, framework.signature(inputs), index_key)
+    places = None if indices is NO_INDICES else index_key(framework, indices)
+    key = (options, framework.signature(inputs), places)
     prepared = _plans.get(key)
     if prepared is None:
         prepared = _build(framework, call)
         if len(_plans) >= MAX_PLANS or sum(map(_sequences, list(_plans.values()))) > MAX_SEQUENCES:
-            _plans.clear()  # atomic, unlike an eviction, and a plan is quick to build again
+            forget_plans()  # safe among threads, unlike an eviction, and a plan is soon rebuilt
         _plans[key] = prepared
-    if index_key is not None:
-        settled = list(prepared.indices)
-        for i in prepared.varying:
-            settled[i] = _settle(framework, Indices._fields[i], indices[i])
-        call = Call(options, inputs, Indices(*settled))
+    if places is not None:
+        settled = prepared.indices
+        for name in prepared.varying:
+            settled = settled._replace(**{name: _settle(framework, name, getattr(indices, name))})
+        call = Call(options, inputs, settled)
     return prepared, call
+
+
+def forget_plans() -> None:
+    _plans.clear()
+    shortcuts.clear()
 
 
 def describe(framework: Framework, call: Call) -> Problem:
@@ -72,18 +78,19 @@ def _sequences(prepared: Prepared) -> int:
     return math.prod(prepared.problem.batch)
 
 
-def _index_key(framework: Eager, indices: Indices) -> Hashable:
+def index_key(framework: Eager, indices: Indices) -> Hashable:
     """A plan is built from the contents of the indices on the host, except the page table."""
-    key: list[Hashable] = []
-    for name, x in zip(Indices._fields, indices, strict=True):
-        if x is None or type(x) is int:
-            key.append(x)
-        elif _on_device(framework, x):
-            key.append((x.shape, x.stride(), x.dtype, x.device))
-        else:
-            x = framework.numpy(x) if framework.owns(x) else x
-            x = x if type(x) is np.ndarray else host_index(name, x)
-            key.append((x.shape, x.dtype, name == "block_table" or x.tobytes()))
+    key = list(indices)
+    for i, x in enumerate(indices):
+        if x is not None and type(x) is not int:
+            name = Indices._fields[i]
+            if not framework.owns(x):
+                x = np.asarray(host_index(name, x))
+                key[i] = x.shape, name == "block_table" or x.tobytes()
+            elif name == "block_table" or framework.device(x) != "cpu":
+                key[i] = framework.signature((x,))
+            else:
+                key[i] = framework.contents(x)
     return tuple(key)
 
 
@@ -120,11 +127,11 @@ def _build(framework: Eager, call: Call) -> Prepared:
             "'cpu' takes arrays on the CPU, and 'triton' takes torch tensors on a CUDA device"
         )
     varying = [
-        i
-        for i, (name, x) in enumerate(zip(Indices._fields, call.indices, strict=True))
+        name
+        for name, x in call.indices._asdict().items()
         if x is not None and (name == "block_table" or _on_device(framework, x))
     ]
-    fixed = [None if i in varying else x for i, x in enumerate(call.indices)]
+    fixed = call.indices._replace(**dict.fromkeys(varying))
     return Prepared(problem, plan, Spec(problem.out_shape, problem.dtype), fixed, varying)
 
 

@@ -14,12 +14,14 @@ from tilewise.cpu.kernels.task import Worker
 from tilewise.cpu.schedule import TASKS_PER_THREAD, Schedule, slices, table
 from tilewise.cpu.simd.jit import compile_kernel
 from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
+from tilewise.cpu.simd.values import ceil_div
 from tilewise.cpu.threads import handover_cost, run_on_threads, yield_function
 from tilewise.problem.sequences import Integers
 
 Kernel = Callable[[Worker], None]
 FRAME_BYTES = 512
 MAX_RUN = 8
+BRIEF_COST = 200_000  # about 25 µs, and a few hundred KiB of arrays
 
 
 class Placement(NamedTuple):
@@ -82,8 +84,8 @@ class Launch:
         self._function, self._scratch_bytes = compiled(kernel, structure)
         heads = constants.kv_heads
         self._tasks = len(schedule.items) * heads
-        worth = int(schedule.costs.sum()) * heads // handover_cost()
-        self._threads = max(min(constants.threads, self._tasks, worth), 1)
+        cost = int(schedule.costs.sum()) * heads
+        self._threads = max(min(constants.threads, self._tasks, cost // handover_cost()), 1)
         self._stops = slices(schedule.costs, heads, self._threads)
         self._size = FRAME_BYTES + self._threads * self._scratch_bytes
         self._partial_words = (
@@ -91,17 +93,19 @@ class Launch:
         )
         self._tickets = self._tasks * (2 if structure.has("d_out") else schedule.partials > 0)
 
-        # Neighbouring heads often share pages of memory, so a thread does well to take several.
-        largest = int(schedule.costs.max(initial=1)) * TASKS_PER_THREAD * self._threads
-        run = min(int(schedule.costs.sum()) * heads // max(largest, 1), heads, MAX_RUN)
-        run = 1 if structure.has("d_out") else max(run, 1)  # backward tasks wait for each other
+        brief = cost <= BRIEF_COST and not structure.has("d_out")
+        run = (
+            ceil_div(self._tasks, self._threads)
+            if brief
+            else _run(structure, schedule, heads, self._threads)
+        )
 
         arrays = [placements[array.name] for array in structure.arrays]
         offsets = table(tuple(array.offsets for array in arrays), len(sequences))
         tables = {"sequences": sequences, "offsets": offsets, "items": schedule.items}
         addresses = {name: x.ctypes.data for name, x in tables.items()}
         constants = constants._replace(
-            threads=self._threads, run=run, give_way=yield_function(), **addresses
+            threads=self._threads, run=run, brief=brief, give_way=yield_function(), **addresses
         )
         strides = [stride for array in arrays for stride in array.strides]
         words = np.array([0, 0, 0, *constants[3:], *strides], np.int64)
@@ -136,3 +140,11 @@ class Launch:
                 run_on_threads(self._function, frame, self._threads)
             start = stop
         _idle.append(workspace)
+
+
+def _run(structure: Structure, schedule: Schedule, heads: int, threads: int) -> int:
+    """Neighbouring heads often share pages of memory, so a thread does well to take several."""
+    if structure.has("d_out"):  # backward tasks wait for each other
+        return 1
+    largest = int(schedule.costs.max(initial=1)) * TASKS_PER_THREAD * threads
+    return max(min(int(schedule.costs.sum()) * heads // largest, heads, MAX_RUN), 1)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -71,6 +71,13 @@ class CpuPlan:
             for x, value in zip(outputs, EMPTY_ROW, strict=True):
                 if x is not None:
                     self._memory.numpy(x)[self._unused_rows] = value
+
+    def only_launch(self) -> Callable[[Sequence[int]], None] | None:
+        """`forward` as a function of the inputs' and outputs' addresses, if it is no more."""
+        key = get_num_threads(), False
+        launches, _ = self._forward.get(key) or self._plan_forward(*key)
+        alone = len(launches) == 1 and not self._large and self._unused_rows is None
+        return launches[0].run if alone else None
 
     def backward(
         self, call: Call, saved: Outputs, d_out: Array, d_lse: Array, gradients: Gradients

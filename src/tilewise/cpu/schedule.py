@@ -138,11 +138,13 @@ class Scheduler:
         return self._problem.head_size + self._problem.value_size + 24
 
     def _costs(self, item: Item) -> Integers:
+        """The pairs, and what each row and each key costs to load."""
         options, structure = self._problem.options, self._structure
-        strips = ceil_div(item.row_stop - item.row_start, structure.lanes)
+        rows = item.row_stop - item.row_start
+        rows = round_up(rows, np.where(rows <= structure.decode_rows, 4, structure.lanes))
         keys = item.key_stop - item.key_start
         seen = np.minimum(keys, options.left + options.right + structure.block)
-        costs: Integers = (strips * (seen + 16) + keys // 2) * self._width  # with the packing
+        costs: Integers = (rows * (seen + 16) // structure.lanes + keys // 2) * self._width
         return costs
 
     def _ordered(self, item: Item, order: Integers, partials: int = 0, work: int = 1) -> Schedule:

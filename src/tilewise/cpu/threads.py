@@ -75,7 +75,7 @@ def run_on_threads(function: Any, argument: int, threads: int) -> None:
 
 def handover_cost() -> int:
     """The work, in FMA instructions, that repays bringing in another thread."""
-    return 20_000 if _team() is not None else 500_000
+    return 75_000 if _team() is not None else 500_000
 
 
 def _team() -> Callable[..., None] | None:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tilewise.arrays import passes
+from tilewise.arrays import passes, shortcut
 from tilewise.arrays.plans import NO_INDICES
 from tilewise.arrays.torch import operators, vmap  # noqa: F401 (registers its rules)
 from tilewise.arrays.torch.autograd import needs_gradient, record
 from tilewise.arrays.torch.tensors import Tensors
 from tilewise.arrays.torch.watchers import eager_when_reached, watched
-from tilewise.problem.call import Array, Call, Inputs
+from tilewise.problem.call import Array, Call, Indices, Inputs, Options
 
 _any_autocast = torch._C._is_any_autocast_enabled
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -30,6 +30,16 @@ class Torch(Tensors):
             "device": like.device,
         }
         return torch.full((), x, **how) if type(x) in (int, float) else torch.as_tensor(x, **how)
+
+    @eager_when_reached
+    def attend_quickly(self, options: Options, qkv: tuple[Array, ...], indices: Indices) -> Array:
+        q, k, v = qkv
+        if is_dynamo_compiling() or not (type(q) is type(k) is type(v) is torch.Tensor):
+            return None
+        arrays = qkv if indices is NO_INDICES else qkv + indices
+        if not q.is_cpu or _any_autocast() or watched(arrays):
+            return None
+        return None if needs_gradient(qkv) else shortcut.attend(self, options, qkv, indices)
 
     @eager_when_reached
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ from tilewise.problem.shapes import argument
 
 LIBRARY = torch.library.Library("tilewise", "DEF")  # type: ignore[no-untyped-call]
 
-WRITTEN = ("k", "v", "k_scale", "v_scale")  # by an append
+_WRITTEN = ("k", "v", "k_scale", "v_scale")  # by an append
 _ARRAYS = Inputs._fields + Indices._fields
 _SCALARS = (*Indices._fields[:6], "cache_lens")  # the indices that may be one int
 _OPTIONS = (
@@ -56,7 +56,7 @@ BACKWARD = _define(
     f"({', '.join(['Tensor'] * len(Gradients._fields))})",
 )
 # Returns out and lse.
-APPEND = _define("append_attention", [], "(Tensor, Tensor)", WRITTEN)
+APPEND = _define("append_attention", [], "(Tensor, Tensor)", _WRITTEN)
 
 
 def flatten(call: Call) -> tuple[Any, ...]:
@@ -132,7 +132,7 @@ def _append(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(_attention(*arguments, "lse"))
 
 
-def fake_attention(*arguments: Any) -> list[Tensor]:
+def _fake_attention(*arguments: Any) -> list[Tensor]:
     call, (keep,) = unflatten(arguments)
     problem, q = describe(TENSORS, call), call.inputs.q
     placed = (x if isinstance(x, Tensor) and x.device.type != "cpu" else None for x in call.indices)
@@ -141,20 +141,36 @@ def fake_attention(*arguments: Any) -> list[Tensor]:
     return [TENSORS.empty(spec.shape, spec.dtype, q) for spec in specs if spec is not None]
 
 
-def fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     call, (*_, wanted) = unflatten(arguments)
     likes = (getattr(call.inputs, x) if x in wanted.split() else None for x in Gradients._fields)
     return tuple(call.inputs.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in likes)
 
 
-def fake_append(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(fake_attention(*arguments, "lse"))
+def _fake_append(*arguments: Any) -> tuple[Tensor, ...]:
+    if any(isinstance(x.storage_offset(), torch.SymInt) for x in arguments if torch.is_tensor(x)):
+        _lower_storage_offsets()
+    return tuple(_fake_attention(*arguments, "lse"))
 
 
-for _operator, _kernel, _fake in (
-    (ATTENTION, _attention, fake_attention),
-    (BACKWARD, _backward, fake_backward),
-    (APPEND, _append, fake_append),
-):
+def _lower_storage_offsets() -> None:
+    """Give Inductor the rule for a symbolic storage offset that it has for sizes and strides.
+
+    Without one (torch 2.13) it takes the offset of a view that an operator writes to for 0, and an
+    append to `kv[0]` and `kv[1]` puts both keys and values in `kv[0]`.
+    """
+    from torch._inductor.lowering import lowerings
+    from torch._inductor.virtualized import V
+
+    def traced_value(_: Any) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    lowerings[torch.ops.aten.sym_storage_offset.default] = traced_value
+
+
+FAKES = {ATTENTION: _fake_attention, BACKWARD: _fake_backward, APPEND: _fake_append}
+
+for _operator, _kernel in ((ATTENTION, _attention), (BACKWARD, _backward), (APPEND, _append)):
     LIBRARY.impl(_operator, _kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    torch.library.register_fake(_operator, _fake, lib=LIBRARY)
+    torch.library.register_fake(_operator, FAKES[_operator], lib=LIBRARY)

@@ -1,6 +1,7 @@
 """torch tensors as memory: all that a back end needs of them."""
 
-from collections.abc import Hashable, Iterable
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ class Tensors(Eager):
     def seed(self, seed: Any, like: Array) -> Array:
         if seed is None:
             return torch.randint(2**63 - 1, (), device=like.device)
+        if self.owns(seed) and seed.ndim == 0 and seed.dtype in (torch.int32, torch.int64):
+            return seed.to(like.device, torch.int64, copy=True)  # unread, so vmap can map it
         return torch.full((), seed_bits(seed), dtype=torch.int64, device=like.device)
 
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
@@ -47,11 +50,19 @@ class Tensors(Eager):
     def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
         return tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in arrays])
 
+    def contents(self, x: Array) -> Hashable:
+        short = x.ndim == 1 and x.numel() <= 64  # then a list is quicker to get than a view
+        return (x.dtype, *x.tolist()) if short else super().contents(x)
+
     def device(self, x: Array) -> str:
         return "cpu" if x.is_cpu else str(x.device)
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+    def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
+        how: Any = {"dtype": getattr(torch, spec.dtype), "device": like.device}
+        return functools.partial(torch.empty, *spec.shape, **how)
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 

@@ -10,16 +10,10 @@ from torch import Tensor
 from tilewise.arrays import batching
 from tilewise.arrays.plans import describe
 from tilewise.arrays.torch import operators
-from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, LIBRARY
+from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, FAKES, LIBRARY
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.problem.call import Inputs
 from tilewise.problem.shapes import argument
-
-_FAKES = {
-    ATTENTION: operators.fake_attention,
-    BACKWARD: operators.fake_backward,
-    APPEND: operators.fake_append,
-}
 
 
 def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
@@ -33,11 +27,11 @@ def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
         for x in leading
     ]
     problem = describe(TENSORS, operators.unflatten(example)[0])
-    likes = _FAKES[operator](*example)
+    likes = FAKES[operator](*example)
 
     if operator is APPEND:
-        for name, dim in zip(Inputs._fields, in_dims, strict=False):
-            if dim is None and name in operators.WRITTEN and "s" in problem.axes.get(name, ""):
+        for name in problem.written:
+            if in_dims[Inputs._fields.index(name)] is None:
                 shown = argument(name, "cached")
                 raise ValueError(f"an append writes to {shown}, so vmap must map it too")
     if size == 0:
@@ -68,5 +62,5 @@ def _example(x: Any, dim: int | None, i: int) -> Any:
     return x if dim is None else x.select(dim, i)
 
 
-for _operator in _FAKES:
+for _operator in FAKES:
     torch.library.register_vmap(_operator, functools.partial(_rule, _operator), lib=LIBRARY)

@@ -42,6 +42,11 @@ def watched(arrays: Iterable[Any]) -> bool:
     )
 
 
+def transformed() -> bool:
+    """Whether `torch.func` or a forward-mode derivative is at work."""
+    return _transforms() or forward_ad._current_level >= 0
+
+
 def opaque(arrays: Iterable[Any]) -> bool:
     """Whether some tensor's values are not simply the numbers at its address."""
     try:

@@ -133,7 +133,7 @@ def check(variant: str, dtype: str, device: str, seed: int) -> Record:
     if device != "cpu":
         results = [x.double().cpu().numpy() for x in results]
     error = largest_error(results, expected)
-    rounding = 2 * float(ml_dtypes.finfo(inputs.dtype).eps) * float(np.abs(expected[0]).max())
+    rounding = 2 * float(ml_dtypes.finfo(inputs.dtype).eps) * float(np.abs(expected[0]).max())  # type: ignore[no-untyped-call]
     tolerance = TOLERANCES[dtype] + rounding
     return {
         "variant": variant,

@@ -25,6 +25,7 @@ class Agenda:
 
     def clear(self) -> None:
         self._position[0] = self._length[0] = 0
+        self._lines[0] = self._lines.address
 
     def add(self, address: Value, stride: Index, rows: Index, lines: int) -> None:
         """Rows of so many lines each."""

@@ -29,6 +29,11 @@ class Lookahead:
         self.agenda = Agenda(task, sum(self._lines.values()) * max(size, structure.panel))
 
     def plan(self, chunk: Chunk) -> None:
+        self.agenda.clear()
+        with when(self._panel.task.worker.constants.brief == 0):
+            self._plan(chunk)
+
+    def _plan(self, chunk: Chunk) -> None:
         panel, task, structure = self._panel, self._panel.task, self._panel.structure
         # With a bias, the product with the keys is busy fetching that.
         depth = structure.value_size + (0 if structure.has("bias") else structure.head_size)
@@ -38,7 +43,6 @@ class Lookahead:
             following.value = task.worker.claim_early(task)
         number = following.value
         with subroutine():
-            self.agenda.clear()
             with when(last & (task.item.parts == 1)):
                 self._add_rows(task, self._outputs)
             with when((number >= 0) & (number < task.worker.frame.stop)):

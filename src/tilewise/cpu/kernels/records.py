@@ -34,6 +34,7 @@ class Constants(NamedTuple):
     threads: Field
     # Filled in by `Launch`:
     run: Field = 1  # the tasks that a thread takes at once
+    brief: Field = 0  # 1 if the call is too short to repay balancing or prefetching
     sequences: Field = 0  # a table of `Sequence`
     offsets: Field = 0  # (sequence, array): where the sequence starts in the array, in bytes
     items: Field = 0  # a table of `Item`

@@ -77,9 +77,11 @@ class Worker:
         self._next.value += 1
         with when(self._next.value >= self._end.value):
             run = self.constants.run
-            count = where(self._plenty(self._counter.peek(), run), run, 1)
-            self._next.value = self._counter.increment(count)
-            self._end.value = self._next.value + count
+            count = Variable(run)
+            with when(self.constants.brief == 0):
+                count.value = where(self._plenty(self._counter.peek(), run), run, 1)
+            self._next.value = self._counter.increment(count.value)
+            self._end.value = self._next.value + count.value
 
     def _plenty(self, first: Value, each: Index) -> Value:
         stop: Value = self.frame.stop
