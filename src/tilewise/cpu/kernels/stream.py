@@ -9,6 +9,8 @@ from tilewise.cpu.kernels.matmul import Matrix, add_outer_product, multiply_add,
 from tilewise.cpu.kernels.pack import pack_along, row_words
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import KeyRows, Row, blank, columns
+from tilewise.cpu.kernels.structure import Structure
+from tilewise.cpu.kernels.task import Operand
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import section, sum_each
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
@@ -31,7 +33,8 @@ class Stream:
         self.scores = Matrix.allocate(task, structure.real, self.height, self.tile)
         self.out = Matrix.padded(task, structure.real, self.height, structure.value_size)
         # Only a bfloat16 cache is multiplied in pairs; a quantised one widens straight to float.
-        self._products = structure if task["k"].dtype == "bfloat16" else structure.unpaired()
+        self._floats = structure.unpaired()
+        self._products = structure if task["k"].dtype == "bfloat16" else self._floats
         self._queries = Matrix.padded(task, word(self._products), self.height, structure.head_size)
 
         def query(row: Value) -> Row:
@@ -81,7 +84,7 @@ class Stream:
                         ahead = slot + self.tile + step // passes
                         _prefetch(self.keys, ahead, step % passes, passes)
                         value = Row(self.values.array, self.values.addresses[slot + rank])
-                        vectors = [value.load(start + n, min(width - n, lanes)) for n in offsets]
+                        vectors = _load(self._floats, value, start, width)
                         add_outer_product(sums, self.scores[first, rank], vectors)
                     for m, totals in enumerate(sums):
                         factor = rescale.at(first + m).load(lanes)
@@ -105,17 +108,20 @@ class Stream:
         products, lanes = self._products, self._structure.lanes
         keys = [Row(self.keys.array, self.keys.addresses[slot + rank + n]) for n in range(width)]
         sums = [[Variable(constant(products.vector, 0.0)) for _ in keys] for _ in range(height)]
-        span = lanes * products.per_word
+        span = lanes * products.per_word * _at_once(self.keys.array)
         steps = ceil_div(self.keys.size, span)
         for column, count in columns(self.keys.size, span, unroll=4):
             for n in range(width):
                 share = column // span * width + n
                 _prefetch(self.values, slot + rank + share // steps, share % steps, steps)
-            words = [row_words(products, key, column, count) for key in keys]
-            for m, totals in enumerate(sums):
-                query = self._queries.at(first + m, column // products.per_word).load(lanes)
-                for total, key in zip(totals, words, strict=True):
-                    total.value = multiply_add(query, key, total.value)
+            for i, words in enumerate(
+                zip(*(_load(products, key, column, count) for key in keys), strict=True)
+            ):
+                queries = self._queries[first, column // products.per_word + i * lanes]
+                for m, totals in enumerate(sums):
+                    query = queries.at(m).load(lanes)
+                    for total, key in zip(totals, words, strict=True):
+                        total.value = multiply_add(query, key, total.value)
         together = min(lanes // width, height)
         for m in range(0, height, together):
             dots = sum_each([total.value for totals in sums[m : m + together] for total in totals])
@@ -138,6 +144,24 @@ class Stream:
             each = max(PAGE_BYTES * 8 // (rows.size * rows.array.element.bits), 1)
             for i in loop(0, self.tile, min(each, 16)):
                 Pointer.at(rows.addresses[slot + i], U8).prefetch(2)
+
+
+def _at_once(array: Operand) -> int:
+    """The vectors to convert together. float8 takes several steps, on lanes of half the width."""
+    return 2 if array.dtype == "float8_e4m3fn" else 1
+
+
+def _load(structure: Structure, row: Row, column: Index, count: int) -> list[Value]:
+    """`count` columns of a row as vectors of words."""
+    lanes = structure.lanes
+    if structure.per_word == 2:
+        return [row_words(structure, row, column, count)]
+    vectors, span = [], lanes * _at_once(row.array)
+    for start in range(0, count, span):
+        size = min(count - start, span)
+        x = row.load(column + start, size, span)
+        vectors += [section(x, lane, lanes) for lane in range(0, size, lanes)]
+    return vectors
 
 
 def _prefetch(rows: KeyRows, slot: Value, share: Index, shares: int) -> None:
