@@ -6,7 +6,7 @@ The rows would not fill a vector, so the products run along the head and the sof
 import functools
 import math
 
-from tilewise.cpu.kernels import masks
+from tilewise.cpu.kernels.bias import load_bias
 from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.outputs import write_outputs
 from tilewise.cpu.kernels.panel import Panel, Range
@@ -61,7 +61,7 @@ class _RowSoftmax:
             return True
         lanes, seen = self._structure.lanes, Variable(0, U64)
         for row in loop(*self._panel.rows):
-            masks.load_bias(self._panel, row, tile, self._bias.at(row))
+            load_bias(self._panel, row, tile, self._bias.at(row))
             for rank in loop(0, tile.count, lanes):
                 seen.value |= bitmask(self._bias.at(row, rank).load(lanes) != -math.inf)
         return seen.value != 0

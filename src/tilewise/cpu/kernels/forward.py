@@ -4,9 +4,10 @@ import functools
 import math
 
 from tilewise.cpu.kernels import sweep
+from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.lookahead import Lookahead
-from tilewise.cpu.kernels.matmul import Product
+from tilewise.cpu.kernels.matmul import Matrix, Product
 from tilewise.cpu.kernels.outputs import write_outputs
 from tilewise.cpu.kernels.pack import Blocks, turn
 from tilewise.cpu.kernels.packed import PackedKeys
@@ -14,50 +15,57 @@ from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.scores import TileScores
 from tilewise.cpu.kernels.softmax import OnlineSoftmax
-from tilewise.cpu.kernels.task import Task, Worker
+from tilewise.cpu.kernels.task import Worker
 from tilewise.cpu.simd.control import when
 from tilewise.cpu.simd.lanes import bitmask
 from tilewise.cpu.simd.values import Value, ceil_div
 
 
 def forward(worker: Worker) -> None:
+    structure = worker.structure
     for task in worker.tasks():
-        _attend(task)
+        panel = Panel(task)
+        keys = PackedKeys(panel, "k", structure.chunk, along=True)
+        values = PackedKeys(panel, "v", structure.chunk, across=True)
+        scores = TileScores(panel, structure.tile)
+        softmax = OnlineSoftmax(panel)
+        dropout = Dropout(panel, structure.chunk)
+        out = _WeightedSums(panel, softmax)
+        lookahead = Lookahead(panel, structure.chunk, inputs=("q",), outputs=("out",))
+
+        for chunk in sweep.chunks(panel, structure.chunk):
+            with when(chunk.keys.some):
+                keys.pack(chunk)
+                values.pack(chunk)
+                dropout.enter(chunk)
+                lookahead.plan(chunk)
+                for tile in sweep.tiles(panel, chunk, structure.tile):
+                    scores.multiply(keys.along(tile), tile, lookahead.agenda)
+                    weights = softmax.update(scores, dropout, tile)
+                    out.add(values.across(tile), weights, tile, lookahead.agenda)
+
+        deliver(panel, out.fill, functools.partial(write_outputs, panel))
 
 
-def _attend(task: Task) -> None:
-    structure, panel = task.structure, Panel(task)
-    size, value_size = structure.chunk, structure.value_size
-    keys = PackedKeys(panel, "k", size, along=True)
-    values = PackedKeys(panel, "v", size, across=True)
-    scores = TileScores(panel, structure.tile)
-    softmax = OnlineSoftmax(panel)
-    dropout = Dropout(panel, size)
-    out = Blocks(panel, value_size)
-    lookahead = Lookahead(panel, size, ("q",), ("out",))
+class _WeightedSums:
+    """out^T = out^T * rescale + V^T P."""
 
-    for chunk in sweep.chunks(panel, size):
-        with when(chunk.keys.some):
-            keys.pack(chunk)
-            values.pack(chunk)
-            dropout.enter(chunk)
-            lookahead.plan(chunk)
-            for tile in sweep.tiles(panel, chunk, structure.tile):
-                scores.multiply(keys.along(tile), tile, lookahead.agenda)
-                weights = softmax.update(scores, dropout, tile)
-                depth, strips = (
-                    ceil_div(tile.keys.count, structure.per_word),
-                    panel.strip_count(tile.block),
-                )
-                rescale = softmax.rescale.pointer + tile.block.start
-                product = Product(structure, value_size, depth, strips, lookahead.agenda)
-                product.add(out[tile.block.start], values.across(tile).T, weights, rescale)
+    def __init__(self, panel: Panel, softmax: OnlineSoftmax) -> None:
+        self._panel, self._softmax = panel, softmax
+        self._sums = Blocks(panel, panel.structure.value_size)
 
-    def fill(strip: Value, partial: Partial) -> None:
-        partial.row_max.store(softmax.row_max[strip])
-        partial.row_sum.store(softmax.row_sum[strip])
-        with when(bitmask(softmax.row_max[strip] != -math.inf) == 0):  # perhaps never written
-            out.clear(strip)
-        turn(structure, partial.sums, out[strip], value_size, structure.lanes)
+    def add(self, values: Matrix, weights: Matrix, tile: sweep.Tile, agenda: Agenda) -> None:
+        structure, block = self._panel.structure, tile.block
+        depth = ceil_div(tile.keys.count, structure.per_word)
+        strips = self._panel.strip_count(block)
+        rescale = self._softmax.rescale.pointer + block.start
+        product = Product(structure, structure.value_size, depth, strips, agenda)
+        product.add(self._sums[block.start], values.T, weights, rescale)
 
-    deliver(panel, fill, functools.partial(write_outputs, panel))
+    def fill(self, strip: Value, partial: Partial) -> None:
+        structure, row_max = self._panel.structure, self._softmax.row_max[strip]
+        partial.row_max.store(row_max)
+        partial.row_sum.store(self._softmax.row_sum[strip])
+        with when(bitmask(row_max != -math.inf) == 0):  # no tile may have written these sums
+            self._sums.clear(strip)
+        turn(structure, partial.sums, self._sums[strip], structure.value_size, structure.lanes)

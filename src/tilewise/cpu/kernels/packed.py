@@ -1,6 +1,6 @@
 """A chunk of keys or values, packed."""
 
-from tilewise.cpu.kernels import masks
+from tilewise.cpu.kernels.bias import hide_unseen
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, word
 from tilewise.cpu.kernels.pack import pack_across, pack_along
 from tilewise.cpu.kernels.panel import Panel
@@ -37,7 +37,7 @@ class PackedKeys:
             rows.locate(*chunk.keys, chunk.origin)
             rows.hide(chunk.keys.stop - chunk.origin)
         if self._across is not None and structure.hides_pairs:
-            masks.hide_unseen(self._panel, rows, chunk.keys, chunk.origin)
+            hide_unseen(self._panel, rows, chunk.keys, chunk.origin)
         if self._along is not None:
             pack_along(structure, self._along, rows.__getitem__, chunk.slots, rows.size)
         if self._across is not None and self._across is not self._along:

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tilewise.cpu.kernels import masks
 from tilewise.cpu.kernels.agenda import Agenda
+from tilewise.cpu.kernels.bias import load_turned_bias
 from tilewise.cpu.kernels.lookahead import BiasLookahead
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
 from tilewise.cpu.kernels.pack import Blocks
@@ -107,7 +107,7 @@ class TileScores:
         panel, structure = self.panel, self.panel.structure
         if structure.hides_pairs:
             with when(tile.masked):
-                masks.load_turned_bias(panel, strip, tile.keys, self._bias)
+                load_turned_bias(panel, strip, tile.keys, self._bias)
         slope = self._slopes[strip] if structure.has("alibi_slopes") else None
         rules = Rules(panel.task, panel.query[strip], slope)
         products = self.matrix[0, strip - tile.block.start]

@@ -116,7 +116,7 @@ class Operand:
     """An array's share of a task's sequence."""
 
     def __init__(self, task: Task, index: int) -> None:
-        _, self.dtype, self.contiguous = task.structure.arrays[index]
+        self.name, self.dtype, self.contiguous = task.structure.arrays[index]
         self.element = STORAGE[self.dtype]
         self.structure = task.structure
         table = task.worker.plan + len(records.Constants._fields)
