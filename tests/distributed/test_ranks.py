@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import tilewise
@@ -287,6 +288,7 @@ ODD = {
     "k must be a plain dense tensor": lambda q, k, v: {"k": k.to("meta")},
     "does not support the option mask": lambda q, k, v: {"mask": torch.tensor(True)},
     "does not support the option check_finite": lambda q, k, v: {"check_finite": True},
+    "does not support the option is_causal": lambda q, k, v: {"is_causal": False},
 }
 
 
@@ -317,6 +319,19 @@ def append_without_room(group):
     return distributed.cached_attention(q, k, v, 6, k_new=new, v_new=new, group=group)
 
 
+def append_where_rank_0_has_lost_count(group):
+    q, k, v = sample(1, 8)
+    before, new = k.clone(), q[:, :2]
+    generated = 2 if dist.get_rank(group) else 0
+    with pytest.raises(ValueError, match="agree on generated"):
+        distributed.cached_attention(q, k, v, 6, generated, k_new=new, v_new=new, group=group)
+    return torch.equal(k, before)
+
+
+def test_a_refused_append_writes_nothing(ranks):
+    assert ranks.run(2, append_where_rank_0_has_lost_count) == [True, True]
+
+
 def second_derivative(group):
     q = distributed.shard(sample()[0], group=group).requires_grad_()
     torch.autograd.grad(distributed.attention(q, q, q, group=group).sum(), q, create_graph=True)
@@ -332,6 +347,16 @@ def transformed(group):
 
 def test_a_function_transform_raises(ranks):
     assert all(isinstance(x, NotImplementedError) for x in ranks.outcomes(2, transformed))
+
+
+def decode_with_a_tangent(group):
+    q, k, v = sample(queries=1)
+    with forward_ad.dual_level():
+        decode_over_shards(group, forward_ad.make_dual(q, q), k, v)
+
+
+def test_a_tangent_raises_and_is_not_dropped(ranks):
+    assert all(isinstance(x, NotImplementedError) for x in ranks.outcomes(2, decode_with_a_tangent))
 
 
 def compiled(group):

@@ -179,7 +179,7 @@ def cached_attention(
         generated = shards.count("generated", generated)
         terms.shared |= {"prompt_len": prompt_len, "generated": generated}
         terms.own = problem.k_len, 0
-        generated = decode.check_and_append(local, prompt_len, generated, *place(group))
+        generated = decode.check(local, prompt_len, generated, *place(group))
 
     if prompt_len is None:
         prompt_len = shards.whole_length("k_cache", terms.everyones[0])

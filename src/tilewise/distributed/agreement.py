@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tilewise.arrays.torch.watchers import transformed
+
 
 @dataclass
 class Terms:
@@ -25,8 +27,10 @@ def agreement(group: Any) -> Iterator[Terms]:
 
     When all is well it costs one all-gather of three integers.
     """
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError("tilewise.distributed does not work under torch.func or vmap")
+    if transformed():
+        raise NotImplementedError(
+            "tilewise.distributed does not work under torch.func, vmap or forward-mode autodiff"
+        )
     ranks, _ = place(group)
     terms, failure = Terms(), None
     try:

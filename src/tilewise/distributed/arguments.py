@@ -16,10 +16,13 @@ from tilewise.distributed.partial import PER_HEAD, Local
 from tilewise.problem.call import Call, Inputs, Options, integer
 from tilewise.problem.shapes import Problem, argument
 
+# Options of one process's calls, which may be passed only as None or False.
+_IDLE = ("mask", "bias", "q_range", "k_range", "check_finite", "block_table", "k_scale", "v_scale")
+
 
 def refuse(unsupported: dict[str, Any]) -> None:
     for name, value in unsupported.items():
-        if value is not None and value is not False:
+        if name not in _IDLE or (value is not None and value is not False):
             raise TypeError(f"tilewise.distributed does not support the option {name}")
 
 

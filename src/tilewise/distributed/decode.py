@@ -13,13 +13,8 @@ from tilewise.distributed.partial import Local, Partial
 from tilewise.distributed.schedule import Pattern
 
 
-def check_and_append(
-    local: Local, prompt_len: int | None, generated: int, ranks: int, rank: int
-) -> int:
-    """The number of tokens after the prompt, the new ones included.
-
-    The append fills only unused slots, so it does no harm if another rank then refuses the call.
-    """
+def check(local: Local, prompt_len: int | None, generated: int, ranks: int, rank: int) -> int:
+    """The number of tokens after the prompt, the new ones included."""
     inputs = local.inputs
     if needs_gradient(inputs):
         refuse_gradients(inputs)
@@ -34,17 +29,25 @@ def check_and_append(
     needed = shards.shard_length(prompt_len, ranks, rank) + (generated + new if rank == 0 else 0)
     if needed > (capacity := inputs.k.shape[local.axis]):
         raise ValueError(f"k_cache must have room for {needed} tokens, got {capacity}")
-    if new and rank == 0:
-        for cache, tokens in ((inputs.k, inputs.k_new), (inputs.v, inputs.v_new)):
-            slots = cache.narrow(local.axis, needed - new, new)
-            slots.copy_(tokens.reshape(slots.shape))
     return generated + new
 
 
+def _append(local: Local, stop: int) -> None:
+    """Write the new tokens to the slots before `stop`."""
+    inputs = local.inputs
+    for cache, tokens in ((inputs.k, inputs.k_new), (inputs.v, inputs.v_new)):
+        new = tokens.shape[local.axis]
+        slots = cache.narrow(local.axis, stop - new, new)
+        slots.copy_(tokens.reshape(slots.shape))
+
+
 def attend(local: Local, prompt_len: int, generated: int, group: Any) -> tuple[Tensor, Tensor]:
+    """Append, then attend. The ranks have agreed on the call, and `generated` counts the append."""
     ranks, rank = place(group)
     q = local.inputs.q.detach().clone(memory_format=torch.contiguous_format)
     dist.broadcast(q, group=group, group_src=0)
+    if rank == 0 and local.inputs.k_new is not None:
+        _append(local, shards.shard_length(prompt_len, ranks, rank) + generated)
     options = local.options._replace(kind="dense")
     local = Local(options, local.inputs._replace(q=q, k_new=None, v_new=None))
     k, v = local.inputs.k, local.inputs.v

@@ -62,12 +62,12 @@ APPEND = _define("append_attention", [], "(Tensor, Tensor)", _WRITTEN)
 def flatten(call: Call) -> tuple[Any, ...]:
     """`call` as an operator's first arguments. An int stays one, so that it can be symbolic."""
     tensors, scalars = [], []
-    for name, x in zip(Indices._fields, call.indices):  # noqa: B905
+    for name, x in zip(Indices._fields, call.indices, strict=True):
         scalar = name in _SCALARS and (type(x) is int or isinstance(x, torch.SymInt))
         if name in _SCALARS:
             scalars.append(None if not scalar else host_index(name, x) if type(x) is int else x)
         tensors.append(None if scalar or x is None else _index_tensor(name, x))
-    for name, x in zip(_ARRAYS, (*call.inputs, *tensors)):  # noqa: B905
+    for name, x in zip(_ARRAYS, (*call.inputs, *tensors), strict=True):
         if x is not None and (x.is_nested or x.layout != torch.strided):
             came = "a nested one; see varlen_attention" if x.is_nested else f"layout {x.layout}"
             raise TypeError(
