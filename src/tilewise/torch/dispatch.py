@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.backends import mha
+from torch.backends import cuda, mha
 from torch.library import _scoped_library
 
 from tilewise.torch.sdpa import REFUSALS, serve
@@ -19,7 +19,6 @@ _KEYS = (
     *("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradNestedTensor"),
     "AutogradMeta",
 )
-_flash_enabled = torch._C._get_flash_sdp_enabled
 
 
 @dataclass(eq=False)
@@ -76,8 +75,9 @@ def patch() -> Patch:
 
 def _kernel(*arguments: Any, **keywords: Any) -> Any:
     # Code that needs a second or forward-mode derivative asks for the math kernel in this way.
+    # The switch holds for every device, in spite of its module.
     reason = "sdpa_kernel has turned flash attention off"
-    if _flash_enabled():
+    if cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
         try:
             out = serve(*arguments, **keywords)
         except REFUSALS as refusal:

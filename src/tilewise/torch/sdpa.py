@@ -73,9 +73,11 @@ def serve(
     q_shape, k_shape = query.shape, key.shape
     if len(q_shape) < 2 or len(k_shape) < 2:
         raise ValueError("query and key must have 2 or more axes")
-    if not enable_gqa and len(q_shape) > 2 and len(k_shape) > 2:  # noqa: SIM102
-        if k_shape[-3] != q_shape[-3] and k_shape[-3] != 1:
-            raise ValueError("query and key differ in their heads, and enable_gqa is off")
+    broadcast = (
+        not enable_gqa and min(len(q_shape), len(k_shape)) > 2 and k_shape[-3] != q_shape[-3]
+    )
+    if broadcast and k_shape[-3] != 1:
+        raise ValueError("query and key differ in their heads, and enable_gqa is off")
 
     options: dict[str, Any] = {"scale": scale, "dropout": dropout_p, "causal": is_causal}
     if is_causal and q_shape[-2] != k_shape[-2]:
@@ -86,9 +88,9 @@ def serve(
     # Callers `view` the result, so it must lie in memory as torch's does: in the query's order
     # where the fused kernels apply, and otherwise contiguous.
     steps = None
-    if not query.is_contiguous() and _fusable(query, k_shape, value.shape):
+    if not (query.is_contiguous() or broadcast) and _fusable(query, key, value, options):
         steps = query.stride()
-    if steps and steps[1] < steps[2]:
+    if steps and 0 < steps[1] < steps[2]:
         rows_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         out: Tensor = tilewise.attention(*rows_first, layout="bshd", **options).transpose(1, 2)
     else:
@@ -104,13 +106,15 @@ def _check_types(*tensors: Any) -> None:
             raise TypeError(f"tilewise takes no {type(x).__name__}")
 
 
-def _fusable(query: Tensor, k_shape: torch.Size, v_shape: torch.Size) -> bool:
-    q_shape = query.shape
+def _fusable(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    mask = options.get("mask", options.get("bias"))
+    odd_mask = mask is not None and (mask.ndim == 3 or mask.requires_grad)
     return (
-        len(q_shape) == len(k_shape) == 4
-        and k_shape == v_shape
-        and q_shape[0] == k_shape[0]
-        and query.stride(3) == 1
+        query.ndim == key.ndim == 4
+        and key.shape == value.shape
+        and query.shape[0] == key.shape[0]
+        and query.stride(3) == key.stride(3) == value.stride(3) == 1
+        and not (query.is_cpu and (options["dropout"] or odd_mask))
     )
 
 
