@@ -61,9 +61,21 @@ def test_an_append_leaves_the_stored_tokens_where_they_are(config, layer):
 @torch.no_grad()
 def test_a_sliding_layer_stays_small(config, little_room):
     cache = InPlaceCache(config=config)
-    for length in (100, *[1] * 100):
-        keys, _ = cache.update(*torch.randn(2, 1, 1, length, 16), 0)
-    assert keys.untyped_storage().nbytes() <= 2 * keys.nbytes
+    cache.update(*torch.randn(2, 1, 1, 100, 16), 0)
+    for _ in range(100):
+        keys, _ = cache.update(*torch.randn(2, 1, 1, 1, 16), 0)
+        assert keys.untyped_storage().nbytes() <= 2 * keys.nbytes
+
+
+@torch.no_grad()
+def test_a_branch_overwrites_no_token_of_another():
+    cache, x = InPlaceCache(), torch.ones(1, 1, 1, 4)
+    cache.update(x, x, 0)
+    shallow = copy.copy(cache.layers[0])
+    first, _ = cache.update(2 * x, x, 0)
+    cache.crop(-1)
+    branches = first, cache.update(3 * x, x, 0)[0], shallow.update(4 * x, x)[0]
+    assert [keys[0, 0, :, 0].tolist() for keys in branches] == [[1, 2], [1, 3], [1, 4]]
 
 
 @pytest.mark.parametrize("seed", range(5))

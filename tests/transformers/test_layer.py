@@ -56,7 +56,7 @@ CASES = {
         {"visible": TOGETHER & (AHEAD >= 0), "bias": BIAS},
     ),
     "indices": ({"indices": CHOSEN}, {"visible": (AHEAD <= 0) & (AHEAD > -2)}),
-    "unrelated": ({"use_cache": True, "output_attentions": False, "unheard_of": None}, {}),
+    "unrelated": ({"input_ids": CHOSEN, "output_attentions": False, "unheard_of": None}, {}),
 }
 
 
@@ -81,6 +81,11 @@ def test_is_causal_defaults_to_the_modules():
 def test_what_cannot_be_served_is_refused_by_name(keywords):
     with pytest.raises(ValueError, match=next(iter(keywords))):
         attend(**keywords)
+
+
+def test_offsets_that_leave_out_the_padding_of_a_batch_are_refused():
+    with pytest.raises(ValueError, match="all 2 x 6 rows"):
+        attend(cu_seq_lens_q=torch.tensor([0, 4, 10]))
 
 
 def test_an_unknown_keyword_is_an_error_until_it_is_declared_unrelated():

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import PreTrainedConfig
 from transformers import masking_utils as masks
 
 from tests.spy import spy
@@ -118,6 +119,12 @@ def test_a_static_cache_may_advance_its_offset_afterwards():
     mask = build_mask(1, 1, 6, q_offset=offset)
     offset += 1
     assert visible(mask).sum() == (mask == 0).sum() == 3
+
+
+def test_a_bidirectional_decoder_needs_no_keyword_to_reach_its_layers():
+    config = PreTrainedConfig(is_causal=False, attn_implementation="tilewise")
+    mask = masks.create_causal_mask(config, torch.zeros(1, 6, 16), None, None)
+    assert visible(mask, is_causal=True).all()
 
 
 def test_a_mask_for_one_query_broadcasts_as_eagers_does():

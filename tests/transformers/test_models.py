@@ -168,6 +168,23 @@ def test_checkpointing_repeats_the_dropout_and_keeps_the_structure(reentrant, de
     assert [(call["dropout"], "bias" in call) for call in calls] == [(0.3, False)] * 4
 
 
+def test_torch_func_takes_the_gradients_of_a_padded_batch(device):
+    def gradients(model):
+        def loss(weights):
+            return torch.func.functional_call(model, weights, (), given).logits.square().mean()
+
+        return torch.func.grad(loss)(dict(model.named_parameters()))
+
+    given = inputs("llama", "right", device)
+    assert_same(*map(gradients, pair("llama", device)))
+
+
+def test_a_configuration_that_asks_for_the_weights_is_refused(device):
+    model, given = build("llama", "tilewise", device, output_attentions=True), inputs("llama")
+    with pytest.raises(ValueError, match="output_attentions"):
+        model(given["input_ids"].to(device))
+
+
 def test_autocast_is_as_accurate_as_eager(device):
     ours, eager = pair("llama", device)
     given = inputs("llama", "right", device)

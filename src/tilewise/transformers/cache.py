@@ -33,39 +33,38 @@ class InPlaceCache(DynamicCache):
 
 
 class _Buffer:
-    """Memory that a layer's keys, or its values, are a view of."""
+    """Memory that a layer's keys, or its values, are a view of. No row is written twice."""
 
     def __init__(self) -> None:
-        self.memory = torch.empty(0)
+        self.memory, self.stop = torch.empty(0, 0, 0, 0), 0  # the rows written so far
 
     def join(self, stored: Tensor, new: Tensor) -> Tensor:
         """`torch.cat([stored, new], dim=2)`, which moves `stored` only if it has to."""
-        kept, added = stored.shape[2] if stored.ndim == 4 else 0, new.shape[2]
-        start = self._find(stored, new)
-        if start is None or start + kept + added > self.memory.shape[2]:
-            batch, heads, _, size = new.shape
-            if kept and (*stored.shape[:2], stored.shape[3]) != (batch, heads, size):
-                raise ValueError(f"cannot append {tuple(new.shape)} to {tuple(stored.shape)}")
-            capacity = kept + added + max(MIN_ROOM, (kept + added) // 4)
+        batch, heads, added, size = new.shape
+        kept = stored.shape[2] if stored.ndim == 4 else 0
+        if kept and stored.shape != (batch, heads, kept, size):
+            raise ValueError(f"cannot append {tuple(new.shape)} to {tuple(stored.shape)}")
+        length = kept + added
+        wanted = length + max(MIN_ROOM, length // 4)
+        # The upper bound lets a sliding layer give back the memory of a long prompt.
+        fits = self.stop + added <= self.memory.shape[2] <= 2 * wanted
+        if not (fits and 0 < kept <= self.stop and self._can_extend(stored, new)):
             dtype = torch.promote_types(stored.dtype, new.dtype) if kept else new.dtype
-            self.memory, start = new.new_empty(batch, heads, capacity, size, dtype=dtype), 0
+            self.memory, self.stop = new.new_empty(batch, heads, wanted, size, dtype=dtype), kept
             if kept:
                 self.memory[:, :, :kept] = stored
-        self.memory.narrow(2, start + kept, added).copy_(new)
-        return self.memory.narrow(2, start, kept + added)
+        self.memory.narrow(2, self.stop, added).copy_(new)
+        self.stop += added
+        return self.memory.narrow(2, self.stop - length, length)
 
-    def _find(self, stored: Tensor, new: Tensor) -> int | None:
-        """The row where `stored` begins. Cropping and sliding keep it here; reordering does not."""
-        memory = self.memory
-        if stored.stride() != memory.stride() or not stored.numel() or new.dtype != memory.dtype:
-            return None
-        batch, heads, capacity, size = memory.shape
-        if stored.shape[:2] != (batch, heads) or new.shape != (batch, heads, new.shape[2], size):
-            return None
-        if memory.is_inference() and not torch.is_inference_mode_enabled():
-            return None
-        start = (stored.data_ptr() - memory.data_ptr()) // (size * memory.itemsize)
-        return start if 0 <= start < capacity else None
+    def _can_extend(self, stored: Tensor, new: Tensor) -> bool:
+        """`stored` must be the last rows written: true after sliding, but not after a crop."""
+        memory, kept = self.memory, stored.shape[2]
+        return (
+            (new.dtype, stored.device) == (memory.dtype, memory.device)
+            and (torch.is_inference_mode_enabled() or not memory.is_inference())
+            and stored.is_set_to(memory.narrow(2, self.stop - kept, kept))
+        )
 
 
 class _Layer(DynamicLayer):

@@ -12,16 +12,12 @@ from tilewise.transformers.structure import Structure
 
 # Models pass their own keywords down to every layer. These have no bearing on attention's result.
 UNRELATED_KEYWORDS = {
-    *("cache", "cache_position", "past_key_values", "use_cache"),
+    *("input_ids", "cache", "cache_position", "past_key_values", "use_cache"),
     *("position_ids", "position_embeddings", "seq_idx", "token_type_ids", "mm_token_type_ids"),
     *("encoder_hidden_states", "encoder_attention_mask", "interpolate_pos_encoding"),
     *("labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),
     *("output_hidden_states", "output_router_logits", "return_dict"),
     *("deterministic", "max_length_q", "max_length_k"),  # tilewise always is, and needs neither
-}
-_REFUSED = {
-    "output_attentions": "tilewise never builds the attention weights",
-    "block_indices": "tilewise has no block-sparse attention",
 }
 _VARLEN_OPTIONS = {"causal", "window", "scale", "softcap", "dropout", "sinks"}
 
@@ -44,12 +40,14 @@ def attention_forward(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Attention with the signature of transformers' `AttentionInterface`.
 
     Args:
-        module: the layer, for its `training` and `is_causal`.
+        module: the layer, for its `training`, `is_causal` and `config`.
         query: `(B, Hq, Sq, D)`.
         key: `(B, Hkv, Sk, D)`.
         value: `(B, Hkv, Sk, Dv)`.
@@ -59,6 +57,7 @@ def attention_forward(
         s_aux, sinks: two names for the sinks: `(Hq,)`, or `(B, Hq, Sq, 1)` for one a query.
         cu_seq_lens_q, cu_seq_lens_k: the offsets of packed sequences in the `B * S` rows.
         indices: `(B, Sq, n)` or `(B, Hq, Sq, n)`, the keys that each query may see; -1 is none.
+        block_indices, output_attentions: refused.
         others: must be None, or be listed in `UNRELATED_KEYWORDS`.
 
     Returns:
@@ -69,9 +68,7 @@ def attention_forward(
     >>> attention_forward(torch.nn.Module(), q, k, v, None, is_causal=True)[0].flatten()
     tensor([1.0000, 1.5000, 2.0000])
     """
-    for name in others:
-        if name not in UNRELATED_KEYWORDS:
-            _refuse(name, others[name])
+    _check_servable(module, block_indices, output_attentions, others)
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         visibility, cu_seqlens = _band(causal, sliding_window), None
@@ -85,6 +82,7 @@ def attention_forward(
     if indices is not None:
         _restrict(options, _selected(indices, key.shape[2]))
     if cu_seq_lens_q is not None:
+        _check_covered(cu_seq_lens_q, query)
         cu_seqlens = cu_seq_lens_q
     elif cu_seq_lens_k is not None:
         raise ValueError("cu_seq_lens_k needs cu_seq_lens_q")
@@ -101,15 +99,30 @@ def attention_forward(
     return tilewise.merge([out, torch.zeros_like(out)], [lse, sink_lse])[0], None
 
 
-def _refuse(name: str, value: Any) -> None:
-    if value is None or (value is False and name in _REFUSED):
-        return
-    if name in _REFUSED:
-        raise ValueError(f"{name} needs attn_implementation='eager': {_REFUSED[name]}")
-    raise TypeError(
-        f"tilewise does not know the attention keyword {name!r}. If it has no bearing on "
-        f"attention, call tilewise.transformers.UNRELATED_KEYWORDS.add({name!r})"
-    )
+def _check_servable(
+    module: torch.nn.Module, block_indices: Any, output_attentions: Any, others: dict[str, Any]
+) -> None:
+    if output_attentions is None:
+        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
+    if output_attentions or block_indices is not None:
+        name = "output_attentions" if output_attentions else "block_indices"
+        raise ValueError(f"tilewise cannot serve {name}; use attn_implementation='eager'")
+    for name, value in others.items():
+        if name not in UNRELATED_KEYWORDS and value is not None:
+            raise TypeError(
+                f"tilewise does not know the attention keyword {name!r}. If it has no bearing on "
+                f"attention, call tilewise.transformers.UNRELATED_KEYWORDS.add({name!r})"
+            )
+
+
+def _check_covered(cu_seq_lens_q: Tensor, query: Tensor) -> None:
+    """Offsets that skip a batch's padding, or span one entry, would cut it in the wrong places."""
+    batch, _, length, _ = query.shape
+    if batch > 1 and not is_compiling() and (last := int(cu_seq_lens_q[-1])) != batch * length:
+        raise ValueError(
+            f"cu_seq_lens_q must count all {batch} x {length} rows, padding included, "
+            f"but ends at {last}"
+        )
 
 
 def _band(causal: bool, sliding_window: int | None) -> dict[str, Any]:

@@ -113,7 +113,9 @@ def build_mask(
 ) -> Tensor | None:
     """What `AttentionMaskInterface` calls, once a forward pass for each kind of layer."""
     everything = mask_function is bidirectional_mask_function
-    if everything and attention_mask is None and allow_is_bidirectional_skip:
+    # Without a mask, a decoder that has been made bidirectional may go by its layers' `is_causal`.
+    skippable = allow_is_bidirectional_skip and getattr(config, "is_causal", True)
+    if everything and attention_mask is None and skippable:
         return None
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache advances it in place
@@ -122,6 +124,6 @@ def build_mask(
         unpadded = q_length == kv_length and not any(getattr(config, x, False) for x in crossing)
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
     request = Request(*sizes, mask_function, attention_mask, use_vmap, device, unpadded)
-    if is_tracing(attention_mask):
+    if is_tracing(attention_mask) or torch._C._are_functorch_transforms_active():
         return request.evaluate(eager_mask, dtype=dtype)
     return LazyMask.of(Contents(request, dtype))
