@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 from unittest import mock
 
 import torch
@@ -63,6 +64,7 @@ CALLS = {
     "latent": dense(192, torch.float16, value_size=128),
     "packed": packed(128),
     "draft": decode(128, queries=8),
+    "long-draft": decode(256, queries=16),
     "paged-float8": decode(128, storage=torch.float8_e4m3fn, page_size=16),
     "bias": dense(128, train=True, bias=torch.empty(4, 1024, 1024).bfloat16().requires_grad_()),
     "mask": dense(64, train=True, mask=torch.empty(1024, 1024, dtype=torch.bool)),
@@ -75,6 +77,7 @@ CALLS = {
         alibi_slopes=torch.empty(4, requires_grad=True),
     ),
     "float32": dense(128, torch.float32, train=True),
+    "float32-forward": dense(128, torch.float32),
     "wide": dense(576, value_size=512, train=True),
 }
 
@@ -99,6 +102,12 @@ def dump(kernel, option):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def unguarded_arrivals(ptx):
+    """Releases of a slot that no barrier among the warps of its group parts from their products."""
+    events = re.findall(r"wgmma\.wait_group|bar(?:rier)?\.sync|mbarrier\.arrive\.shared", ptx)
+    return sum(a.startswith("wgmma") and b.startswith("mbar") for a, b in pairwise(events))
+
+
 def report(kernel):
     usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(kernel, "-res-usage")))
     products = re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.asm["ptx"])
@@ -108,6 +117,7 @@ def report(kernel):
         "spilled": int(usage["STACK"]),
         "shared": kernel.metadata.shared,
         "products": sorted(set(products)),
+        "unguarded": unguarded_arrivals(kernel.asm["ptx"]),
         "asynchronous": "cp.async" in kernel.asm["ptx"],
     }
 

@@ -1,4 +1,4 @@
-"""The quick path, on aligned tensors long enough to have inner tiles, and its fall to the careful."""
+"""The quick path, on aligned tensors that have inner tiles, and its fall to the careful one."""
 
 from dataclasses import replace
 
@@ -44,7 +44,7 @@ def clean(monkeypatch):
     monkeypatch.setattr(Case, "poisoned", lambda self: self)
     monkeypatch.setattr(hopper, "new_signals", lambda x: signals.append(new(x)) or signals[-1])
     yield
-    assert not any(alarm for alarm, _ in signals)
+    assert not any(x[0] for x in signals)
 
 
 def long_case(backend, rng, structure=HALF):
@@ -160,3 +160,22 @@ def test_results_have_the_same_bits_whoever_takes_which_job(aligned):
     first = results()
     for _ in range(10):
         assert_close(results(), first, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("clean")
+def test_rows_past_a_packs_last_offset_have_no_slope_to_read(aligned):
+    x = aligned.tensor(torch.ones(300, 1, 64), torch.bfloat16)
+    slopes = aligned.tensor([[0.1], [0.2], [torch.nan]])[:2]
+    out = aligned.varlen_attention(x, x, x, [0, 100, 200], alibi_slopes=slopes)
+    assert_close(out, x * (torch.arange(300, device=x.device) < 200)[:, None, None])
+
+
+def test_a_finite_float64_bias_or_sink_stays_finite(aligned):
+    x, extreme = aligned.tensor(torch.ones(2, 16)), torch.finfo(torch.float64).max
+    assert_close(aligned.attention(x, x, x, bias=aligned.tensor(-extreme, torch.float64)), x)
+    assert_close(aligned.attention(x, x, x, sinks=extreme), 0 * x)
+
+
+def test_queries_with_no_heads_give_gradients_of_zero(aligned):
+    q, k = (aligned.tensor(torch.ones(heads, 3, 16)).requires_grad_() for heads in (0, 1))
+    assert not torch.autograd.grad(aligned.attention(q, k, k).sum(), (q, k))[1].any()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import triton
 
+from tilewise.gpu import hopper
 from tilewise.gpu.kernels import terms
 from tilewise.gpu.kernels.arguments import Sources
 from tilewise.gpu.kernels.backward import key_gradients, query_gradients
@@ -26,7 +27,7 @@ SHARED_BIAS = 2**20  # elements, whose tiles give most multiprocessors one witho
 
 
 class Backward:
-    """Each launch is built when it is first needed, from the arrays that it is then given."""
+    """The launches for one choice of gradients, built from the arrays of its first call."""
 
     def __init__(self, setting: Setting, sources: Sources, d_out: torch.Tensor) -> None:
         problem = self._problem = setting.problem
@@ -36,92 +37,97 @@ class Backward:
         self._aligned = setting.aligned | {"d_out"} if regular else setting.aligned
         pitch = multiple(Long, VECTOR)(triton.cdiv(problem.q_len, VECTOR) * VECTOR)
         self._up = UpstreamLayout(setting.strides("out", d_out, regular), pitch)
+        self._apart = setting.width * setting.itemsize > TOGETHER and not setting.structure.slab
         self._surveys = {side: Survey(setting, sources, side == "dkv") for side in ("dq", "dkv")}
-        self._launches: dict[Any, Launch] = {}
-        self._tiled: dict[Any, Tiled] = {}
+        self._terms: Launch | None = None
+        self._heads: Launch | None = None
+        self._tiled: dict[tuple[Kernel, bool], Tiled] = {}
 
     def __call__(
         self, sources: Sources, saved: Outputs, d_out: torch.Tensor, d_lse: Any, wanted: Gradients
     ) -> None:
-        problem, layout = self._problem, self._setting.layout
         shape = self._lanes, terms.PLANES.value, self._up.pitch
         upstream = Upstream(d_out, d_out.new_empty(shape, dtype=torch.float32))
-        programs = self._lanes * triton.cdiv(problem.q_len, terms.ROWS.value)
-        fixed = layout, self._up, problem.q_len, problem.value_size, self._setting.structure.fused
-        self._run(
-            terms.row_terms, programs, (upstream, saved._replace(out=None, lse=None), d_lse), fixed
-        )
-
+        self._row_terms(upstream, Outputs(None, None, *saved[2:]), d_lse)
+        signals = hopper.new_signals(d_out) if self._setting.chip.capability == 90 else None
         if wanted.q is not None or wanted.alibi_slopes is not None:
             dq = self._or_scratch(wanted, "q", d_out)
-            self._sweep("dq", sources, upstream, Gradients(dq, alibi_slopes=wanted.alibi_slopes))
-        if wanted.k is not None or wanted.v is not None:
-            dk, dv = (self._or_scratch(wanted, name, d_out) for name in "kv")
-            setting = self._setting
-            apart = setting.width * setting.itemsize > TOGETHER and not setting.structure.slab
-            for gradients in (
-                (Gradients(k=dk), Gradients(v=dv)) if apart else (Gradients(k=dk, v=dv),)
-            ):
-                self._sweep("dkv", sources, upstream, gradients)
+            gradients = Gradients(dq, alibi_slopes=wanted.alibi_slopes)
+            self._sweep("dq", sources, upstream, gradients, signals)
+        if self._apart:
+            for gradients in Gradients(k=wanted.k), Gradients(v=wanted.v):
+                if gradients.k is not None or gradients.v is not None:
+                    self._sweep("dkv", sources, upstream, gradients, signals)
+        elif wanted.k is not None or wanted.v is not None:
+            dk, dv = self._or_scratch(wanted, "k", d_out), self._or_scratch(wanted, "v", d_out)
+            self._sweep("dkv", sources, upstream, Gradients(None, dk, dv), signals)
         if wanted.sinks is not None or wanted.alibi_slopes is not None:
-            arrays = (
-                sources,
-                upstream,
-                Gradients(sinks=wanted.sinks, alibi_slopes=wanted.alibi_slopes),
-            )
-            programs = self._setting.count * problem.q_heads
-            self._run(terms.head_gradients, programs, arrays, (layout, self._up, problem.packed))
+            gradients = Gradients(sinks=wanted.sinks, alibi_slopes=wanted.alibi_slopes)
+            self._head_gradients(sources, upstream, gradients)
         if wanted.bias is not None:
-            self._bias_gradient(sources, upstream, wanted.bias)
+            self._bias_gradient(sources, upstream, wanted.bias, signals)
 
     def _or_scratch(self, wanted: Gradients, name: str, like: torch.Tensor) -> torch.Tensor:
-        gradient = getattr(wanted, name)
+        gradient: torch.Tensor | None = getattr(wanted, name)
         return like.new_empty(self._problem.gradient_shape(name)) if gradient is None else gradient
 
-    def _run(
-        self, kernel: Any, programs: int, arrays: tuple[Any, ...], fixed: tuple[Any, ...]
-    ) -> None:
-        if kernel.fn not in self._launches:
-            program = Program(kernel, (programs, 1, 1), fixed, aligned=self._aligned)
-            self._launches[kernel.fn] = Launch(program, arrays, self._setting.chip)
-        self._launches[kernel.fn](*arrays)
+    def _row_terms(self, *arrays: Any) -> None:
+        if self._terms is None:
+            setting, problem = self._setting, self._problem
+            grid = self._lanes * triton.cdiv(problem.q_len, terms.ROWS.value), 1, 1
+            sizes = problem.q_len, problem.value_size
+            fixed = setting.layout, self._up, *sizes, setting.structure.fused
+            program = Program(terms.row_terms, grid, fixed, aligned=self._aligned)
+            self._terms = Launch(program, arrays, setting.chip)
+        self._terms(*arrays)
+
+    def _head_gradients(self, *arrays: Any) -> None:
+        if self._heads is None:
+            setting, problem = self._setting, self._problem
+            grid = setting.count * problem.q_heads, 1, 1
+            fixed = setting.layout, self._up, problem.packed
+            self._heads = Launch(Program(terms.head_gradients, grid, fixed), arrays, setting.chip)
+        self._heads(*arrays)
 
     def _sweep(
-        self, side: Kernel, sources: Sources, upstream: Upstream, gradients: Gradients
+        self, side: Kernel, sources: Sources, upstream: Upstream, gradients: Gradients, signals: Any
     ) -> None:
-        arrays = self._surveys[side](sources), upstream, gradients
-        key = side, gradients.k is None
+        arrays, key = (
+            (self._surveys[side](sources), upstream, gradients),
+            (side, gradients.k is None),
+        )
         if key not in self._tiled:
             program = self._query_program if side == "dq" else self._key_program
             twin = gradients.alibi_slopes is None
             self._tiled[key] = Tiled(side, self._setting, arrays, program, twin)
-        self._tiled[key](*arrays)
+        self._tiled[key](arrays, signals)
 
-    def _bias_gradient(self, sources: Sources, upstream: Upstream, gradient: torch.Tensor) -> None:
-        problem = self._problem
+    def _bias_gradient(
+        self, sources: Sources, upstream: Upstream, gradient: torch.Tensor, signals: Any
+    ) -> None:
+        problem, arrays = self._problem, (sources, upstream, gradient)
         if self._lanes * problem.q_len * problem.k_len == 0:
             gradient.zero_()
             return
-        if "dbias" not in self._tiled:
+        if (tiled := self._tiled.get(("dbias", False))) is None:
             # The Hopper kernel sums over the batch and nothing else, where all sequences are alike.
             matrices = problem.q_heads, problem.q_len, problem.k_len
             twin = gradient.shape[-3:] == matrices and gradient.numel() == math.prod(matrices)
             twin &= sources.sequences is None and gradient.numel() >= SHARED_BIAS
             program = partial(self._bias_program, divided=not twin)
-            self._tiled["dbias"] = Tiled(
-                "dbias", self._setting, (sources, upstream, gradient), program, twin
+            tiled = self._tiled["dbias", False] = Tiled(
+                "dbias", self._setting, arrays, program, twin
             )
-        launch = self._tiled["dbias"]
-        if launch.shares == 1:
-            launch(sources, upstream, gradient)
+        if tiled.shares == 1:
+            tiled(arrays, signals)
         else:
-            shares = gradient.new_empty(launch.shares, *gradient.shape)
-            launch(sources, upstream, shares)
+            shares = gradient.new_empty(tiled.shares, *gradient.shape)
+            tiled((sources, upstream, shares), None)
             torch.sum(shares, 0, out=gradient)
 
     def _query_program(self, tiles: Tiles) -> Program:
         setting, problem = self._setting, self._problem
-        streamed = problem.k_len // problem.group  # for each of the heads that share them
+        streamed = problem.k_len // max(problem.group, 1)  # for each of the heads that share them
         grid = setting.grid(problem.q_heads, problem.q_len, tiles.queries, streamed)
         programs = grid.lanes * grid.tiles, setting.slabs(problem.head_size), 1
         fixed = self._surveys["dq"].layout, self._up, grid

@@ -1,17 +1,14 @@
 """What tile sizes and compilation need to know of a GPU."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 
-CHAIN = True
-
-
 class Chip(NamedTuple):
-    index: int  # of the CUDA device; -1 for Triton's interpreter
+    device: int  # its CUDA index; -1 for Triton's interpreter
     capability: int  # 90 is sm_90
     processors: int
     shared: int  # bytes of shared memory for a program
@@ -19,15 +16,10 @@ class Chip(NamedTuple):
 
     @property
     def interpreted(self) -> bool:
-        return self.index < 0
-
-    @property
-    def chains(self) -> bool:
-        """Whether a kernel can start while the one before it ends (dependent launch)."""
-        return self.capability >= 90 and CHAIN
+        return self.device < 0
 
 
-INTERPRETER = Chip(index=-1, capability=80, processors=2, shared=0, cache=1 << 16)
+INTERPRETER = Chip(device=-1, capability=80, processors=2, shared=0, cache=1 << 16)
 
 
 @functools.cache
@@ -39,7 +31,7 @@ def chip_of(device: torch.device) -> Chip:
             "backend='triton' needs tensors on an NVIDIA GPU, or TRITON_INTERPRET=1 set before "
             f"Triton is imported; q is on {device}"
         )
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if gpu.major < 8:
         raise ValueError(f"q is on a {gpu.name}, and tilewise needs an Ampere GPU or a newer one")
     sizes = gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.L2_cache_size

@@ -17,7 +17,8 @@ from tilewise.gpu.tiles import DECODE_ROWS, Kernel, Tiles
 from tilewise.problem.call import Outputs
 
 SPLIT_KEYS = 256  # the fewest keys that repay a split's start and its partial result
-WARPS = 8  # on each multiprocessor, which splits make up
+ENOUGH_WARPS = 3.6  # on each multiprocessor, to take the whole bandwidth without splits
+WARPS = 8  # on each multiprocessor, which splits make up otherwise
 MAX_SPLITS = 128  # one on each multiprocessor already takes the whole bandwidth
 APPENDED = 16  # tokens for a program
 
@@ -48,26 +49,19 @@ class Forward:
                 triton.cdiv(problem.value_size, join.COLUMNS.value),
                 1,
             )
-            fixed = (
-                self._writes,
-                self._attend.shares,
-                self._rows,
-                rows,
-                problem.value_size,
-                setting.chip.chains,
-            )
-            program = Program(join.join, grid, fixed, aligned=setting.aligned, chained=True)
+            fixed = (self._writes, self._attend.shares, self._rows, rows, problem.value_size)
+            program = Program(join.join, grid, fixed, aligned=setting.aligned)
             self._join = Launch(program, (outputs, outputs), setting.chip)
 
     def __call__(self, sources: Sources, outputs: Outputs) -> None:
         sources, outputs = self._survey(sources), self._complete(outputs)
         if self._attend.shares == 1:
-            self._attend(sources, outputs)
+            self._attend((sources, outputs), self._attend.new_signals(sources.q))
             return
         rows, empty = self._attend.shares * self._rows, self._unused.new_empty
         unrounded = empty(rows * self._problem.value_size)
         parts = Outputs(outputs.out, self._unused, empty(rows), empty(rows), unrounded)
-        self._attend(sources, parts)
+        self._attend((sources, parts), None)
         self._join(parts, outputs)
 
     def _complete(self, outputs: Outputs) -> Outputs:
@@ -75,25 +69,26 @@ class Forward:
 
     def _program(self, tiles: Tiles) -> Program:
         setting, problem = self._setting, self._problem
-        grid = setting.grid(
-            problem.kv_heads, problem.q_len * problem.group, tiles.queries, problem.k_len
-        )
-        programs, splits = grid.lanes * grid.tiles, 1
-        if self._may_split:
-            keys = problem.k_len // (
-                max(setting.count, 1) if problem.options.kind == "packed" else 1
-            )
-            keys = min(keys, problem.options.left + problem.options.right + tiles.queries)
-            wanted = WARPS * setting.chip.processors // max(programs * tiles.warps, 1)
-            splits = max(min(wanted, keys // SPLIT_KEYS, MAX_SPLITS), 1)
-        fixed = (
-            self._survey.layout,
-            self._writes if splits == 1 else _PARTIAL,
-            Long(self._rows),
-            grid,
-        )
+        rows = problem.q_len * problem.group
+        grid = setting.grid(problem.kv_heads, rows, tiles.queries, problem.k_len)
+        programs = grid.lanes * grid.tiles
+        splits = self._splits(programs, tiles) if self._may_split and programs else 1
+        writes = self._writes if splits == 1 else _PARTIAL
+        fixed = self._survey.layout, writes, Long(self._rows), grid
         shape = programs, setting.slabs(problem.value_size), splits
-        return Program(forward, shape, fixed, aligned=setting.aligned, chained=True)
+        return Program(forward, shape, fixed, aligned=setting.aligned)
+
+    def _splits(self, programs: int, tiles: Tiles) -> int:
+        """From the capacity, since the lengths may lie on the device."""
+        problem, processors = self._problem, self._setting.chip.processors
+        if programs * tiles.warps >= ENOUGH_WARPS * processors:
+            return 1
+        keys = problem.k_len // (
+            max(self._setting.count, 1) if problem.options.kind == "packed" else 1
+        )
+        keys = min(keys, problem.options.left + problem.options.right + tiles.queries)
+        wanted = WARPS * processors // (programs * tiles.warps)
+        return max(min(wanted, keys // SPLIT_KEYS, MAX_SPLITS), 1)
 
 
 def append_launch(setting: Setting, sources: Sources, new: tuple[torch.Tensor, ...]) -> Launch:
@@ -103,7 +98,5 @@ def append_launch(setting: Setting, sources: Sources, new: tuple[torch.Tensor, .
     grid = setting.grid(problem.kv_heads, new[0].shape[axes.index("s") - len(axes)], APPENDED, 0)
     fills = ["s" in problem.axes.get(name, "") for name in ("k_scale", "v_scale")]
     fixed = setting.layout, grid, strides, *fills, setting.structure._replace(keys=APPENDED)
-    program = Program(
-        append, (grid.lanes * grid.tiles, 1, 1), fixed, aligned=setting.aligned, chained=True
-    )
+    program = Program(append, (grid.lanes * grid.tiles, 1, 1), fixed, aligned=setting.aligned)
     return Launch(program, (sources, new), setting.chip)

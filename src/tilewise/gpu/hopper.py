@@ -15,6 +15,7 @@ from tilewise.gpu.kernels.hopper.backward import hopper_key_gradients, hopper_qu
 from tilewise.gpu.kernels.hopper.bias import hopper_bias_gradient
 from tilewise.gpu.kernels.hopper.forward import hopper_forward
 from tilewise.gpu.kernels.hopper.pipeline import ROWS
+from tilewise.gpu.kernels.terms import Upstream
 from tilewise.gpu.launch import Launch, Program
 from tilewise.gpu.setting import Setting
 from tilewise.gpu.tiles import Kernel, Scoring, Tiles
@@ -28,31 +29,36 @@ KERNELS = {
 NARROWEST = 64  # columns of a tile: a row of 128 bytes, as the widest swizzle needs
 MAX_STRIDE = 2**39  # in elements, for TMA
 
+_AXES = "q", "k", "v", "bias", "out"  # of the operands
 View = dict[str, Any]  # the fields of a descriptor but for its array and its block
 
 
 class Twin:
     """A Hopper kernel. It takes the arrays of the general one, and then the signals."""
 
-    def __init__(self, launch: Launch, views: list[View | None]) -> None:
-        self._launch, self._views = launch, views
+    def __init__(self, launch: Launch, descriptors: list[TensorDescriptor | None]) -> None:
+        self._launch = launch
+        self._views = [x and {n: v for n, v in vars(x).items() if n != "base"} for x in descriptors]
 
     def __call__(self, *arrays: Any) -> None:
-        # The launcher reads only these fields of a descriptor, whose own checks take microseconds.
-        pairs = zip(_operands(arrays).values(), self._views, strict=True)
-        self._launch(*[view and SimpleNamespace(base=x, **view) for x, view in pairs], *arrays)
+        # The launcher only reads a descriptor's fields, and a real one is slow to check itself.
+        descriptors = [
+            view and SimpleNamespace(base=x, **view)
+            for x, view in zip(_operands(arrays), self._views, strict=True)
+        ]
+        self._launch(*descriptors, *arrays)
 
 
 def new_signals(like: torch.Tensor) -> torch.Tensor:
-    """The alarm, and the counter from which the programs take their work."""
-    return like.new_zeros(2, dtype=torch.int32)
+    """The alarm, and for each backward kernel a counter from which its programs take their work."""
+    return like.new_zeros(4, dtype=torch.int32)
 
 
 def twin(
     kernel: Kernel, setting: Setting, arrays: tuple[Any, ...], program: Callable[[Tiles], Program]
 ) -> Twin | None:
     """The Hopper kernel for these arrays, if there is one. `program` is the general kernel's."""
-    sources, operands = arrays[0], _operands(arrays)
+    sources, operands = arrays[0], dict(zip(_AXES, _operands(arrays), strict=False))
     busy = setting.structure.softcap or sources.alibi_slopes is not None or sources.seed is not None
     scoring: Scoring = "busy" if busy else "plain" if sources.bias is None else "bias"
     chosen = tiles.choose_twin(kernel, setting.chip, setting.width, scoring)
@@ -79,18 +85,19 @@ def twin(
         )
         grid = Grid(problem.q_heads, problem.q_heads * key_tiles, query_tiles, 1, key_tiles)
     programs = min(grid.lanes * grid.tiles, setting.chip.processors), 1, 1
+    held = scoring == "plain" and setting.width <= NARROWEST  # the registers have room
     for stages in range(chosen.stages, 1, -1):
         structure = setting.structure._replace(
             queries=chosen.queries,
             keys=chosen.keys,
             stages=stages,
-            held=chosen.warps == 2,
+            held=held,
         )
         fixed = *general.fixed[:2], grid, structure
         own = Program(KERNELS[kernel], programs, fixed, aligned=general.aligned)
         launch = Launch(own, (*descriptors, *arrays, new_signals(sources.q)), setting.chip)
         if launch.fits:
-            return Twin(launch, [views.get(name) for name in operands])
+            return Twin(launch, descriptors)
     return None
 
 
@@ -107,11 +114,11 @@ def _applies(setting: Setting, sources: Sources) -> bool:
     )
 
 
-def _operands(arrays: tuple[Any, ...]) -> dict[str, torch.Tensor]:
-    """What TMA reads, by the names of their axes."""
+def _operands(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What TMA reads."""
     sources, second = arrays[:2]
-    operands = {"q": sources.q, "k": sources.k, "v": sources.v, "bias": sources.bias}
-    return operands | {"out": second.d_out} if hasattr(second, "d_out") else operands
+    operands = sources.q, sources.k, sources.v, sources.bias
+    return (*operands, second.d_out) if type(second) is Upstream else operands
 
 
 def _blocks(kernel: Kernel, setting: Setting, chosen: Tiles) -> dict[str, tuple[int, int]]:
@@ -130,7 +137,11 @@ def _view(setting: Setting, name: str, x: torch.Tensor) -> View | None:
     steps = [*(batch or (0,)), head, row]
     if not (setting.is_regular(name, x) and row and x.numel() and max(steps) < MAX_STRIDE):
         return None
-    sizes = (problem.kv_heads, problem.k_len) if name in "kv" else (problem.q_heads, problem.q_len)
+    sizes = (
+        (problem.kv_heads, problem.k_len)
+        if name in ("k", "v")
+        else (problem.q_heads, problem.q_len)
+    )
     shape = [size if step else 1 for size, step in zip((setting.count, *sizes), steps, strict=True)]
     strides = [step or row for step in steps]
     return {"shape": [*shape, x.shape[-1]], "strides": [*strides, 1], "padding": "zero"}

@@ -67,7 +67,8 @@ class SequenceTable:
         return arrays.block_table, table
 
     def _program(self, indices: Indices, arrays: Indices) -> Program:
-        problem, steps = self._problem, []
+        problem = self._problem
+        steps: list[Any] = []
         for name, x, array, default in zip(
             Indices._fields, indices, arrays, _DEFAULTS, strict=True
         ):
@@ -86,8 +87,8 @@ class SequenceTable:
         pages = (problem.specs["k"].shape[0], problem.page_size) if problem.page_size else (0, 1)
         band = Long(problem.options.left), Long(problem.options.right)
         bounds = Bounds(*sizes, appended, *pages, *band)
-        fixed = Indices(*steps), bounds, problem.options.kind == "cached", self._chip.chains
-        return Program(describe, (self._rows, 1, 1), fixed, chained=True)
+        fixed = Indices(*steps), bounds, problem.options.kind == "cached"
+        return Program(describe, (self._rows, 1, 1), fixed)
 
     def _array(self, x: Any) -> torch.Tensor | None:
         if isinstance(x, np.ndarray):

@@ -6,6 +6,7 @@ every argument on every call. Here the compiler is told only what the host marks
 """
 
 import functools
+import threading
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ TENSOR_MEMORY = 512  # columns, on the chips that have any
 
 Path = tuple[int, ...]
 _NO_HOOKS = None, None, None  # Triton's, for its profiler, which cost as much as the launch
+_lock = threading.Lock()  # Triton's own loading of a kernel is not safe among threads
 
 
 class Long(int):
@@ -45,7 +47,6 @@ class Program(NamedTuple):
     fixed: tuple[Any, ...]
     warps: int = 4
     aligned: Collection[str] = ()
-    chained: bool = False  # whether the kernel begins with `follow`
 
 
 class Launch:
@@ -53,6 +54,7 @@ class Launch:
         """`arrays` are examples: later ones have the same dtypes, and None in the same places."""
         self.program, self._chip = program, chip
         self.compiled: Any = None if chip.interpreted else _compile_for(program, arrays, chip)
+        self._loaded: tuple[Any, Any] | None = None
 
     @property
     def fits(self) -> bool:
@@ -69,10 +71,12 @@ class Launch:
         if self.compiled is None:
             kernel[grid](*arrays, *fixed)
         else:
-            stream = triton.runtime.driver.active.get_current_stream(self._chip.index)
-            run, compiled = self.compiled.run, self.compiled  # the first loads the code
-            handles = stream, compiled.function, compiled.packed_metadata
-            run(*grid, *handles, *_NO_HOOKS, *arrays, *fixed)
+            if self._loaded is None:
+                with _lock:
+                    self._loaded = self.compiled.run, self.compiled.function
+            run, function = self._loaded
+            stream = triton.runtime.driver.active.get_current_stream(self._chip.device)
+            run(*grid, stream, function, self.compiled.packed_metadata, *_NO_HOOKS, *arrays, *fixed)
 
 
 def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:
@@ -101,15 +105,10 @@ def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:
         type_of(x, parameter.name, (parameter.num,), parameter.is_constexpr)
         for parameter, x in zip(program.kernel.params, arrays + program.fixed, strict=True)
     )
-    return _compile(
-        program.kernel,
-        types,
-        tuple(constants),
-        tuple(divisors),
-        program.warps,
-        program.chained and chip.chains,
-        chip,
-    )
+    with _lock:
+        return _compile(
+            program.kernel, types, tuple(constants), tuple(divisors), program.warps, chip
+        )
 
 
 @functools.cache
@@ -119,7 +118,6 @@ def _compile(
     constants: tuple[tuple[Path, Any], ...],
     divisors: tuple[tuple[Path, int], ...],
     warps: int,
-    chained: bool,
     chip: Chip,
 ) -> Any:
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
@@ -129,5 +127,5 @@ def _compile(
         {path: [["tt.divisibility", divisor]] for path, divisor in divisors},
     )
     # A fused product is not rounded, so the backward pass could rebuild a score with other bits.
-    options = {"num_warps": warps, "enable_fp_fusion": False, "launch_pdl": chained}
+    options = {"num_warps": warps, "enable_fp_fusion": False}
     return triton.compile(source, GPUTarget("cuda", chip.capability, 32), options)

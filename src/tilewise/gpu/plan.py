@@ -1,6 +1,6 @@
 """The GPU back end's `Plan`."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 import torch
 
@@ -39,13 +39,8 @@ class GpuPlan:
     def forward(self, call: Call, outputs: Outputs) -> None:
         with torch.cuda.device(self._device):
             sources, new = self._sources(call), (call.inputs.k_new, call.inputs.v_new)
-            aligned = _aligned((*sources[:3], outputs.out, outputs.unrounded))
-            key = (
-                aligned,
-                _aligned(sources[3:4]),
-                _aligned(sources[4:5]),
-                *[x is None for x in outputs],
-            )
+            aligned = _alignment(sources, outputs.out, outputs.unrounded)
+            key = aligned, outputs.lse is None, outputs.row_max is None, outputs.unrounded is None
             if key not in self._forwards:
                 setting = self._setting(sources, aligned)
                 append = None if new[0] is None else append_launch(setting, sources, new)
@@ -60,9 +55,11 @@ class GpuPlan:
     ) -> None:
         with torch.cuda.device(self._device):
             sources = self._sources(call)
-            aligned = _aligned((*sources[:3], saved.unrounded, d_out, *gradients[:4]))
-            dtypes = [x if x is None else x.dtype for x in (*saved, d_out, d_lse, *gradients)]
-            key = aligned, _aligned(sources[3:4]), _aligned(sources[4:5]), d_out.stride(), *dtypes
+            aligned = _alignment(sources, saved.unrounded, d_out, *gradients[:4])
+            dtypes = [
+                x if x is None else x.dtype for x in (saved.unrounded, d_out, d_lse, *gradients)
+            ]
+            key = aligned, d_out.stride(), *dtypes
             if key not in self._backwards:
                 self._backwards[key] = Backward(self._setting(sources, aligned), sources, d_out)
             self._backwards[key](sources, saved, d_out, d_lse, gradients)
@@ -76,13 +73,19 @@ class GpuPlan:
         tables = self._table(call.indices)
         return Sources(q, k, v, mask, bias, sinks, slopes, seed, k_scale, v_scale, *tables)
 
-    def _setting(self, sources: Sources, aligned: bool) -> Setting:
-        return Setting(self._problem, sources, self._table.common, self._chip, aligned)
+    def _setting(self, sources: Sources, aligned: tuple[bool, ...]) -> Setting:
+        return Setting(self._problem, sources, self._table.common, self._chip, aligned[0])
 
 
-def _aligned(arrays: Iterable[torch.Tensor | None]) -> bool:
-    addresses = 0
-    for x in arrays:
+def _alignment(sources: Sources, *others: torch.Tensor | None) -> tuple[bool, ...]:
+    """Of q, k, v and the `others` together, of the mask, and of the bias."""
+    q, k, v, mask, bias = sources[:5]
+    addresses = q.data_ptr() | k.data_ptr() | v.data_ptr()
+    for x in others:
         if x is not None:
             addresses |= x.data_ptr()
-    return addresses % ALIGNMENT == 0
+    return (
+        addresses % ALIGNMENT == 0,
+        mask is None or mask.data_ptr() % ALIGNMENT == 0,
+        bias is None or bias.data_ptr() % ALIGNMENT == 0,
+    )

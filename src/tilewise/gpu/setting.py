@@ -1,6 +1,7 @@
 """A problem as the kernels take it: its `Layout`, its `Structure` and the grids that cover it."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -15,6 +16,9 @@ from tilewise.problem.shapes import Problem, Strides
 
 # The arrays that are written a vector at a time.
 RESULTS = ("out", "unrounded", "terms", "shares")
+UNIT: Any = None  # a stride of 1, known to the compiler; see `places.step`
+COMMON_PAGE_SIZES = [2**n for n in range(9)]
+PROMPT = 256  # tokens, beyond one for each sequence, that tell a mixed batch from one that decodes
 
 
 class Setting:
@@ -25,8 +29,7 @@ class Setting:
         self.problem, self.chip = problem, chip
         self.count = math.prod(problem.batch)
         self.itemsize = sources.q.itemsize
-        # The rows that share a KV head; in a pack, on average.
-        self.rows = problem.group * problem.q_len // (max(self.count, 1) if problem.packed else 1)
+        self.rows = _typical_rows(problem, self.count)
         self.width = max(problem.head_size, problem.value_size)
         # q, k and v are taken together, which keeps the number of kernels down.
         self.regular = aligned and all(self.is_regular(n, getattr(sources, n)) for n in "qkv")
@@ -45,6 +48,7 @@ class Setting:
             self.count,
             problem.q_heads,
             problem.group,
+            problem.page_size or 0,
             problem.scale,
             options.softcap or 0.0,
             dropout.threshold(options.dropout),
@@ -64,8 +68,8 @@ class Setting:
             softcap=bool(options.softcap),
             rough=self.itemsize == 2 and not chip.interpreted,
             packed=problem.packed,
-            page_size=problem.page_size or 0,
-            chained=chip.chains,
+            paged=problem.page_size is not None,
+            page_size=next((n for n in COMMON_PAGE_SIZES if n == problem.page_size), 0),
             native_float8=chip.capability >= 89,
         )
 
@@ -80,7 +84,7 @@ class Setting:
         if not regular:
             return Strides(tuple(map(Long, batch or (0,))), Long(head), Long(row), Long(column))
         long, short = (multiple(kind, ALIGNMENT // x.itemsize) for kind in (Long, int))
-        return Strides(tuple(map(long, batch or (0,))), long(head), short(row), None)
+        return Strides(tuple(map(long, batch or (0,))), long(head), short(row), UNIT)
 
     def grid(self, heads: int, rows: int, size: int, streamed: int) -> Grid:
         """For tiles of `size` over the `rows` of each head, which meets `streamed` other rows."""
@@ -101,7 +105,9 @@ class Setting:
         chosen = tiles.choose(kernel, self.chip, self.width, self.itemsize)
         if kernel in ("decode", "quantised"):
             queries = max(triton.next_power_of_2(self.rows), tiles.SMALLEST)
-            return chosen._replace(queries=queries, warps=max(chosen.warps, queries // 16))
+            widest = triton.next_power_of_2(max(self.width, 64))
+            warps = min(max(chosen.warps, queries * widest // 2048, queries // 16), 8)
+            return chosen._replace(queries=queries, warps=warps)
         return chosen
 
     def _strides(self, sources: Sources) -> Sources:
@@ -117,3 +123,12 @@ class Setting:
         steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         batch, head, row, _ = self.problem.strides("lse", shape, steps)
         return Strides(tuple(map(Long, batch or (0,))), Long(head), Long(row), 0)
+
+
+def _typical_rows(problem: Problem, count: int) -> int:
+    """The query rows of a sequence that share a KV head. A pack's lengths may be unknown."""
+    if not problem.packed:
+        return problem.group * problem.q_len
+    mean, rest = divmod(problem.q_len, max(count, 1))
+    rows = problem.group * (mean + bool(rest))
+    return max(rows, tiles.DECODE_ROWS) if rest and problem.q_len - count >= PROMPT else rows

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from tilewise.gpu import hopper, tiles
 from tilewise.gpu.kernels.arguments import Structure
 from tilewise.gpu.launch import Launch, Program
@@ -36,13 +38,18 @@ class Tiled:
             self._general = Launch(general, (*arrays, alarm), setting.chip)
             if self._general.fits:
                 break
+        else:
+            raise ValueError(f"no tile of the {kernel} kernel fits in this GPU's shared memory")
         self.shares = general.grid[2]  # of the sum, which the caller has to join
 
-    def __call__(self, *arrays: Any) -> None:
+    def new_signals(self, like: torch.Tensor) -> torch.Tensor | None:
+        return None if self._twin is None else hopper.new_signals(like)
+
+    def __call__(self, arrays: tuple[Any, ...], signals: torch.Tensor | None) -> None:
+        """The different kernels of a pass may share their `signals`."""
         if self._twin is None:
             self._general(*arrays, None)
         else:
-            signals = hopper.new_signals(arrays[0].q)
             self._twin(*arrays, signals)
             self._general(*arrays, signals)
 

@@ -1,6 +1,6 @@
 """Tile sizes by chip, kernel and head size. `benchmarks/tune_gpu.py` measures candidates.
 
-Those for Hopper were timed on an H100. The others are only known to fit and not to spill.
+Those for Hopper were timed on an H100. The others have only been compiled.
 """
 
 from collections.abc import Iterator
@@ -27,8 +27,8 @@ SMALLEST = 16  # side of a tensor core's product
 DECODE_ROWS = 64  # up to this many for a KV head, memory is the limit and tiles are short
 
 _DECODE: Table = {
-    "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
-    "quantised": {128: Tiles(16, 64, 2, 3), 256: Tiles(16, 32, 2, 3)},
+    "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 4), 256: Tiles(16, 32, 4, 3)},
+    "quantised": {64: Tiles(16, 64, 1, 3), 128: Tiles(16, 64, 2, 3), 256: Tiles(16, 32, 2, 3)},
 }
 HOPPER: Table = _DECODE | {
     "forward": {64: Tiles(64, 128, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
@@ -66,11 +66,11 @@ TWINS: dict[Kernel, dict[int, dict[Scoring, tuple[int, int]]]] = {
     },
     "dq": {
         64: {"plain": (128, 4), "bias": (128, 3), "busy": (64, 4)},
-        128: {"plain": (64, 3), "bias": (64, 2), "busy": (64, 3)},
+        128: {"plain": (64, 4), "bias": (64, 2), "busy": (64, 3)},
     },
     "dkv": {
         64: {"plain": (64, 4), "bias": (64, 4), "busy": (64, 4)},
-        128: {"plain": (64, 2), "bias": (64, 2), "busy": (32, 4)},
+        128: {"plain": (64, 4), "bias": (64, 2), "busy": (32, 4)},
     },
     "dbias": {64: {"bias": (128, 3)}, 128: {"bias": (128, 2)}},
 }

@@ -1,5 +1,7 @@
 """Writes new keys and values into a cache."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 import triton
 import triton.language as tl
 
@@ -22,7 +24,6 @@ def append(
     fills_v_scale: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    places.follow(C.chained)
     place, head, start = places.locate(
         sources, layout, grid, tl.program_id(0), 1, C.keys, False, C.packed
     )

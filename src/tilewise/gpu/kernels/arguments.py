@@ -48,12 +48,13 @@ class Layout(NamedTuple):
     k_rows: Any  # and for each key
     sequence: Sequence
     batch: tuple[int, ...]
-    count: int  # of sequences. A packed table has one more, for the rows past the last offset.
+    sequences: int  # A packed table has one more, for the rows past the last offset.
     heads: int
     group: int
+    page_size: int
     scale: float
     softcap: float
-    threshold: int  # of dropout
+    threshold: Any  # of dropout
     kept_gain: float  # 1 / (1 - dropout)
 
 
@@ -90,9 +91,9 @@ class Structure(NamedTuple):
     softcap: bool
     rough: bool  # whether tanh is the chip's own, which has the precision of float16
     packed: bool
-    page_size: int
+    paged: bool
+    page_size: int  # if a small power of two, by which a division is a shift; else 0
     native_float8: bool
-    chained: bool  # see `places.follow`
     queries: int = 0  # in a tile
     keys: int = 0
     stages: int = 1

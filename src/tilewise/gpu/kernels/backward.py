@@ -4,6 +4,8 @@ That takes seven products for a pair of tiles where atomic additions would take 
 same bits on every run.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 import triton
@@ -176,7 +178,7 @@ def _key_work(
         sweep = places.query_sweep(sequence, start, start + C.keys, C.queries)
         sweep = trimmed(sweep, sources, layout, place, head, j, valid, C.queries)
 
-        sums = rows.zeros(C.keys, C.head_size, C), rows.zeros(C.keys, C.value_size, C)
+        sums: tl.tuple = rows.zeros(C.keys, C.head_size, C), rows.zeros(C.keys, C.value_size, C)
         spoiled = True
         if C.quick:
             tiles = sweep.inner_stop - sweep.inner_start
@@ -326,5 +328,7 @@ def derivatives(
     lse2, base, factor, delta = [_spread(x, by_key) for x in queries.terms]
     scores = score(products, bias, pairs, sources, layout, edge, by_key, C)
     weights = softmax.rebuild(scores, lse2, base, factor, C)
-    tiles = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, layout, C)
-    return Derivatives(*tiles, scores.visible)
+    kept, d_scores, d_products = softmax.derivatives(
+        weights, d_kept, delta, scores, pairs, sources, layout, C
+    )
+    return Derivatives(kept, d_scores, d_products, scores.visible)

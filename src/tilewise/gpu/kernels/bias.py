@@ -4,6 +4,8 @@ A program owns a tile of it and goes through all that the tile is broadcast over
 fixed order, and no array of the full shape of the scores is ever needed.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 import triton
@@ -155,7 +157,7 @@ def _d_scores(
 
 @triton.jit
 def _unravel(n: tl.tensor, shape: tl.tuple) -> tl.tuple:
-    position = ()
+    position: tl.tuple = ()
     for axis in tl.static_range(len(shape) - 1, -1, -1):
         position = (n % shape[axis],) + position  # noqa: RUF005
         n //= shape[axis]
@@ -167,7 +169,7 @@ def _member(
     own: tl.tuple, other: tl.tuple, weight: tl.constexpr, layout: Layout, C: tl.constexpr
 ) -> tl.tuple:
     """(sequence, head, first query, first key) at the position `own + weight * other`."""
-    position = ()
+    position: tl.tuple = ()
     for axis in tl.static_range(len(own)):
         position += (own[axis] + weight * other[axis],)
     index = position[0]

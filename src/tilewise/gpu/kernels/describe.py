@@ -4,6 +4,8 @@ A sequence with an index out of bounds is marked bad and left with nothing to re
 is the only kernel that trusts no index, and the others reach memory only through what it writes.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 import triton
@@ -11,7 +13,7 @@ import triton.language as tl
 
 from tilewise.gpu.kernels import rules
 from tilewise.gpu.kernels.arguments import Sequence
-from tilewise.gpu.kernels.places import FIELDS, batch_offset, follow
+from tilewise.gpu.kernels.places import FIELDS, batch_offset
 from tilewise.problem import visibility
 from tilewise.problem.call import Indices
 
@@ -21,7 +23,7 @@ MAX_OFFSET = tl.constexpr(visibility.MAX_OFFSET)
 
 class Bounds(NamedTuple):
     batch: tuple[int, ...]
-    count: int
+    sequences: int
     q_len: int
     k_len: int
     appended: int  # in a pack, 1 if each query's key is appended
@@ -33,17 +35,11 @@ class Bounds(NamedTuple):
 
 @triton.jit
 def describe(
-    indices: Indices,
-    table: tl.tensor,
-    steps: Indices,
-    bounds: Bounds,
-    cached: tl.constexpr,
-    chained: tl.constexpr,
+    indices: Indices, table: tl.tensor, steps: Indices, bounds: Bounds, cached: tl.constexpr
 ) -> None:
     """A program for each row of `table`. `steps` holds an index's strides, or else its value."""
-    follow(chained)
     n = tl.program_id(0)
-    real = n < bounds.count
+    real = n < bounds.sequences
     zero = tl.cast(0, tl.int64)
     q_first, q_len, k_first, k_len, bad = (
         zero,
@@ -107,7 +103,7 @@ def _read(x: tl.tensor, steps: tl.tuple, bounds: Bounds) -> tl.tensor:
         value = steps
     else:
         n = tl.program_id(0)
-        value = tl.load(x + batch_offset(steps, bounds.batch, n), n < bounds.count, 0)
+        value = tl.load(x + batch_offset(steps, bounds.batch, n), n < bounds.sequences, 0)
     return value.to(tl.int64)
 
 
@@ -129,7 +125,9 @@ def _unpack(
         highest = tl.maximum(highest, earlier)
     first = tl.minimum(tl.max(highest), rows)
     own = offsets + n.to(tl.int64) * step
-    stop = tl.where(n < bounds.count, tl.load(own + step, n < bounds.count, 0).to(tl.int64), rows)
+    stop = tl.where(
+        n < bounds.sequences, tl.load(own + step, n < bounds.sequences, 0).to(tl.int64), rows
+    )
     length = _clamp(tl.maximum(stop, first) - first, rows - first)
     return first, length, (tl.load(own).to(tl.int64) != first) | (stop != first + length)
 

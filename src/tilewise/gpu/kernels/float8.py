@@ -1,5 +1,7 @@
 """float8 (e4m3) as bytes, since chips before sm_89 have no such type."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 import triton
 import triton.language as tl
 

@@ -4,6 +4,8 @@ The query heads of a group share the rows of a tile, so that they read their key
 short tile and split keys, the same kernel decodes.
 """
 
+# mypy: disable-error-code="untyped-decorator, no-any-return"
+
 from typing import NamedTuple
 
 import triton
@@ -49,7 +51,6 @@ def forward(
     CAREFUL: tl.constexpr,
 ) -> None:
     """Axis 2 of the launch splits the keys. Split n writes its results `n * split_rows` on."""
-    places.follow(C.chained)
     if alarm is None:
         _work(tl.program_id(0), sources, outputs, layout, writes, split_rows, grid, C, CAREFUL)
     else:

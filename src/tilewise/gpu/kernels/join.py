@@ -1,11 +1,12 @@
 """Joins the results of split keys."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 import triton
 import triton.language as tl
 
 from tilewise.gpu.kernels import rules, softmax
 from tilewise.gpu.kernels.arguments import Writes
-from tilewise.gpu.kernels.places import follow
 from tilewise.gpu.kernels.rules import INF
 from tilewise.gpu.kernels.softmax import Statistics
 from tilewise.problem.call import Outputs
@@ -27,10 +28,8 @@ def join(
     count: tl.tensor,
     rows: tl.tensor,
     size: tl.constexpr,
-    chained: tl.constexpr,
 ) -> None:
     """A program takes `COLUMNS` of `size`, and `rows` (from `rows_at_once`) of `count`."""
-    follow(chained)
     for power in tl.static_range(3):
         if rows == 4**power:
             _join(parts, outputs, writes, splits, count, 4**power, size)

@@ -1,16 +1,19 @@
 """Where a program works: its sequence, head and tile, and the tiles that it meets there."""
 
+# mypy: disable-error-code="untyped-decorator, no-any-return"
+
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tilewise.gpu.kernels import rules
 from tilewise.gpu.kernels.arguments import Grid, Layout, Sequence, Sources
 from tilewise.problem.shapes import Strides
 
 FIELDS = tl.constexpr(len(Sequence._fields))
+Q_OFFSET = tl.constexpr(Sequence._fields.index("q_offset"))
+K_OFFSET = tl.constexpr(Sequence._fields.index("k_offset"))
 
 
 class Place(NamedTuple):
@@ -25,14 +28,6 @@ class Sweep(NamedTuple):
     inner_start: tl.tensor
     inner_stop: tl.tensor
     stop: tl.tensor
-
-
-@triton.jit
-def follow(chained: tl.constexpr) -> None:
-    """Wait for the kernel before, behind which this one's launch was hidden, and launch the next."""
-    if chained:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit
@@ -67,14 +62,16 @@ def result_rows(
 def place_of(sources: Sources, layout: Layout, index: tl.tensor) -> Place:
     """Only the offsets need 64 bits."""
     if sources.sequences is None:
-        wide = layout.sequence
+        wide: tl.tuple = layout.sequence
     else:
         wide = ()
         for field in tl.static_range(FIELDS):
             wide += (tl.load(sources.sequences + index.to(tl.int64) * FIELDS + field),)
-    fields = ()
+    fields: tl.tuple = ()
     for field in tl.static_range(FIELDS):
-        fields += (wide[field].to(tl.int64 if field == 5 or field == 6 else tl.int32),)
+        fields += (
+            wide[field].to(tl.int64 if field >= Q_OFFSET and field <= K_OFFSET else tl.int32),
+        )
     return Place(index, Sequence(*fields))
 
 
@@ -116,7 +113,7 @@ def locate(
     head = tl.where(grid.by_head != 0, lane // count, lane % grid.heads)
     if packed:
         firsts = sources.sequences + (1 if of_keys else 0)
-        beyond, own_start = layout.count + 1, 0
+        beyond, own_start = layout.sequences + 1, 0
         while index + 1 < beyond:
             middle = (index + beyond) // 2
             start = (tl.load(firsts + middle * FIELDS) * fold // size).to(tl.int32) + middle

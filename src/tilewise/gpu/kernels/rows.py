@@ -5,6 +5,8 @@ wastes no work. Of a head too wide for that, a program holds one slab of columns
 whole rows from memory for a product over them.
 """
 
+# mypy: disable-error-code="untyped-decorator, no-any-return"
+
 from typing import NamedTuple
 
 import triton
@@ -50,7 +52,7 @@ def piece_columns(size: tl.constexpr, n: tl.constexpr, C: tl.constexpr) -> tl.te
 
 @triton.jit
 def zeros(rows: tl.constexpr, size: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    pieces = (tl.zeros((rows, piece_width(size, C.slab, 0)), tl.float32),)
+    pieces: tl.tuple = (tl.zeros((rows, piece_width(size, C.slab, 0)), tl.float32),)
     if piece_width(size, C.slab, 1):
         pieces += (tl.zeros((rows, piece_width(size, C.slab, 1)), tl.float32),)
     return pieces
@@ -75,7 +77,7 @@ def key_starts(
     C: tl.constexpr,
 ) -> tl.tensor:
     page, row = slots
-    if C.page_size:
+    if C.paged:
         x += head.to(tl.int64) * strides.head + page.to(tl.int64) * strides.batch[0]
     else:
         x += offset(strides, layout, place.index, head)
@@ -87,10 +89,10 @@ def key_slots(
     sources: Sources, layout: Layout, place: Place, j: tl.tensor, valid: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each key's (page, row)."""
-    if C.page_size:
-        strides = layout.strides.block_table
+    if C.paged:
+        strides, size = layout.strides.block_table, C.page_size or layout.page_size
         pages = sources.block_table + place.index.to(tl.int64) * strides.row
-        slots = tl.load(pages + j // C.page_size * strides.column, valid, 0), j % C.page_size
+        slots = tl.load(pages + j // size * strides.column, valid, 0), j % size
     else:
         slots = j, place.sequence.k_first + j
     return slots
@@ -105,7 +107,8 @@ def load(
     dtype: tl.constexpr,
     C: tl.constexpr,
 ) -> Tile:
-    pieces, step = (), places.step(stride)
+    pieces: tl.tuple = ()
+    step = places.step(stride)
     for n in tl.static_range(2 if piece_width(size, C.slab, 1) else 1):
         pieces += (_load(starts, valid, step, piece_columns(size, n, C), size, dtype, C),)
     return Tile(starts, valid, step, pieces)
@@ -211,7 +214,7 @@ def products(a: Tile, b: Tile, size: tl.constexpr, C: tl.constexpr) -> tl.tensor
 def accumulate(totals: tl.tuple, weights: tl.tensor, pieces: tl.tuple, C: tl.constexpr) -> tl.tuple:
     """totals + weights @ pieces."""
     weights = weights.to(pieces[0].dtype)
-    sums = ()
+    sums: tl.tuple = ()
     for n in tl.static_range(len(pieces)):
         sums += (tl.dot(weights, pieces[n], totals[n], C.precision),)
     return sums

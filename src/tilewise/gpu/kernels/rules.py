@@ -1,5 +1,7 @@
 """The rules of `problem` as Triton functions, and the operations that they take as arguments."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -11,6 +13,7 @@ from tilewise.problem import dropout, quantise, scores, softmax, visibility
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(3.4028234663852886e38)  # of float32
 
 
 def _compiled(rule: Callable[..., Any]) -> Any:
@@ -64,6 +67,16 @@ def exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     return tl.log(x)
+
+
+@triton.jit
+def narrowed(x: tl.tensor) -> tl.tensor:
+    """To float32, in which a finite float64 stays finite."""
+    narrow = x.to(tl.float32)
+    if x.dtype == tl.float64:
+        beyond = (tl.abs(narrow) == INF) & (tl.abs(x) != INF)
+        narrow = tl.where(beyond, tl.where(x < 0, -LARGEST, LARGEST), narrow)
+    return narrow
 
 
 @triton.jit

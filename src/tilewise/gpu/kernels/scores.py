@@ -1,5 +1,7 @@
 """From a tile of dot products to scores, visibility and dropout, with queries along either axis."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 import triton
@@ -63,10 +65,11 @@ def score(
         cap_slope = rules.cap_slope(scores, layout.softcap)
     if sources.alibi_slopes is not None:
         at = offset(layout.strides.alibi_slopes, layout, pairs.place.index, pairs.head)
-        slope = tl.load(sources.alibi_slopes + at).to(tl.float32)
+        real = pairs.place.index < layout.sequences  # and not the rows past a pack's last offset
+        slope = tl.load(sources.alibi_slopes + at, real, 0.0).to(tl.float32)
         scores = rules.alibi(scores, slope, distances(pairs), rules.absolute)
     if sources.bias is not None:
-        bias = bias.to(tl.float32)
+        bias = rules.narrowed(bias)
         if (
             C.softcap
             or sources.alibi_slopes is not None

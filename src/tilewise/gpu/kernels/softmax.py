@@ -1,5 +1,7 @@
 """The softmax over a tile of scores, and its derivative. Nothing here multiplies matrices."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 import triton
@@ -63,8 +65,8 @@ def conclude(
     gain = layout.kept_gain
     if sources.sinks is not None:
         sinks = sources.sinks + places.offset(layout.strides.sinks, layout, place.index, head)
-        owned = (tl.program_id(2) == 0) & (place.index < layout.count)  # by the first split
-        sink = tl.load(sinks, owned, -INF).to(tl.float32)
+        owned = (tl.program_id(2) == 0) & (place.index < layout.sequences)  # by the first split
+        sink = rules.narrowed(tl.load(sinks, owned, -INF))
         row_max, base, rescale = rules.advance(row_max, sink, rules.maximum, rules.where, rules.exp)
         row_sum = row_sum * rescale + rules.exp(sink - base)
         gain *= rescale

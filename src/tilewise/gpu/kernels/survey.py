@@ -1,5 +1,7 @@
 """The extent of each row of a mask, so that the tiles before and after it can be skipped."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,7 @@
 """The numbers that the backward pass needs for each query, and the gradients that sum over them."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import Any, NamedTuple
 
 import triton
@@ -90,9 +92,9 @@ def terms_of(
 ) -> tl.tensor:
     """Where the first plane begins for a head of a sequence."""
     if packed:
-        start = head.to(tl.int64) * PLANES * up.pitch + place.sequence.q_first
+        start = (head * PLANES).to(tl.int64) * up.pitch + place.sequence.q_first
     else:
-        start = (place.index.to(tl.int64) * layout.heads + head) * PLANES * up.pitch
+        start = (place.index * layout.heads + head).to(tl.int64) * PLANES * up.pitch
     return upstream.terms + start
 
 
@@ -117,7 +119,7 @@ def head_gradients(
         )
         if gradients.sinks is not None:
             at = places.offset(layout.strides.sinks, layout, place.index, head)
-            sink = tl.load(sources.sinks + at).to(tl.float32)
+            sink = rules.narrowed(tl.load(sources.sinks + at))
             weight = rules.exp(sink - tl.load(terms + BASE * up.pitch, inside, 0.0))
             weight *= tl.load(terms + FACTOR * up.pitch, inside, 0.0)
             d_sink -= tl.where(inside, weight * tl.load(terms + DELTA * up.pitch, inside, 0.0), 0.0)

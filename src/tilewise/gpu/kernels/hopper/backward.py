@@ -1,5 +1,7 @@
 """The backward kernels. One group's products run while another works on its scores."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -74,6 +76,7 @@ def hopper_query_gradients(
         (shared, k, v, bias),
         ((q, shared.q), (d_out, shared.d_out)),
         signals,
+        1,
         sources,
         layout,
         grid,
@@ -120,15 +123,13 @@ def _compute_dq(
     valid = rules.visible(i, sequence.q_start, sequence.q_stop)
     lse2, base, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
 
-    q, d_out = [registers.staying(x, part, C.keys, C) for x in (shared.q, shared.d_out)]
-    if C.held:
-        pipeline.release(shared.desk.ring, job.number)
+    q, d_out = matrix(shared.q, part), matrix(shared.d_out, part)
     dq = registers.zeros(shared.k.shape[4])
     for tile in range(sweep.start, sweep.stop):
         slot = pipeline.take(shared.ring, n)
         k = matrix(shared.k, slot)
-        products = registers.start_products(registers.renewed(q, n, C), k)
-        d_kept = registers.start_products(registers.renewed(d_out, n, C), matrix(shared.v, slot))
+        products = registers.start_products(q, k)
+        d_kept = registers.start_products(d_out, matrix(shared.v, slot))
         products = warpgroup_mma_wait(1, [products])
         pairs = Pairs(
             place, head, i[:, None], registers.across(tile * C.keys, C.keys)[None, :], True
@@ -142,7 +143,7 @@ def _compute_dq(
         weights = softmax.rebuild(scores, lse2, base, None, C)
         pipeline.hold(shared.ring, n)
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
-        if not C.held and tile == sweep.stop - 1:
+        if tile == sweep.stop - 1:
             pipeline.release(shared.desk.ring, job.number)
         d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, layout, C)
         left = registers.operand(d[2], dq, k.dtype)
@@ -181,6 +182,7 @@ def hopper_key_gradients(
         (shared, terms, q, d_out, bias, upstream, up),
         ((k, shared.k), (v, shared.v)),
         signals,
+        2,
         sources,
         layout,
         grid,
@@ -196,6 +198,7 @@ def _stream_queries(
     shared, terms, q, d_out, bias, upstream, up = own
     _, place, kv_head, start = job
     sweep = pipeline.job_sweep(place, start, True, C)
+    up = UpstreamLayout(up.d_out, up.pitch + pipeline.zero(n))
     for head in range(kv_head * layout.group, (kv_head + 1) * layout.group):
         planes = terms_of(upstream, layout, up, place, head, C.packed)
         for tile in range(sweep.start, sweep.stop):
@@ -233,7 +236,6 @@ def _compute_dkv(
     sequence = place.sequence
     sweep, first = pipeline.job_sweep(place, start, True, C), start + part * ROWS
     inner = places.query_sweep(sequence, first, first + ROWS, C.queries)
-    j = registers.down(first, C.queries)
 
     k, v = [registers.staying(x, part, C.queries, C) for x in (shared.k, shared.v)]
     if C.held:
@@ -243,8 +245,9 @@ def _compute_dkv(
     last = n + (sweep.stop - sweep.start) * layout.group - 1
     while n <= last:
         slot = pipeline.take(shared.ring, n)
-        if not C.held:  # adding 0 keeps the compiler from holding 16 addresses in registers
-            k, v = [matrix(x, part + (n >> 30)) for x in (shared.k, shared.v)]
+        j = registers.down(first + pipeline.zero(n), C.queries)
+        if not C.held:
+            k, v = [matrix(x, part + pipeline.zero(n)) for x in (shared.k, shared.v)]
         q, d_out = matrix(shared.q, slot), matrix(shared.d_out, slot)
         products = registers.start_products(registers.renewed(k, n, C), q)
         d_kept = registers.start_products(registers.renewed(v, n, C), d_out)
@@ -276,7 +279,7 @@ def _compute_dkv(
         wraps = tile + 1 == sweep.stop
         n, head, tile = n + 1, head + wraps, gl.where(wraps, sweep.start, tile + 1)
 
-    valid = rules.visible(j, sequence.k_start, sequence.k_stop)
+    valid = rules.visible(registers.down(first, C.queries), sequence.k_start, sequence.k_stop)
     at, count = (place.index, kv_head, sequence.k_first + first), sequence.k_len - first
     dv = registers.checked(dv * layout.kept_gain, valid, alarm)
     registers.store(gradients.v, dv, layout.k_rows, layout, at, count, C.value_size)

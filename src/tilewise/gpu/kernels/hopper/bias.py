@@ -4,6 +4,8 @@ The tile is as large as the registers allow, since the limit is the rate at whic
 four operands. Its keys come in two halves.
 """
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -64,7 +66,7 @@ def hopper_bias_gradient(
     fence_async_shared()
     computing, streaming = (shared, upstream, up, shares), (shared, q, d_out, k, v)
     pipeline.specialise(
-        _compute, computing, _stream, streaming, (), signals, sources, layout, grid, False, C
+        _compute, computing, _stream, streaming, (), signals, 3, sources, layout, grid, False, C
     )
 
 
@@ -72,7 +74,7 @@ def hopper_bias_gradient(
 def _members(place: Place, start: gl.tensor, layout: Layout, C: gl.constexpr) -> gl.tensor:
     """The sequences to sum over: none, if the band hides the tile."""
     sweep = places.key_sweep(place.sequence, start, start + C.queries, C.keys)
-    return gl.where(rules.visible(place.index, sweep.start, sweep.stop), layout.count, 0)
+    return gl.where(rules.visible(place.index, sweep.start, sweep.stop), layout.sequences, 0)
 
 
 @gluon.jit
@@ -116,13 +118,13 @@ def _compute(
     halves = [_pairs(Place(0 * number, sequence), head, i, j) for j in starts]
     bias = [load_pairs(sources.bias, layout.strides.bias, layout, pairs) for pairs in halves]
 
-    totals = registers.zeros(ROWS), registers.zeros(ROWS)
+    totals: gl.tuple = registers.zeros(ROWS), registers.zeros(ROWS)
     for index in range(_members(tile, start, layout, C)):
         place = Place(index, sequence)
         lse2, base, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
         slot = 2 * pipeline.take(shared.queries, n) + part
         q, d_out = matrix(shared.q, slot), matrix(shared.d_out, slot)
-        sums = ()
+        sums: gl.tuple = ()
         for half in gl.static_range(2):
             slot = pipeline.take(shared.keys, 2 * n + half)
             products = registers.start_products(q, matrix(shared.k, slot))

@@ -1,5 +1,7 @@
 """The forward kernel. A group takes the softmax of one tile while it multiplies the one before."""
 
+# mypy: disable-error-code="untyped-decorator, no-any-return"
+
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -53,7 +55,6 @@ def hopper_forward(
     grid: Grid,
     C: gl.constexpr,
 ) -> None:
-    """`signals` holds the alarm and a counter of the work, both 0."""
     groups: gl.constexpr = C.queries // ROWS
     shared = Shared(
         pipeline.new_desk(groups),
@@ -72,6 +73,7 @@ def hopper_forward(
         (shared, k, v, bias),
         ((q, shared.q),),
         signals,
+        1,
         sources,
         layout,
         grid,

@@ -1,5 +1,7 @@
 """The rings of shared memory between the loading warp and the warp groups, and that warp's work."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -82,6 +84,12 @@ def _lap(ring: Ring, n: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def zero(n: gl.tensor) -> gl.tensor:
+    """A 0 that seems to change with `n`: what it is added to is not hoisted into a register."""
+    return n >> 30
+
+
+@gluon.jit
 def take(ring: Ring, n: gl.tensor) -> gl.tensor:
     """Wait until a slot is full."""
     mbarrier.wait(ring.full.index(slot_of(ring, n)), _lap(ring, n))
@@ -134,7 +142,7 @@ def post(desk: Desk, job: gl.tensor, index: gl.tensor, head: gl.tensor, start: g
 
 
 @gluon.jit
-def receive(desk: Desk, job: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def receive(desk: Desk, job: gl.tensor) -> gl.tuple:
     take(desk.ring, job)
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     return [gl.max(desk.note.index(n).load(layout), 0) for n in (0, 1, 2)]
@@ -234,13 +242,14 @@ def specialise(
     streamed: gl.tuple,
     staying: gl.tuple,
     signals: gl.tensor,
+    counter: gl.constexpr,
     sources: Sources,
     layout: Layout,
     grid: Grid,
     by_key: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Start the groups and the loading warp. `signals` holds the alarm and a count of work, both 0.
+    """Start the groups and the loading warp. `signals[0]` is the alarm; `counter` names a 0.
 
     The loading warp counts as a third group, and the three share 512 registers for each lane.
     """
@@ -248,7 +257,10 @@ def specialise(
         [
             (_group, (compute, 0, own, signals, sources, layout, C)),
             (_group, (compute, 1, own, signals, sources, layout, C)),
-            (load, (stream, staying, streamed, signals + 1, sources, layout, grid, by_key, C)),
+            (
+                load,
+                (stream, staying, streamed, signals + counter, sources, layout, grid, by_key, C),
+            ),
         ],
         [4, 1],
         [232, 40],

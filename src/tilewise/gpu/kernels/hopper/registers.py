@@ -1,11 +1,14 @@
 """A warp group's tiles in its registers: their layouts, products and stores."""
 
+# mypy: disable-error-code="untyped-decorator"
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from tilewise.gpu.kernels import places, rows
 from tilewise.gpu.kernels.arguments import Layout
+from tilewise.gpu.kernels.hopper import pipeline
 from tilewise.gpu.kernels.hopper.pipeline import ROWS, matrix
 from tilewise.gpu.kernels.rules import INF
 from tilewise.gpu.kernels.scores import Scores
@@ -68,7 +71,7 @@ def renewed(tile: gl.tensor, n: gl.tensor, C: gl.constexpr) -> gl.tensor:
     ptxas 12.8 may give the registers of a left side that never changes to another product's.
     """
     if C.held:
-        zero = gl.zeros_like(tile, dtype=gl.int16) + (n >> 30).to(gl.int16)
+        zero = gl.zeros_like(tile, dtype=gl.int16) + pipeline.zero(n).to(gl.int16)
         tile = gl.inline_asm_elementwise(
             "xor.b32 $0, $1, $2;", "=r,r,r", [tile, zero], tile.dtype, True, 2
         )

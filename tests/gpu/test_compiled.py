@@ -1,0 +1,69 @@
+"""The machine code for each kind of chip, where the interpreter would accept anything."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.offline import SHARED_KIB
+
+TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+SWEEPS = ("forward", "query_gradients", "key_gradients", "bias_gradient")
+
+MAIN = [
+    *(f"{chip}:{call}" for chip in (80, 90, 100) for call in ("train-128", "decode-128")),
+    *("80:forward-64", "90:train-64", "100:forward-64", "80:paged-float8"),
+]
+# With what the main ones leave out. These may spill a little.
+OTHERS = ["86:float32-forward", "86:wide", "90:bias", "80:options"]
+
+
+@functools.cache
+def kernels():
+    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.gpu.offline", *MAIN, *OTHERS]
+    root = Path(__file__).parents[2]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=root)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def kernels_of(call):
+    return [kernel for kernel in kernels() if kernel["call"] == call]
+
+
+def working(call):
+    """The kernels that multiply, less those that only stand behind a Hopper kernel."""
+    names = [kernel["kernel"] for kernel in kernels_of(call)]
+    chosen = [f"hopper_{name}" if f"hopper_{name}" in names else name for name in SWEEPS]
+    return [kernel for kernel in kernels_of(call) if kernel["kernel"] in chosen]
+
+
+@pytest.mark.parametrize("call", MAIN + OTHERS)
+def test_kernels_use_the_tensor_cores_and_fit_in_shared_memory(call):
+    chip = int(call.split(":")[0])
+    assert working(call)
+    assert all(kernel["products"] for kernel in working(call))
+    assert max(kernel["shared"] for kernel in kernels_of(call)) <= SHARED_KIB[chip] << 10
+
+
+@pytest.mark.parametrize("call", MAIN)
+def test_main_kernels_load_asynchronously_and_do_not_spill(call):
+    assert [kernel for kernel in kernels_of(call) if kernel["spilled"]] == []
+    assert all(kernel["asynchronous"] for kernel in working(call))
+
+
+@pytest.mark.parametrize("chip", [80, 90, 100])
+def test_training_uses_each_chips_own_product(chip):
+    products = [kernel["products"] for kernel in working(f"{chip}:train-128")]
+    assert products == [[TENSOR_CORES[chip]]] * 3
+
+
+def test_hopper_trains_with_its_own_kernels_whose_groups_release_slots_together():
+    for call, count in ("90:train-64", 3), ("90:train-128", 3), ("90:bias", 4):
+        assert [kernel["kernel"][:6] for kernel in working(call)] == ["hopper"] * count
+        assert not any(kernel["unguarded"] for kernel in working(call))
