@@ -235,8 +235,7 @@ def merge(
     framework = framework_of(outs[0])
     outs, lses = accept_parts(framework, "outs", outs), accept_parts(framework, "lses", lses)
     check_parts(framework, outs, lses)
-    out, lse = merge_parts(framework, outs, lses if unit == 1 else [lse / unit for lse in lses])
-    return out, lse if unit == 1 else lse * unit
+    return merge_parts(framework, outs, lses, unit)
 
 
 def _attend(

@@ -14,12 +14,15 @@ from tilewise.problem.dtypes import FLOATS, accumulator
 
 
 def merge_parts(
-    framework: Framework, outs: Sequence[Array], lses: Sequence[Array]
+    framework: Framework, outs: Sequence[Array], lses: Sequence[Array], unit: float
 ) -> tuple[Array, Array]:
-    """A normalised part is a partial result with `row_max = lse` and `row_sum = 1`."""
+    """A normalised part is a partial result with `row_max = lse` and `row_sum = 1`.
+
+    `unit` takes a natural logarithm to the base of the lses.
+    """
     dtype = framework.spec(outs[0]).dtype
     xp, wide = framework.namespace, accumulator(dtype)
-    lses = [framework.cast(lse, wide) for lse in lses]
+    lses = [framework.cast(lse, wide) / unit for lse in lses]
     # A NaN goes through in silence, as in the kernels.
     with np.errstate(invalid="ignore") if xp is np else contextlib.nullcontext():
         top = functools.reduce(xp.maximum, lses)
@@ -31,7 +34,7 @@ def merge_parts(
             * (weight * factor)[..., None]
             for out, part, weight in zip(outs, lses, weights, strict=True)
         )
-    return framework.cast(merged, dtype), xp.where(row_max == -math.inf, -math.inf, lse)
+    return framework.cast(merged, dtype), xp.where(row_max == -math.inf, -math.inf, lse * unit)
 
 
 def check_parts(framework: Framework, outs: Sequence[Array], lses: Sequence[Array]) -> None:
