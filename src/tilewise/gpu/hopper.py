@@ -50,7 +50,7 @@ class Twin:
 
 
 def new_signals(like: torch.Tensor) -> torch.Tensor:
-    """The alarm, and for each backward kernel a counter from which its programs take their work."""
+    """The alarm, and for each kernel of a pass a counter from which its programs take work."""
     return like.new_zeros(4, dtype=torch.int32)
 
 
@@ -79,19 +79,14 @@ def twin(
         streamed = problem.k_len // problem.group
         grid = setting.grid(problem.q_heads, problem.q_len, chosen.queries, streamed)
     elif kernel == "dbias":  # a tile of keys takes the place of a sequence
-        key_tiles, query_tiles = (
-            triton.cdiv(problem.k_len, chosen.keys),
-            triton.cdiv(problem.q_len, chosen.queries),
-        )
+        key_tiles = triton.cdiv(problem.k_len, chosen.keys)
+        query_tiles = triton.cdiv(problem.q_len, chosen.queries)
         grid = Grid(problem.q_heads, problem.q_heads * key_tiles, query_tiles, 1, key_tiles)
     programs = min(grid.lanes * grid.tiles, setting.chip.processors), 1, 1
     held = scoring == "plain" and setting.width <= NARROWEST  # the registers have room
     for stages in range(chosen.stages, 1, -1):
         structure = setting.structure._replace(
-            queries=chosen.queries,
-            keys=chosen.keys,
-            stages=stages,
-            held=held,
+            queries=chosen.queries, keys=chosen.keys, stages=stages, held=held
         )
         fixed = *general.fixed[:2], grid, structure
         own = Program(KERNELS[kernel], programs, fixed, aligned=general.aligned)
@@ -137,11 +132,8 @@ def _view(setting: Setting, name: str, x: torch.Tensor) -> View | None:
     steps = [*(batch or (0,)), head, row]
     if not (setting.is_regular(name, x) and row and x.numel() and max(steps) < MAX_STRIDE):
         return None
-    sizes = (
-        (problem.kv_heads, problem.k_len)
-        if name in ("k", "v")
-        else (problem.q_heads, problem.q_len)
-    )
+    of_keys = name in ("k", "v")
+    sizes = (problem.kv_heads, problem.k_len) if of_keys else (problem.q_heads, problem.q_len)
     shape = [size if step else 1 for size, step in zip((setting.count, *sizes), steps, strict=True)]
     strides = [step or row for step in steps]
     return {"shape": [*shape, x.shape[-1]], "strides": [*strides, 1], "padding": "zero"}
