@@ -9,8 +9,10 @@ from tilewise.cpu.simd.targets import Target
 from tilewise.cpu.simd.values import Type, round_up
 from tilewise.problem.dtypes import accumulator
 
-TILE_BYTES = 24 * 1024  # a tile's scores, in L1
-CHUNK_BYTES = 128 * 1024  # a chunk's packed keys and values, in L2 ...
+TILE_BYTES = 24 * 1024  # a tile's scores, in L1 beside a block's queries or outputs
+WIDE_TILE_BYTES = 33 * 1024  # where those do not fit, fewer passes over them count for more
+MAX_CHUNK = 256  # words of keys; prefetching further ahead than this loses lines again
+CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in L2 ...
 PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
 MAX_PANEL = 512  # rows; more would save under 1% of packing
 TILE_HEIGHT = 6  # rows of a full register tile: 6 x 4 sums + 4 + 1 operands fit 32 registers
@@ -83,13 +85,15 @@ class Structure:
 
     @property
     def tile(self) -> int:
-        keys = min(TILE_BYTES // (self.block_strips * self.target.vector_bytes), self.chunk + 5)
+        size = WIDE_TILE_BYTES if self._row_bytes * self.block >= 2**16 else TILE_BYTES
+        keys = min(size // (self.block_strips * self.target.vector_bytes), self.chunk + 5)
         return keys // TILE_HEIGHT * TILE_HEIGHT
 
     @cached_property
     def chunk(self) -> int:
-        keys = CHUNK_BYTES * self.per_word // self._row_bytes
-        return min(max(1 << keys.bit_length() - 1, 64), 1024)
+        """A power of 2."""
+        keys = min(CHUNK_BYTES // self._row_bytes, MAX_CHUNK) * self.per_word
+        return max(1 << keys.bit_length() - 1, 64)
 
     @property
     def backward_tile(self) -> int:
@@ -98,7 +102,7 @@ class Structure:
 
     @property
     def backward_chunk(self) -> int:
-        """The chunk's gradients lie beside it."""
+        """The chunk's gradients lie beside it, and are never in pairs."""
         return max(self.chunk // self.per_word, 64)
 
     @cached_property
