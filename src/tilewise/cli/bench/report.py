@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from statistics import geometric_mean
 from typing import Any
 
+from tilewise import __version__
 from tilewise.cli.bench.contenders import ours
 from tilewise.cli.bench.results import READ, Limits, Machine, Result
 
@@ -23,10 +24,10 @@ def summarise(machine: Machine, results: list[Result], limits: Limits) -> Data:
             ratios.setdefault(column, []).append(peer["speedup"])
     ratios[FASTEST] = [row["speedup"] for row in rows]
     known = {column: [ratio for ratio in values if ratio] for column, values in ratios.items()}
-    packages = filter(find_spec, ("tilewise", "torch", "onnxruntime"))
+    packages = filter(find_spec, ("torch", "onnxruntime"))
     return {
         "machine": machine.description,
-        "versions": {name: version(name) for name in packages},
+        "versions": {"tilewise": __version__} | {name: version(name) for name in packages},
         "limits": limits.rates,
         "results": rows,
         "geometric_mean": {c: geometric_mean(r) if r else None for c, r in known.items()},
