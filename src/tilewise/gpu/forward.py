@@ -81,7 +81,8 @@ class Forward:
     def _splits(self, programs: int, tiles: Tiles) -> int:
         """From the capacity, since the lengths may lie on the device."""
         problem, processors = self._problem, self._setting.chip.processors
-        if programs * tiles.warps >= ENOUGH_WARPS * processors:
+        # A program that looks up pages has too few loads in flight to go it alone.
+        if programs * tiles.warps >= ENOUGH_WARPS * processors and not problem.page_size:
             return 1
         keys = problem.k_len // (
             max(self._setting.count, 1) if problem.options.kind == "packed" else 1
