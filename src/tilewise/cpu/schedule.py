@@ -15,7 +15,8 @@ from tilewise.problem.shapes import MAX_LENGTH, Problem
 # Costs are in FMA instructions, of which a core runs 4 to 8 in a nanosecond.
 SLICE_COST = 250_000_000  # a thread's work between two returns to Python, for Ctrl-C
 TASKS_PER_THREAD = 16  # then the wait for the last task is 3% of the call
-MIN_PANEL = 128  # rows; below this, packing the keys costs more than the balance gains
+MIN_PANEL = 128  # rows; below this, packing the keys costs more than the balance gains ...
+FEW = 8  # ... unless more threads than this would have fewer than 4 tasks each
 
 # A sequence with far more keys than rows has its keys split, at fixed positions, into parts of:
 SPLIT_KEYS = 1024  # a multiple of this, and so of any chunk;
@@ -54,16 +55,16 @@ class Scheduler:
     def forward(self, chosen: Integers, threads: int) -> Schedule:
         """The items of the `chosen` sequences (each 0 or 1), the largest first."""
         tasks = 1 if threads == 1 else threads * TASKS_PER_THREAD
-        item, partials = self._split(self._panels(chosen, self._panel_rows(tasks)))
+        item, partials = self._split(self._panels(chosen, self._panel_rows(tasks, threads)))
         return self._ordered(item, np.argsort(-self._costs(item), kind="stable"), partials)
 
     def backward(self, threads: int) -> Schedule:
         """The items, with each sequence's panels from last to first.
 
-        The panels decide the order of the sums in dk and dv, so up to 8 threads they are the same.
+        The panels decide the order of the sums in dk and dv, so up to `FEW` threads they are the same.
         """
         everyone = np.ones(len(self._sequences), np.int64)
-        panels = self._panels(everyone, self._panel_rows(4 * max(threads, 8), work=3))
+        panels = self._panels(everyone, self._panel_rows(4 * max(threads, FEW), threads, work=3))
         item, partials = self._split(panels)
         # A chain is the items that add to the same keys. Each item with no keys is one by itself.
         count, working = len(item.sequence), item.key_start < item.key_stop
@@ -107,10 +108,12 @@ class Scheduler:
         )
         return item, int(strips.sum())
 
-    def _panel_rows(self, tasks: int, work: int = 1) -> int:
+    def _panel_rows(self, tasks: int, threads: int, work: int = 1) -> int:
         """As many rows as leave so many tasks, and allow a prompt Ctrl-C."""
         structure, options = self._structure, self._problem.options
-        rows = max(int(self._rows.sum()) * self._problem.kv_heads // tasks, MIN_PANEL)
+        total = int(self._rows.sum()) * self._problem.kv_heads
+        starved = threads > FEW and total < 4 * threads * MIN_PANEL
+        rows = max(total // tasks, MIN_PANEL // 2 if starved else MIN_PANEL)
         keys = min(int(self._keys.max(initial=1)), options.left + options.right + 1)
         prompt = SLICE_COST * structure.lanes // (work * self._width * keys or 1)
         rows = min(rows, structure.panel, prompt)
