@@ -61,7 +61,7 @@ class Scheduler:
     def backward(self, threads: int) -> Schedule:
         """The items, with each sequence's panels from last to first.
 
-        The panels decide the order of the sums in dk and dv, so up to `FEW` threads they are the same.
+        Panels decide the order of the sums in dk and dv, so they are alike up to `FEW` threads.
         """
         everyone = np.ones(len(self._sequences), np.int64)
         panels = self._panels(everyone, self._panel_rows(4 * max(threads, FEW), threads, work=3))
