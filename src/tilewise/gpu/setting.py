@@ -107,7 +107,11 @@ class Setting:
             queries = max(triton.next_power_of_2(self.rows), tiles.SMALLEST)
             widest = triton.next_power_of_2(max(self.width, 64))
             warps = min(max(chosen.warps, queries * widest // 2048, queries // 16), 8)
-            return chosen._replace(queries=queries, warps=warps)
+            chosen = chosen._replace(queries=queries, warps=warps)
+        sizes = self.problem.head_size, self.problem.value_size
+        if self.itemsize == 4 and self.chip.capability >= 90 and any(n & (n - 1) for n in sizes):
+            # From 64 rows on, an H100 gets the second piece of a float32 product wrong.
+            return tiles.SMALL._replace(queries=min(chosen.queries, tiles.SMALL.queries))
         return chosen
 
     def _strides(self, sources: Sources) -> Sources:
