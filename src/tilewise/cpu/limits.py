@@ -20,14 +20,15 @@ SUMS = 12  # independent ones, to fill two pipes of latency 4 to 6
 STEPS = 200_000  # of a task
 READ_BYTES = 2**29  # far beyond a cache
 READ_TASK = 2**22
+TRIES = 3  # the first may find the threads asleep
 STREAMS = 4  # a core reads faster from several places at once
 
 
 def flop_rate(dtype: str) -> float:
     """FLOP/s of a loop that only multiplies and adds registers, as the kernels do for `dtype`."""
-    structure, tasks = _structure(dtype), 32 * get_num_threads()
+    structure, tasks = _structure(dtype), 16 * get_num_threads()
     flops = tasks * STEPS * SUMS * 2 * structure.lanes * structure.per_word
-    return flops / _time(_kernel(_multiply, structure), tasks, 0)
+    return flops / min(_time(_kernel(_multiply, structure), tasks, 0) for _ in range(TRIES))
 
 
 def read_rate() -> float:

@@ -38,7 +38,8 @@ class Keys(NamedTuple):
 def piece_width(size: int, slab: int, n: int) -> int:
     """The width of piece 0 or 1; 0 if there is none."""
     whole = max(1 << (size - 1).bit_length(), 16)
-    rest = max(1 << (size - whole // 2 - 1).bit_length(), 16)
+    # Beside 128 columns, only a second piece of 64 has been checked on hardware.
+    rest = max(1 << (size - whole // 2 - 1).bit_length(), 16 if whole < 256 else 64)
     if slab or 2 * rest >= whole:
         return 0 if n else min(slab or whole, whole)
     return rest if n else whole // 2
