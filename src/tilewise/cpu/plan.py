@@ -28,7 +28,7 @@ EMPTY_ROW = Outputs(out=0.0, lse=-math.inf, row_max=-math.inf, row_sum=0.0, unro
 
 class _Forward(NamedTuple):
     launches: list[Launch]  # all take the same addresses
-    summary: MaskSummary | None
+    summary: MaskSummary | None  # None too if only `decode` runs, which reads the mask itself
 
 
 class CpuPlan:
@@ -60,9 +60,9 @@ class CpuPlan:
                 check_pages(self._problem, self._sequences, block_table)
                 self._checked_table = contents
             addresses.append(block_table.ctypes.data)
-        if summary is not None:
-            flags = summary.of(address(call.inputs.mask))
-            addresses.append(flags.ctypes.data)
+        if call.inputs.mask is not None:
+            flags = None if summary is None else summary.of(address(call.inputs.mask))
+            addresses.append(0 if flags is None else flags.ctypes.data)
         if self._large:
             self._prepare(outputs)
         for launch in launches:
@@ -125,5 +125,7 @@ class CpuPlan:
             chosen = decodes if kernel is decode else 1 - decodes
             if chosen.any() and len((schedule := scheduler.forward(chosen, threads)).items):
                 launches.append(operands.launch(kernel, structure, schedule, threads))
-        plan = self._forward[threads, training] = _Forward(launches, summary)
+        plan = self._forward[threads, training] = _Forward(
+            launches, None if decodes.all() else summary
+        )
         return plan
