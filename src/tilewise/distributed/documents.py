@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewise.arrays.accept import host_index
 from tilewise.distributed.partial import PER_HEAD, Local
-from tilewise.problem.sequences import Integers
+from tilewise.problem.sequences import Integers, check_offsets
 from tilewise.problem.shapes import Problem
 
 
@@ -15,16 +15,13 @@ def host_offsets(cu_seqlens: Any) -> Integers:
     offsets: Integers = host_index("cu_seqlens", on_host)
     if isinstance(offsets, int) or offsets.ndim != 1 or not offsets.size:
         raise ValueError(f"cu_seqlens must list n + 1 offsets, got {cu_seqlens!r}")
-    if offsets[0] != 0 or (offsets[1:] < offsets[:-1]).any():
-        raise ValueError(f"cu_seqlens must start at 0 and not fall, got {offsets.tolist()}")
     return offsets
 
 
 def check_lengths(cu_seqlens: Integers, q_len: int, k_len: int) -> None:
     if q_len != k_len:
         raise ValueError(f"with cu_seqlens, q and k must be equally long, got {q_len} and {k_len}")
-    if cu_seqlens[-1] > q_len:
-        raise ValueError(f"cu_seqlens ends at {cu_seqlens[-1]}, but the sequence has {q_len} rows")
+    check_offsets("cu_seqlens", cu_seqlens, "the sequence", q_len)
 
 
 def pack(local: Local, problem: Problem) -> Local:

@@ -51,10 +51,10 @@ def check_sequences(problem: Problem, indices: Indices) -> Sequences:
     q_first = k_first = appended = each(0)
     q_len, k_len = each(problem.q_len), each(problem.k_len)
     if problem.packed:
-        q_first, q_len = _unpack("cu_seqlens_q", indices.cu_seqlens_q, "q", problem.q_len)
+        q_first, q_len = check_offsets("cu_seqlens_q", indices.cu_seqlens_q, "q", problem.q_len)
     if problem.options.kind == "packed":
         name = "cu_seqlens_q" if indices.cu_seqlens_k is None else "cu_seqlens_k"
-        k_first, k_len = _unpack(name, getattr(indices, name), "k", problem.k_len)
+        k_first, k_len = check_offsets(name, getattr(indices, name), "k", problem.k_len)
     if problem.options.kind == "cached":
         if "k_new" in problem.specs:
             axes, shape = problem.axes["k_new"], problem.specs["k_new"].shape
@@ -129,7 +129,8 @@ def _reach(
     return start * some, stop * some
 
 
-def _unpack(name: str, offsets: Integers, array: str, rows: int) -> tuple[Integers, Integers]:
+def check_offsets(name: str, offsets: Integers, array: str, rows: int) -> tuple[Integers, Integers]:
+    """(first rows, lengths) of the sequences that `offsets` packs into the `rows` of `array`."""
     lengths = offsets[1:] - offsets[:-1]
     if offsets[0] != 0:
         raise ValueError(f"{name} must start at 0, got {offsets[0]}")
