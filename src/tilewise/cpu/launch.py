@@ -91,14 +91,17 @@ class Launch:
         self._partial_words = (
             schedule.partials * heads * structure.partial_size * structure.real.bits // 64
         )
-        self._tickets = self._tasks * (2 if structure.has("d_out") else schedule.partials > 0)
+        waits = structure.has("d_out")  # backward tasks wait for each other
+        self._tickets = self._tasks * (2 if waits else schedule.partials > 0)
 
-        brief = cost <= BRIEF_COST and not structure.has("d_out")
-        run = (
-            ceil_div(self._tasks, self._threads)
-            if brief
-            else _run(structure, schedule, heads, self._threads)
-        )
+        brief = cost <= BRIEF_COST and not waits
+        if waits:
+            run = 1
+        elif brief:
+            run = ceil_div(self._tasks, self._threads)
+        else:  # neighbouring heads often share pages of memory, so a thread takes several
+            largest = int(schedule.costs.max()) * TASKS_PER_THREAD * self._threads
+            run = max(min(cost // largest, heads, MAX_RUN), 1)
 
         arrays = [placements[array.name] for array in structure.arrays]
         offsets = table(tuple(array.offsets for array in arrays), len(sequences))
@@ -140,11 +143,3 @@ class Launch:
                 run_on_threads(self._function, frame, self._threads)
             start = stop
         _idle.append(workspace)
-
-
-def _run(structure: Structure, schedule: Schedule, heads: int, threads: int) -> int:
-    """Neighbouring heads often share pages of memory, so a thread does well to take several."""
-    if structure.has("d_out"):  # backward tasks wait for each other
-        return 1
-    largest = int(schedule.costs.max(initial=1)) * TASKS_PER_THREAD * threads
-    return max(min(int(schedule.costs.sum()) * heads // largest, heads, MAX_RUN), 1)

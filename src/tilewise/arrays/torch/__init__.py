@@ -55,7 +55,7 @@ class Torch(Tensors):
         elif needs_gradient(inputs):
             results = record(operators.run_forward, call, keep)
         else:
-            return passes.forward(self, call, keep)[:2]
+            return super().attend(call, with_lse)
         return results[0], results[1] if with_lse else None
 
 
