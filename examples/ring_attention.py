@@ -51,13 +51,15 @@ def main():
     device = f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu"
     if on_gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if on_gpus else "gloo")
 
     torch.manual_seed(0)  # every rank starts from the same weights and data
     layer = Layer().to(device)
+    optimizer = torch.optim.Adam(layer.parameters(), lr=3e-3)
+
+    # Only now: the first optimizer makes torch keep a group that exists, past its destruction.
+    dist.init_process_group("nccl" if on_gpus else "gloo")
     x = tilewise.distributed.shard(torch.randn(config.tokens, WIDTH), dim=0).to(device)
     positions = tilewise.distributed.positions(config.tokens, device=device)
-    optimizer = torch.optim.Adam(layer.parameters(), lr=3e-3)
 
     for step in range(1, config.steps + 1):
         # This rank's share of the mean over all tokens, so shares and gradients add up.
