@@ -163,6 +163,36 @@ def test_every_code_of_a_quantised_cache_is_read_exactly(backend, storage):
     assert_close(out.cpu(), codes.float() / 2, rtol=2e-7, atol=0)
 
 
+@pytest.mark.parametrize("name", ["k_new", "v_new"])
+@pytest.mark.parametrize("scales", ["tensor", "head", "token"])
+@pytest.mark.parametrize("storage", LARGEST, ids=str)
+def test_a_nan_does_not_vanish_into_a_quantised_cache(backend, storage, scales, name):
+    caches = [backend.tensor(torch.zeros(2, 2, 4, 16), storage) for _ in "kv"]
+    shape = {"tensor": (), "head": (2,), "token": (2, 2, 4)}[scales]
+    q, *new = backend.tensor(torch.ones(3, 2, 2, 1, 16))
+    given = dict(zip(("k_new", "v_new"), new, strict=True))
+    given |= {f"{x}_scale": backend.tensor(torch.ones(shape)) for x in "kv"}
+    given[name][1, 0, 0, 5] = torch.nan
+    if backend.name == "cpu" and storage == torch.int8 and scales != "token":
+        with pytest.raises(ValueError, match=f"{name} holds a NaN"):
+            backend.cached_attention(q, *caches, 0, **given)
+        assert not any(cache.any() for cache in caches)
+    else:
+        out = backend.cached_attention(q, *caches, 0, **given)
+        assert out[1, 0].isnan().any()
+        assert_close(out[0], q[0])
+    given[name][1, 0, 0, 5] = 1.0
+    assert_close(backend.cached_attention(q, *caches, 0, **given), q)
+
+
+def test_a_nan_past_the_last_offset_of_a_pack_is_not_appended(backend):
+    caches = [backend.tensor(torch.zeros(1, 1, 4, 16), torch.int8) for _ in "kv"]
+    x = backend.tensor(torch.ones(2, 1, 16))
+    x[1] = torch.nan
+    given = {"k_new": x, "v_new": x, "k_scale": 1.0, "v_scale": 1.0, "cu_seqlens_q": [0, 1]}
+    assert_close(backend.cached_attention(x, *caches, 0, **given), x.nan_to_num(0))
+
+
 def test_a_token_of_zeros_survives_its_own_scale(backend):
     zeros = backend.tensor(torch.zeros(1, 1, 1, 64))
     caches = [backend.tensor(torch.ones(1, 1, 4, 64), torch.int8) for _ in "kv"]

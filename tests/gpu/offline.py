@@ -42,7 +42,7 @@ def packed(size):
     return call
 
 
-def decode(size, queries=1, storage=torch.bfloat16, page_size=None):
+def decode(size, queries=1, storage=torch.bfloat16, page_size=None, scale=None):
     def call():
         q, new = (torch.empty(2, heads, queries, size).bfloat16() for heads in (8, 2))
         shape = (64, 2, page_size, size) if page_size else (2, 2, 4096, size)
@@ -50,7 +50,7 @@ def decode(size, queries=1, storage=torch.bfloat16, page_size=None):
         if page_size:
             options["block_table"] = torch.arange(64).view(2, 32)
         if storage.itemsize == 1:
-            options |= {"k_scale": torch.empty(shape[:-1]), "v_scale": torch.empty(shape[:-1])}
+            options |= dict.fromkeys(("k_scale", "v_scale"), scale or torch.empty(shape[:-1]))
         cache = torch.empty(shape, dtype=storage)
         tilewise.cached_attention(q, cache, cache, [100, 200], **options)
 
@@ -66,6 +66,7 @@ CALLS = {
     "draft": decode(128, queries=8),
     "long-draft": decode(256, queries=16),
     "paged-float8": decode(128, storage=torch.float8_e4m3fn, page_size=16),
+    "int8": decode(64, storage=torch.int8, scale=0.1),
     "bias": dense(128, train=True, bias=torch.empty(4, 1024, 1024).bfloat16().requires_grad_()),
     "mask": dense(64, train=True, mask=torch.empty(1024, 1024, dtype=torch.bool)),
     "options": dense(

@@ -19,7 +19,7 @@ MAIN = [
     *("80:forward-64", "90:train-64", "100:forward-64", "80:paged-float8"),
 ]
 # With what the main ones leave out. These may spill a little.
-OTHERS = ["86:float32-forward", "86:wide", "90:bias", "80:options"]
+OTHERS = ["86:float32-forward", "86:wide", "90:bias", "80:options", "90:int8"]
 
 
 @functools.cache

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewise.cpu.backward_plan import BackwardPlan
 from tilewise.cpu.kernels.append import append
 from tilewise.cpu.kernels.decode import decode
@@ -60,6 +62,8 @@ class CpuPlan:
                 check_pages(self._problem, self._sequences, block_table)
                 self._checked_table = contents
             addresses.append(block_table.ctypes.data)
+        for name in self._problem.without_nan:
+            self._refuse_nan(name, getattr(call.inputs, name))
         if call.inputs.mask is not None:
             flags = None if summary is None else summary.of(address(call.inputs.mask))
             addresses.append(0 if flags is None else flags.ctypes.data)
@@ -89,6 +93,13 @@ class CpuPlan:
             self._backward[key] = BackwardPlan(self._inputs.copy(), arrays, memory, threads)
         self._prepare(gradients)
         self._backward[key].run([memory.address(x) for x in self._pick(call.inputs)], arrays)
+
+    def _refuse_nan(self, name: str, new: Array) -> None:
+        used = self._unused_rows.start if self._unused_rows else None
+        if np.isnan(self._memory.numpy(new)[:used]).any():
+            raise ValueError(
+                f"{name} holds a NaN, which an int8 cache can store only with a scale per token"
+            )
 
     def _prepare(self, results: tuple[Array, ...]) -> None:
         for x in results:

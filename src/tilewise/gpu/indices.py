@@ -39,7 +39,7 @@ class SequenceTable:
         if self._on_device:
             return
         table = _as_table(problem, self._checked)
-        if any(np.ndim(x) for x in indices[:-1]):
+        if problem.without_nan or any(np.ndim(x) for x in indices[:-1]):  # `append` may mark it
             self._table = self._stage(table)
         elif len(table):
             self.common = Sequence(*map(Long, table[0]))
@@ -103,7 +103,7 @@ class SequenceTable:
     def _upload(self, staged: torch.Tensor) -> torch.Tensor:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             _captured.append(staged)
-        return staged.to(self._device, non_blocking=True)
+        return staged.to(self._device, non_blocking=True, copy=True)
 
 
 def _host_part(indices: Indices) -> Indices:

@@ -69,6 +69,17 @@ class Problem:
         return tuple(name for name in names if "s" in self.axes.get(name, ""))
 
     @cached_property
+    def without_nan(self) -> tuple[str, ...]:
+        """The new tokens that go to a cache which has no way to store a NaN, in code or scale."""
+        return tuple(
+            f"{name}_new"
+            for name in "kv"
+            if f"{name}_new" in self.specs
+            and self.specs[name].dtype == "int8"
+            and f"{name}_scale" not in self.written
+        )
+
+    @cached_property
     def out_shape(self) -> Shape:
         return self._shape(self.q_heads, self.q_len, self.value_size)
 

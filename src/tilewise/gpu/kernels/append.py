@@ -44,6 +44,9 @@ def append(
                 steps = layout.strides.v_scale if n else layout.strides.k_scale
                 scales = rows.key_starts(scales, steps, layout, place, head, slots, C)
             fills = fills_v_scale if n else fills_k_scale
+            if not (fills_v_scale if n else fills_k_scale):  # noqa: SIM102 (decided when compiling)
+                if caches[n].dtype.element_ty == tl.int8:
+                    places.mark_bad(sources, place, tl.max((x != x).to(tl.int32)) != 0)
             x = _codes(x.to(tl.float32), scales, valid, fills, caches[n].dtype.element_ty)
         starts = rows.key_starts(caches[n], strides[n], layout, place, head, slots, C)
         tl.store(starts[:, None] + columns * places.step(strides[n].column), x, inside)

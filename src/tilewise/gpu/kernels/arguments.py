@@ -22,7 +22,7 @@ class Sources(NamedTuple):
 
 
 class Sequence(NamedTuple):
-    """A row of `problem.sequences.Sequences`, and whether an index of it is out of bounds."""
+    """A row of `problem.sequences.Sequences`, and whether the CPU would have refused it."""
 
     q_first: Any
     k_first: Any

@@ -14,6 +14,7 @@ from tilewise.problem.shapes import Strides
 FIELDS = tl.constexpr(len(Sequence._fields))
 Q_OFFSET = tl.constexpr(Sequence._fields.index("q_offset"))
 K_OFFSET = tl.constexpr(Sequence._fields.index("k_offset"))
+BAD = tl.constexpr(Sequence._fields.index("bad"))
 
 
 class Place(NamedTuple):
@@ -73,6 +74,12 @@ def place_of(sources: Sources, layout: Layout, index: tl.tensor) -> Place:
             wide[field].to(tl.int64 if field >= Q_OFFSET and field <= K_OFFSET else tl.int32),
         )
     return Place(index, Sequence(*fields))
+
+
+@triton.jit
+def mark_bad(sources: Sources, place: Place, condition: tl.tensor) -> None:
+    """Have the kernels that follow give NaN for this sequence."""
+    tl.store(sources.sequences + place.index.to(tl.int64) * FIELDS + BAD, 1, condition)
 
 
 @triton.jit
