@@ -143,7 +143,7 @@ def _sizes(rng, backend, max_batch=3):
     else:
         regimes += [
             (between(500, 700) // group, between(550, 1300)),  # several panels and key chunks
-            (between(1, 20) // group or 1, near(1024, 2048, between(1000, 4200))),  # split keys
+            (between(1, 26) // group or 1, near(1024, 2048, between(1000, 4200))),  # split keys
             (between(17, 70) // group, between(1000, 2500)),
         ]
     queries, keys = _pick(rng, *regimes)

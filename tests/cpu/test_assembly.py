@@ -104,9 +104,8 @@ def test_no_narrower_register_tile_spills_either(target, dtype):
 @PRODUCTS
 def test_the_decode_products_stay_in_registers(target, dtype):
     code = listing("decode", dtype, target)
-    widened = MULTIPLY_ADD[target.removesuffix("_bf16")]
-    for function, instruction in ("multiply_keys", MULTIPLY_ADD[target]), ("add_values", widened):
-        loops = [loop for loop in code.inner_loops(function) if matching(instruction, loop)]
+    for function in "multiply_keys", "add_values":
+        loops = [x for x in code.inner_loops(function) if matching(MULTIPLY_ADD[target], x)]
         assert len(loops) >= 2  # for a group of rows, and for a single one
         assert not [line for loop in loops for line in matching(STACK, loop)]
 

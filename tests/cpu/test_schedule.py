@@ -58,18 +58,18 @@ def random_batch(seed, gradients=()):
 def test_items_cover_each_row_and_each_visible_pair_once(gradients):
     for seed in range(40):
         launches, visible = random_batch(seed, gradients)
-        (planned,) = [launches["backward"]] if gradients else launches.values()
         pairs, rows = np.zeros(visible.shape, np.int8), np.zeros(visible.shape[:2], int)
-        for item in items(planned):
-            panel = item.sequence, slice(item.row_start, item.row_stop)
-            assert 0 < item.row_stop - item.row_start <= planned.structure.panel
-            assert item.row_stop <= rows.shape[1] and item.key_stop <= pairs.shape[2]
-            pairs[panel][:, item.key_start : item.key_stop] += 1
-            rows[panel] += item.part == 0
+        for planned in [launches["backward"]] if gradients else launches.values():
+            assert planned.stops[-1] == len(planned.schedule.items)
+            for item in items(planned):
+                panel = item.sequence, slice(item.row_start, item.row_stop)
+                assert 0 < item.row_stop - item.row_start <= planned.structure.panel
+                assert item.row_stop <= rows.shape[1] and item.key_stop <= pairs.shape[2]
+                pairs[panel][:, item.key_start : item.key_stop] += 1
+                rows[panel] += item.part == 0
         assert (rows == 1).all(), seed
         assert pairs.max() <= 1 and pairs[visible].all(), seed
         assert (pairs.any(1) == visible.any(1)).all(), seed  # no unseen key is read
-        assert planned.stops[-1] == len(planned.schedule.items)
 
 
 def test_the_parts_of_a_panel_share_a_ticket_and_no_partial_results():

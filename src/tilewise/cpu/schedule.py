@@ -49,8 +49,9 @@ class Scheduler:
 
     def decodes(self) -> Integers:
         """Which sequences suit the decode kernel. Each one's own shape decides."""
-        rows = self._sequences.q_len * self._problem.group
-        return (rows <= self._structure.decode_rows).astype(np.int64)
+        rows, structure = self._sequences.q_len * self._problem.group, self._structure
+        long = self._keys >= KEYS_PER_ROW * rows
+        return (rows <= np.where(long, structure.decode_rows, structure.few_rows)).astype(np.int64)
 
     def forward(self, chosen: Integers, threads: int) -> Schedule:
         """The items of the `chosen` sequences (each 0 or 1), the largest first."""

@@ -9,7 +9,7 @@ import math
 from tilewise.cpu.kernels.bias import load_bias
 from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.outputs import write_outputs
-from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.panel import Panel, PerRow, Range
 from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.rows import blank
 from tilewise.cpu.kernels.scores import Rules
@@ -51,9 +51,10 @@ class _RowSoftmax:
             self.rescale.at(row).store(constant(structure.vector, 0.0))  # a group's spare rows too
             self._row_max.at(row).store(constant(structure.vector, -math.inf))
             self._row_sum.at(row).store(constant(structure.vector, 0.0))
-        self._slopes = task.worker.allocate(real, lanes)
+        self._slopes = PerRow(task, real)
         if structure.has("alibi_slopes"):
-            self._slopes[0] = panel.gather("alibi_slopes", 0)
+            for strip in panel.strips(panel.rows):
+                self._slopes[strip] = panel.gather("alibi_slopes", strip)
 
     def load_bias(self, tile: Range) -> Value | bool:
         """Returns whether any row may see any key of the tile."""
@@ -71,19 +72,16 @@ class _RowSoftmax:
         structure, stream, lanes = self._structure, self._stream, self._structure.lanes
         with subroutine():
             for row in loop(*self._panel.rows):
-                tile_max = reduce(self._apply_rules(row, slot, tile), maximum)
-                before = self._row_max.at(row).load(lanes)
-                row_max, base, rescale = softmax.advance(before, tile_max, maximum, where, exp)
+                base, rescale = self._advance(row, self._apply_rules(row, slot, tile))
                 total = Variable(self._row_sum.at(row).load(lanes) * rescale)
                 for rank in loop(0, tile.count, lanes):
-                    score = stream.scores.at(row, rank)
-                    weight = exp(score.load(lanes) - base, EXP_DEGREE[structure.dtype])
+                    score = stream.scores.at(row, rank).load(lanes)
+                    weight = exp(score - base, EXP_DEGREE[structure.dtype])
                     total.value += weight
                     if stream.values.scales is not None:
                         scales = (stream.values.scales + slot + rank).load(lanes)
                         weight = where(weight == 0.0, 0.0, weight * scales)
-                    score.store(weight)
-                self._row_max.at(row).store(row_max)
+                    stream.set_weights(row, rank, weight)
                 self._row_sum.at(row).store(total.value)
                 self.rescale.at(row).store(rescale)
             if structure.hides_pairs:
@@ -92,17 +90,30 @@ class _RowSoftmax:
     def fill(self, strip: Value, partial: Partial) -> None:
         structure, lanes = self._structure, self._structure.lanes
         partial.row_max[0] = partial.row_sum[0] = constant(structure.vector, 0.0)
-        for row in loop(*self._panel.rows):
-            partial.row_max[row] = self._row_max.at(row).load()
-            partial.row_sum[row] = sum_each([self._row_sum.at(row).load(lanes)])[0]
+        for lane in loop(0, self._panel.rows_of(strip)):
+            row = strip + lane
+            partial.row_max[lane] = self._row_max.at(row).load()
+            partial.row_sum[lane] = sum_each([self._row_sum.at(row).load(lanes)])[0]
             for column in loop(0, structure.value_size, lanes):
-                partial.sums.at(row, column).store(self._stream.out.at(row, column).load(lanes))
+                partial.sums.at(lane, column).store(self._stream.out.at(row, column).load(lanes))
+
+    def _advance(self, row: Value, tops: Value) -> tuple[Value, Value]:
+        """(base, rescale). Few tiles raise a row's maximum, and the others skip the reduction."""
+        place, lanes = self._row_max.at(row), self._structure.lanes
+        before = place.load(lanes)
+        base, rescale = Variable(before), Variable(constant(before.type, 1.0))
+        with when(bitmask((tops > before) | (before == -math.inf)) != 0):
+            row_max, base.value, rescale.value = softmax.advance(
+                before, reduce(tops, maximum), maximum, where, exp
+            )
+            place.store(row_max)
+        return base.value, rescale.value
 
     def _apply_rules(self, row: Value, slot: Value, tile: Range) -> Value:
         """Returns each lane's largest score."""
         panel, structure, stream = self._panel, self._structure, self._stream
         lanes, scale = structure.lanes, panel.task.worker.real("scale")
-        slope = self._slopes[row] if structure.has("alibi_slopes") else None
+        slope = self._slopes.of(row) if structure.has("alibi_slopes") else None
         rules = Rules(panel.task, panel.query.pointer[row], slope)
         first, last = panel.first.pointer[row], minimum(panel.last.of(row), tile.stop).to(I32)
         top = Variable(constant(structure.vector, -math.inf))

@@ -11,10 +11,11 @@ from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import KeyRows, Row, blank, columns
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Operand
+from tilewise.cpu.simd.casts import interleave, narrow
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import section, sum_each
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
-from tilewise.cpu.simd.values import U8, Value, ceil_div, constant, fma, minimum, round_up
+from tilewise.cpu.simd.values import U8, U32, Value, ceil_div, constant, fma, minimum, round_up
 
 TILE_BYTES = 8 * 1024  # of keys, or of values: one being read and one arriving share L1
 CHUNK = 1024  # keys that are located at a time
@@ -33,8 +34,10 @@ class Stream:
         self.scores = Matrix.allocate(task, structure.real, self.height, self.tile)
         self.out = Matrix.padded(task, structure.real, self.height, structure.value_size)
         # Only a bfloat16 cache is multiplied in pairs; a quantised one widens straight to float.
-        self._floats = structure.unpaired()
-        self._products = structure if task["k"].dtype == "bfloat16" else self._floats
+        self._products, self._of_values = (
+            structure if task[name].dtype == "bfloat16" else structure.unpaired() for name in "kv"
+        )
+        self._weights = self.scores.view(word(self._of_values))
         self._queries = Matrix.padded(task, word(self._products), self.height, structure.head_size)
 
         def query(row: Value) -> Row:
@@ -68,9 +71,15 @@ class Stream:
                 for rank in loop(0, count, width):
                     self._dot(first, height, slot, rank, width)
 
+    def set_weights(self, row: Value, rank: Value, weights: Value) -> None:
+        """Put a vector of weights in the place of their scores."""
+        if self._of_values.per_word == 2:
+            weights = narrow(weights, "bfloat16").view(U32)
+        self._weights.at(row, rank // self._of_values.per_word).store(weights)
+
     def add_values(self, slot: Value, count: Value, rescale: Matrix) -> None:
         """out = out * rescale + scores V."""
-        lanes, size = self._structure.lanes, self.values.size
+        lanes, size, per_word = self._structure.lanes, self.values.size, self._of_values.per_word
         with subroutine():
             for first, height in self._groups():
                 span = min(self._sums // height, 8) * lanes
@@ -79,13 +88,13 @@ class Stream:
                     out, offsets = self.out[first, start], range(0, width, lanes)
                     zero = constant(self._structure.vector, 0.0)
                     sums = [[Variable(zero) for _ in offsets] for _ in range(height)]
-                    for rank in loop(0, count):
-                        step = start // span * self.tile + rank
-                        ahead = slot + self.tile + step // passes
-                        _prefetch(self.keys, ahead, step % passes, passes)
-                        value = Row(self.values.array, self.values.addresses[slot + rank])
-                        vectors = _load(self._floats, value, start, width)
-                        add_outer_product(sums, self.scores[first, rank], vectors)
+                    for rank in loop(0, count, per_word):
+                        for i in range(per_word):
+                            step = start // span * self.tile + rank + i
+                            ahead = slot + self.tile + step // passes
+                            _prefetch(self.keys, ahead, step % passes, passes)
+                        vectors = self._load_values(slot + rank, start, width)
+                        add_outer_product(sums, self._weights[first, rank // per_word], vectors)
                     for m, totals in enumerate(sums):
                         factor = rescale.at(first + m).load(lanes)
                         for n, total in zip(offsets, totals, strict=True):
@@ -102,6 +111,18 @@ class Stream:
             yield first, GROUP
         with when(rows % GROUP == 1):
             yield rows - 1, 1
+
+    def _load_values(self, slot: Value, column: Index, count: int) -> list[Value]:
+        """`count` columns as vectors of words, each of which runs across the values from `slot`."""
+        structure, lanes = self._of_values, self._structure.lanes
+        values = self.values
+        rows = [Row(values.array, values.addresses[slot + i]) for i in range(structure.per_word)]
+        if structure.per_word == 1:
+            return _load(structure, rows[0], column, count)
+        return [
+            interleave(*(row.bfloat16(column + i, min(count - i, lanes)) for row in rows))
+            for i in range(0, count, lanes)
+        ]
 
     def _dot(self, first: Value, height: int, slot: Value, rank: Value, width: int) -> None:
         """The scores of `height` rows and `width` keys, each summed in a vector of its own."""
@@ -171,5 +192,6 @@ def _prefetch(rows: KeyRows, slot: Value, share: Index, shares: int) -> None:
     first = share * lines // shares
     if isinstance(share, int):
         each = (share + 1) * lines // shares - first
+    start = Pointer.at(rows.addresses[slot], U8) + first * CACHE_LINE
     for line in range(each):
-        (Pointer.at(rows.addresses[slot], U8) + (first + line) * CACHE_LINE).prefetch(1)
+        (start + line * CACHE_LINE).prefetch(1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewise.cpu.simd.casts import STORAGE
 from tilewise.cpu.simd.targets import Target
 from tilewise.cpu.simd.values import Type, round_up
-from tilewise.problem.dtypes import accumulator
+from tilewise.problem.dtypes import QUANTISED, accumulator
 
 TILE_BYTES = 24 * 1024  # a tile's scores, in L1 beside a block's queries or outputs
 WIDE_TILE_BYTES = 33 * 1024  # where those do not fit, fewer passes over them count for more
@@ -111,9 +111,19 @@ class Structure:
         return int(round_up(rows, self.block))
 
     @property
-    def decode_rows(self) -> int:
+    def few_rows(self) -> int:
         """With no more rows than this, so many lanes would idle that `decode` is faster."""
         return max(3 * self.lanes // 4, min(self.lanes, 4))
+
+    @property
+    def decode_rows(self) -> int:
+        """With far more keys than rows it is faster up to here, because it packs no key.
+
+        But each score costs it a sum across lanes, and it takes a quantised cache without pairs.
+        """
+        short = self.head_size < 2 * self.lanes * self.per_word
+        unpaired = self.per_word == 2 and any(x.dtype in QUANTISED for x in self.arrays)
+        return self.few_rows if short or unpaired else max(3 * self.lanes // 2, self.few_rows)
 
     @property
     def partial_columns(self) -> int:

@@ -35,12 +35,12 @@ def join(a: Value, b: Value) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """A square of vectors, turned by swapping ever larger off-diagonal blocks."""
+    """A square of vectors, turned."""
     rows, lanes = list(rows), len(rows)
-    for block in _powers_below(lanes):
+    for step in _powers_below(lanes):
         for i in range(lanes):
-            if not i & block:
-                rows[i], rows[i + block] = _swap_blocks(rows[i], rows[i + block], block)
+            if not i & step:
+                rows[i], rows[i + step] = _unzip(rows[i], rows[i + step], step)
     return rows
 
 
@@ -50,13 +50,10 @@ def sum_each(vectors: Sequence[Value]) -> Value:
     This is a transposition in which each step adds its two results, which halves the next one.
     """
     rows = list(vectors)
-    for block in _powers_below(len(vectors)):
-        halves = (_swap_blocks(a, b, block) for a, b in zip(rows[::2], rows[1::2], strict=True))
-        rows = [low + high for low, high in halves]
-    total = rows[0]
-    while (half := total.type.lanes // 2) >= len(vectors):
-        total = section(total, 0, half) + section(total, half, half)
-    return total
+    for step in _powers_below(rows[0].type.lanes):
+        pairs = zip(rows[::2], rows[1::2] or rows, strict=True)
+        rows = [even + odd for even, odd in (_unzip(a, b, step) for a, b in pairs)]
+    return section(rows[0], 0, len(vectors))
 
 
 def reduce(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -80,10 +77,21 @@ def bit_length(mask: Value) -> Value:
     return 64 - intrinsic("ctlz.i64", I64, mask, "i1 false")
 
 
-def _swap_blocks(a: Value, b: Value, block: int) -> tuple[Value, Value]:
-    lanes = a.type.lanes
-    low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
-    return shuffle(a, b, low), shuffle(a, b, [lane + block for lane in low])
+def _unzip(a: Value, b: Value, step: int) -> tuple[Value, Value]:
+    """The even and the odd parts of two vectors, in the shape that is one instruction anywhere.
+
+    The first steps move lanes within each 128 bits, and the later ones move those as wholes.
+    """
+    lanes, narrow = a.type.lanes, 128 // a.type.bits
+    part, span = (1, min(narrow, lanes)) if step < narrow else (narrow, lanes)
+    even = [
+        source + start + offset + lane
+        for start in range(0, lanes, span)
+        for source in (0, lanes)
+        for offset in range(0, span, 2 * part)
+        for lane in range(part)
+    ]
+    return shuffle(a, b, even), shuffle(a, b, [lane + part for lane in even])
 
 
 def _powers_below(n: int) -> list[int]:
