@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -6,6 +7,13 @@ from tests.gpu import interpreter
 
 if not torch.cuda.is_available():
     interpreter.install()  # Triton reads its mode when a kernel is defined, so this comes first
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever tests have run before it."""
+    torch.manual_seed(0)
+    np.random.seed(0)
 
 
 @pytest.fixture(params=["cpu", "triton"])

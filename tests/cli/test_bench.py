@@ -14,6 +14,7 @@ from tilewise.cli import bench
 from tilewise.cli.bench import cpu, cuda, race, report, suites, sweep
 from tilewise.cli.bench.contenders import Contender, ours, sdpa
 from tilewise.cli.bench.frameworks import Torch
+from tilewise.cli.bench.inputs import Inputs
 from tilewise.cli.bench.race import Time
 from tilewise.cli.bench.results import Limits, Result
 
@@ -87,6 +88,11 @@ def test_a_wrong_answer_gets_no_time_and_the_others_go_on(spoil, complaint, dtyp
     bad, good = race.run(contenders, lambda w, steps: lambda: 1e-9, 1, None)
     assert complaint in bad.error
     assert (bad.seconds, good.seconds) == (math.inf, 1e-9)
+
+
+def test_inputs_do_not_depend_on_where_they_are_allocated():
+    copies = [Inputs(small(SUITE["encoder"])).operands["q"] for _ in range(8)]
+    assert all(x.ctypes.data % 64 == 0 and np.array_equal(x, copies[0]) for x in copies)
 
 
 def test_a_cold_cache_rotates_through_separate_buffers(monkeypatch):

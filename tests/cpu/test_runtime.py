@@ -77,7 +77,7 @@ def test_threads_that_make_the_first_call_together_compile_once(pool):
 def test_other_python_threads_run_during_a_call():
     """With no forced switches, this thread gets a turn only when the caller lets go of the GIL."""
     tilewise.set_num_threads(1)
-    x = np.tile(X, (1, 12, 1))
+    x = np.tile(X, (1, 24, 1))
     attend(x)
     sys.setswitchinterval(1000)
     caller, turns = threading.Thread(target=attend, args=[x]), 0

@@ -45,9 +45,12 @@ class Inputs:
 
     def normal(self, shape: tuple[int, ...], dtype: str | None = None, spread: float = 1) -> Array:
         pool, size = _pool(dtype or self.workload.dtype, spread), int(np.prod(shape))
-        spare = np.resize(np.roll(pool, self.rng.integers(POOL))[: size + LINE], size + LINE)
-        start = -spare.ctypes.data % LINE // pool.itemsize
-        return spare[start : start + size].reshape(shape)
+        spare = np.empty(size + LINE, pool.dtype)
+        x = spare[-spare.ctypes.data % LINE // pool.itemsize :][:size]
+        values = np.roll(pool, self.rng.integers(POOL))
+        for start in range(0, size, POOL):
+            x[start : start + POOL] = values[: size - start]
+        return x.reshape(shape)
 
     def head(self, x: Array, sequence: int, head: int) -> Array:
         """A (rows, size) view of one head of an operand, output or gradient that is not paged."""

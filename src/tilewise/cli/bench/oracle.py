@@ -88,17 +88,23 @@ class Oracle:
             self._require("the output", error, np.abs(sample.expected).max())
 
     def check_gradients(self, gradients: dict[str, Array], get: Get) -> None:
-        """Compares each gradient with the oracle's slope in a random direction."""
+        """Compares each gradient with the oracle's slope in a random direction, and in its own.
+
+        The first alone could miss any error by chance, and the second one that leaves a part out.
+        """
         sample, at = self.last, self.last.operands()
         grad_out = sample.part("q", self.grad_out).astype(np.float64)
         found = {name: get(sample.part(name, gradients[name])) for name in at}
         floor = 0.1 * np.linalg.norm(found["v"])  # with one key, only v has a gradient
         for name, x in at.items():
-            direction = np.random.default_rng(0).standard_normal(x.shape)
-            ahead, behind = (sample.attend(at | {name: x + h * direction}) for h in (STEP, -STEP))
-            slope = np.sum(grad_out * (ahead - behind)) / (2 * STEP)
-            error = abs(np.sum(found[name] * direction) - slope)
-            self._require(f"the gradient of {name}", error, np.linalg.norm(found[name]) + floor)
+            norm = np.linalg.norm(found[name])
+            random = np.random.default_rng(0).standard_normal(x.shape)
+            for direction in random, found[name] / (norm or 1):
+                moved = (at | {name: x + h * direction} for h in (STEP, -STEP))
+                ahead, behind = map(sample.attend, moved)
+                slope = np.sum(grad_out * (ahead - behind)) / (2 * STEP)
+                error = abs(np.sum(found[name] * direction) - slope)
+                self._require(f"the gradient of {name}", error, norm + floor)
 
     def _require(self, what: str, error: Array, size: Array) -> None:
         if not error <= TOLERANCE[self.inputs.workload.dtype] * size:  # NaN fails too
