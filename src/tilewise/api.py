@@ -246,7 +246,7 @@ def _attend(
     q, k, v, mask, bias, sinks, slopes, _, k_new, v_new, k_scale, v_scale = inputs
     framework = framework_of(q)
     bare = mask is bias is sinks is slopes is k_new is v_new is k_scale is v_scale is None
-    if bare and not return_lse and not options.dropout:
+    if bare and indices.block_table is None and not return_lse and not options.dropout:
         out = framework.attend_quickly(options, (q, k, v), indices)
         if out is not None:
             return out

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from tests.cpu.fence import FencedBackend, fenced
-from tilewise.arrays.torch import TORCH
+from tilewise.arrays import plans
+from tilewise.arrays.torch.tensors import Tensors
 
 
 @pytest.fixture
@@ -11,8 +12,10 @@ def fenced_backend(monkeypatch):
     """The CPU back end, with its inputs and all that it allocates for results fenced in."""
     rng = np.random.default_rng(0)
 
-    def empty(shape, dtype, like):
-        return fenced(shape, getattr(torch, dtype), rng)
+    def allocator(self, spec, like):
+        return lambda: fenced(spec.shape, getattr(torch, spec.dtype), rng)
 
-    monkeypatch.setattr(TORCH, "empty", empty)
-    return FencedBackend()
+    monkeypatch.setattr(Tensors, "allocator", allocator)
+    plans.forget_plans()  # which keep their allocators
+    yield FencedBackend()
+    plans.forget_plans()

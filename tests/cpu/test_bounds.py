@@ -1,6 +1,7 @@
 """The property tests, with every input and output against an unreadable page."""
 
 import ctypes
+import mmap
 import os
 
 import numpy as np
@@ -25,6 +26,15 @@ def test_the_fence_touches_one_end_and_cannot_be_read():
     for descriptor in pipe:
         os.close(descriptor)
     assert ends == {(-1, 1, 1), (1, 1, -1)}
+
+
+def test_results_and_gradients_are_fenced_too(fenced_backend):
+    x = torch.ones(3, 5, requires_grad=True)
+    out = fenced_backend.attention(x, x.detach(), x.detach())
+    results = out, *torch.autograd.grad(out, x, out), fenced_backend.attention(*[x.detach()] * 3)
+    for result in results:
+        ends = result.data_ptr(), result.data_ptr() + result.nbytes
+        assert any(end % mmap.PAGESIZE == 0 for end in ends)
 
 
 @pytest.mark.parametrize("structure", RAGGED, ids=str)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.problem.call import Array, Call, Indices, Options
-from tilewise.problem.shapes import Shape, Spec
+from tilewise.problem.shapes import Spec
 
 
 class Framework(ABC):
@@ -64,11 +64,8 @@ class Eager(Framework):
     def device(self, x: Array) -> str: ...
 
     @abstractmethod
-    def empty(self, shape: Shape, dtype: str, like: Array) -> Array: ...
-
-    @abstractmethod
     def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
-        """`empty` with its arguments bound, in the form that is quickest to call."""
+        """Makes contiguous, unfilled arrays on the device of `like`, as quickly as can be."""
 
     @abstractmethod
     def address(self, x: Array) -> int: ...

@@ -118,12 +118,15 @@ class _Bridge:
         Under `vmap` every array has the mapped axes in front, of size 1 where it is not mapped.
         """
         depth = arrays["q"].ndim - len(self.problem.specs["q"].shape)
+        if not depth:
+            yield self._call(arrays | self.on_host), arrays | results if wanted else results
+            return
         mapped = next(iter(results.values())).shape[:depth]
         arrays = arrays | {
             name: x if type(x) is int else x[(None,) * depth] for name, x in self.on_host.items()
         }
         others = {name: x for name, x in arrays.items() if name not in self.problem.specs}
-        if mapped and batching.foldable(self.problem):
+        if batching.foldable(self.problem):
             call = batching.fold(NUMPY, self.problem, self._call(arrays), mapped, wanted)
             out_shape = describe(NUMPY, call).out_shape
             own = {
@@ -139,7 +142,7 @@ class _Bridge:
             yield call, {name: _example(x, index) for name, x in (others | results).items()}
 
     def _call(self, arrays: Named) -> Call:
-        inputs = Inputs(*map(arrays.get, Inputs._fields))
+        inputs = Inputs._make(map(arrays.get, Inputs._fields))
         if inputs.seed is not None:
             inputs = inputs._replace(seed=inputs.seed.copy().view(np.int64).reshape(()))
         indices = NO_INDICES
@@ -158,7 +161,11 @@ class _Pass:
     def __call__(self, _context: Any, /, results: Named, arrays: Named) -> None:
         if arrays["q"].__dlpack_device__()[0] != DLPACK_CPU:
             raise ValueError("tilewise takes JAX arrays on the CPU only, but q is on a GPU")
-        self.fill(self.bridge, *jax.tree.map(np.asarray, (arrays, results)))
+        self.fill(self.bridge, _views(arrays), _views(results))
+
+
+def _views(arrays: Named) -> Named:
+    return {name: np.asarray(x) for name, x in arrays.items()}
 
 
 def _example(x: Any, index: Shape) -> Any:
@@ -211,7 +218,7 @@ def _run(work: _Pass, arrays: Named, specs: dict[str, Spec]) -> Named:
     if _traced(arrays):
         return _varying(_callback(work, specs, arrays), arrays)
     results = {name: _aligned(spec) for name, spec in specs.items()}
-    work.fill(work.bridge, jax.tree.map(np.asarray, arrays), results)
+    work.fill(work.bridge, _views(arrays), results)
     q = arrays["q"]
     device = q.device if q.committed and len(q.devices()) == 1 else None
     return {name: jax.device_put(x, device, may_alias=True) for name, x in results.items()}

@@ -11,7 +11,7 @@ from tilewise.arrays import passes, shortcut
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.framework import Eager
 from tilewise.problem.call import Array, Call, Indices, Options
-from tilewise.problem.shapes import Shape, Spec
+from tilewise.problem.shapes import Spec
 
 # In NumPy's C ABI the data pointer follows the object's header. Reading it there takes a seventh
 # of the time of `x.ctypes.data`, which for four arrays would be a third of a small call.
@@ -51,9 +51,6 @@ class NumPy(Eager):
 
     def device(self, x: Array) -> str:
         return "cpu"
-
-    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        return np.empty(shape, dtype)
 
     def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
         return functools.partial(np.empty, spec.shape, np.dtype(spec.dtype))

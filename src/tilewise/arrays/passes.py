@@ -3,8 +3,8 @@
 Autodiff, `torch.compile`, `jax.jit` and ring attention are all built on this pair.
 """
 
-from collections.abc import Collection
-from typing import Literal
+from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple
 
 from tilewise.arrays import finite
 from tilewise.arrays.framework import Eager
@@ -20,12 +20,11 @@ Keep = Literal["out", "lse", "all"]  # each includes the one before; a backward 
 def forward(framework: Eager, call: Call, keep: Keep, outputs: Outputs | None = None) -> Outputs:
     """Run the forward pass, into `outputs` if given."""
     prepared, call = prepare(framework, call)
-    q = call.inputs.q
-    if outputs is None and keep == "out":
-        outputs = Outputs(framework.empty(*prepared.out, q))
-    elif outputs is None:
-        specs = output_specs(prepared.problem, keep)
-        outputs = Outputs(*[x and framework.empty(x.shape, x.dtype, q) for x in specs])
+    if outputs is None:
+        if keep not in prepared.recipes:
+            specs = output_specs(prepared.problem, keep)
+            prepared.recipes[keep] = [x and framework.allocator(x, call.inputs.q) for x in specs]
+        outputs = Outputs._make([allocate and allocate() for allocate in prepared.recipes[keep]])
     if call.options.check_finite:
         finite.check_inputs(call)
     if call.inputs.k_new is not None:
@@ -64,27 +63,52 @@ def backward(
     `into`, if given, has a contiguous array for each wanted gradient to be written to.
     """
     prepared, call = prepare(framework, call)
-    problem = prepared.problem
-    dtype, wide = problem.dtype, accumulator(problem.dtype)
+    problem, key = prepared.problem, (rounded, *wanted)
+    if key not in prepared.recipes:
+        prepared.recipes[key] = _gradient_recipes(framework, problem, call, wanted, rounded)
+    recipes: list[_Recipe] = prepared.recipes[key]
+
+    gradients: list[Array] = [None] * len(Gradients._fields)
+    for i, allocate, unfinished in recipes:
+        gradients[i] = allocate() if unfinished or into is None else into[i]
+    if saved.unrounded is None:
+        saved = saved._replace(unrounded=saved.out)
+    prepared.plan.backward(call, saved, d_out, d_lse, Gradients._make(gradients))
+
+    for i, _, unfinished in recipes:
+        if unfinished:
+            name = Gradients._fields[i]
+            total = _sum_to_input(problem, name, gradients[i])
+            gradients[i] = framework.cast(total, problem.specs[name].dtype) if rounded else total
+            if into is not None:
+                into[i][...] = gradients[i]
+    return Gradients._make(gradients)
+
+
+class _Recipe(NamedTuple):
+    """How one gradient is made."""
+
+    field: int  # of `Gradients`
+    allocate: Callable[[], Array]  # what the back end writes to
+    unfinished: bool  # whether that has yet to be summed or rounded
+
+
+def _gradient_recipes(
+    framework: Eager, problem: Problem, call: Call, wanted: Collection[str], rounded: bool
+) -> list[_Recipe]:
     shapes = {name: problem.gradient_shape(name) for name in wanted}
     # Where broadcast axes remain to be summed, round after the sum.
     direct = rounded and all(
         shape == problem.specs[name].shape for name, shape in shapes.items() if name in QKV
     )
-    full = {}
+    recipes = []
     for name, shape in shapes.items():
-        spec = Spec(shape, dtype if direct and name in QKV else wide)
-        fits = into is not None and framework.spec(getattr(into, name)) == spec
-        full[name] = getattr(into, name) if fits else framework.empty(*spec, call.inputs.q)
-    if saved.unrounded is None:
-        saved = saved._replace(unrounded=saved.out)
-    prepared.plan.backward(call, saved, d_out, d_lse, Gradients(**full))
-    for name, gradient in full.items():
-        gradient = _sum_to_input(problem, name, gradient)
-        full[name] = framework.cast(gradient, problem.specs[name].dtype) if rounded else gradient
-        if into is not None and full[name] is not getattr(into, name):
-            getattr(into, name)[...] = full[name]
-    return Gradients(**full)
+        spec = Spec(shape, problem.dtype if direct and name in QKV else accumulator(problem.dtype))
+        allocate = framework.allocator(spec, call.inputs.q)
+        recipes.append(
+            _Recipe(Gradients._fields.index(name), allocate, spec != problem.specs[name])
+        )
+    return recipes
 
 
 def _sum_to_input(problem: Problem, name: str, gradient: Array) -> Array:

@@ -20,9 +20,9 @@ NO_INDICES = Indices()
 class Prepared(NamedTuple):
     problem: Problem
     plan: Plan
-    out: Spec
     indices: Indices  # as the plan takes them ...
     varying: list[str]  # ... but for these, which each call brings
+    recipes: dict[Hashable, Any]  # how `passes` makes each kind of result
 
 
 _plans: dict[Hashable, Prepared] = {}
@@ -132,7 +132,7 @@ def _build(framework: Eager, call: Call) -> Prepared:
         if x is not None and (name == "block_table" or _on_device(framework, x))
     ]
     fixed = call.indices._replace(**dict.fromkeys(varying))
-    return Prepared(problem, plan, Spec(problem.out_shape, problem.dtype), fixed, varying)
+    return Prepared(problem, plan, fixed, varying, {})
 
 
 def _check_distinct(framework: Eager, problem: Problem, inputs: Inputs) -> None:

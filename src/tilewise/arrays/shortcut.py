@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tilewise.arrays import plans
 from tilewise.arrays.framework import Eager
+from tilewise.arrays.passes import output_specs
 from tilewise.arrays.plans import NO_INDICES, index_key, prepare
 from tilewise.cpu.threads import get_num_threads
 from tilewise.problem.backend import Plan
@@ -23,7 +24,8 @@ def attend(
     if shortcut is None:
         prepared, _ = prepare(framework, Call(options, Inputs(*qkv), indices))
         run = None if prepared.varying or options.check_finite else _launch(prepared.plan)
-        shortcut = plans.shortcuts[key] = run, framework.allocator(prepared.out, qkv[0])
+        allocate = framework.allocator(output_specs(prepared.problem, "out").out, qkv[0])
+        shortcut = plans.shortcuts[key] = run, allocate
     run, allocate = shortcut
     if run is None:
         return None

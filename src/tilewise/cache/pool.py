@@ -128,8 +128,8 @@ class Pool:
         xp = self.framework.namespace
         # A tensor made in inference mode could never be written outside it.
         with contextlib.nullcontext() if xp is np else xp.inference_mode(False):
-            empty = self.framework.empty
-            return Slab(*[empty((pages, *part), dtype, self._like) for part, dtype in self._parts])
+            specs = (Spec((pages, *part), dtype) for part, dtype in self._parts)
+            return Slab(*[self.framework.allocator(spec, self._like)() for spec in specs])
 
     def _bytes(self, slab: Slab) -> list[Array]:
         """Views that can be copied and indexed whatever the dtype."""

@@ -9,6 +9,7 @@ from tilewise.cpu.kernels.backward import backward
 from tilewise.cpu.kernels.records import BiasTurn
 from tilewise.cpu.kernels.structure import Storage
 from tilewise.cpu.operands import Operands
+from tilewise.cpu.pages import LARGE, advise_huge_pages
 from tilewise.cpu.schedule import Schedule, Scheduler, table
 from tilewise.cpu.summary import MaskSummary
 from tilewise.problem.backend import Memory
@@ -59,6 +60,7 @@ class BackwardPlan:
         schedule = Scheduler(problem, sequences, operands.structure()).backward(threads)
         self._shares_keys = bool(schedule.columns.next_stop.any())
         self._unwritten = _unwritten(problem, sequences, given)
+        self._large = [name for name in NAMES[5:] if name in given and given[name].nbytes >= LARGE]
         self._turns = None
         if "d_bias" in given:
             self._copies, self._turns = _bias_turns(operands, schedule, given["d_bias"].nbytes)
@@ -70,6 +72,8 @@ class BackwardPlan:
         numpy = self._memory.numpy
         given = {name: x for name, x in zip(NAMES, arrays, strict=True) if x is not None}
         addresses = {name: self._memory.address(x) for name, x in given.items()}
+        for name in self._large:
+            advise_huge_pages(addresses[name], given[name].nbytes)
         for name, rows in self._unwritten:
             numpy(given[name])[rows] = 0
 

@@ -68,7 +68,9 @@ class CpuPlan:
             flags = None if summary is None else summary.of(address(call.inputs.mask))
             addresses.append(0 if flags is None else flags.ctypes.data)
         if self._large:
-            self._prepare(outputs)
+            for x in outputs:
+                if x is not None:
+                    advise_huge_pages(address(x), x.nbytes)
         for launch in launches:
             launch.run(addresses)
         if self._unused_rows is not None:
@@ -86,13 +88,15 @@ class CpuPlan:
     def backward(
         self, call: Call, saved: Outputs, d_out: Array, d_lse: Array, gradients: Gradients
     ) -> None:
-        memory, threads = self._memory, get_num_threads()
+        memory, address, threads = self._memory, self._memory.address, get_num_threads()
         arrays = (saved.row_max, saved.row_sum, saved.unrounded, d_out, d_lse, *gradients)
-        key = threads, memory.signature(arrays)
-        if key not in self._backward:
-            self._backward[key] = BackwardPlan(self._inputs.copy(), arrays, memory, threads)
-        self._prepare(gradients)
-        self._backward[key].run([memory.address(x) for x in self._pick(call.inputs)], arrays)
+        # All but `d_out` are contiguous, and have the shapes that the problem gives them.
+        dtypes = [x if x is None else x.dtype for x in arrays]
+        key = threads, memory.signature((d_out,)), *dtypes
+        plan = self._backward.get(key)
+        if plan is None:
+            plan = self._backward[key] = BackwardPlan(self._inputs.copy(), arrays, memory, threads)
+        plan.run([address(x) for x in self._pick(call.inputs)], arrays)
 
     def _refuse_nan(self, name: str, new: Array) -> None:
         used = self._unused_rows.start if self._unused_rows else None
@@ -100,11 +104,6 @@ class CpuPlan:
             raise ValueError(
                 f"{name} holds a NaN, which an int8 cache can store only with a scale per token"
             )
-
-    def _prepare(self, results: tuple[Array, ...]) -> None:
-        for x in results:
-            if x is not None:
-                advise_huge_pages(self._memory.address(x), x.nbytes)
 
     def _plan_forward(self, threads: int, training: bool) -> _Forward:
         problem, operands = self._problem, self._inputs.copy()

@@ -37,9 +37,9 @@ class Torch(Tensors):
         if is_dynamo_compiling() or not (type(q) is type(k) is type(v) is torch.Tensor):
             return None
         arrays = qkv if indices is NO_INDICES else qkv + indices
-        if not q.is_cpu or _any_autocast() or watched(arrays):
+        if not q.is_cpu or needs_gradient(qkv) or _any_autocast() or watched(arrays):
             return None
-        return None if needs_gradient(qkv) else shortcut.attend(self, options, qkv, indices)
+        return shortcut.attend(self, options, qkv, indices)
 
     @eager_when_reached
     def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:

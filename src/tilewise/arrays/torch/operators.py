@@ -96,10 +96,10 @@ def run_backward(
     call: Call, upstream: Upstream, wanted: Collection[str], rounded: bool = True
 ) -> Gradients:
     # A compiler or a hook on saved tensors may have moved them into another layout.
-    row_max, row_sum, out = (x.contiguous() for x in upstream[:3])
-    d_lse = None if upstream.d_lse is None else upstream.d_lse.contiguous()
-    saved = Outputs(out, None, row_max, row_sum, out)
-    return passes.backward(TENSORS, call, saved, upstream.d_out, d_lse, wanted, rounded)
+    row_max, row_sum, out, d_out, d_lse = upstream
+    out, d_lse = out.contiguous(), None if d_lse is None else d_lse.contiguous()
+    saved = Outputs(out, None, row_max.contiguous(), row_sum.contiguous(), out)
+    return passes.backward(TENSORS, call, saved, d_out, d_lse, wanted, rounded)
 
 
 def _index_tensor(name: str, x: Any) -> Tensor:
@@ -138,7 +138,7 @@ def _fake_attention(*arguments: Any) -> list[Tensor]:
     placed = (x if isinstance(x, Tensor) and x.device.type != "cpu" else None for x in call.indices)
     check_devices(TENSORS, call._replace(indices=Indices(*placed)))
     specs = passes.output_specs(problem, keep)
-    return [TENSORS.empty(spec.shape, spec.dtype, q) for spec in specs if spec is not None]
+    return [q.new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in specs if x is not None]
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:

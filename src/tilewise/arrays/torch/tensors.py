@@ -11,7 +11,7 @@ from tilewise.arrays import passes
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.framework import Eager
 from tilewise.problem.call import Array, Call
-from tilewise.problem.shapes import Shape, Spec
+from tilewise.problem.shapes import Spec
 
 # Types that torch and NumPy exchange only as integers of the same width.
 _FOREIGN = {"bfloat16": "int16", "float8_e4m3fn": "int8"}
@@ -57,12 +57,9 @@ class Tensors(Eager):
     def device(self, x: Array) -> str:
         return "cpu" if x.is_cpu else str(x.device)
 
-    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        return like.new_empty(shape, dtype=getattr(torch, dtype))
-
     def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
         how: Any = {"dtype": getattr(torch, spec.dtype), "device": like.device}
-        return functools.partial(torch.empty, *spec.shape, **how)
+        return functools.partial(torch.empty, *spec.shape or [()], **how)
 
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
