@@ -4,11 +4,11 @@ A word holds neighbours along the axis that the product sums over. So with bfloa
 packed differently for a sum over their columns and for a sum over the rows themselves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tilewise.cpu.kernels.matmul import Matrix, word
 from tilewise.cpu.kernels.panel import Panel, Range
-from tilewise.cpu.kernels.rows import MAX_UNROLL, Row, columns
+from tilewise.cpu.kernels.rows import Row, columns
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.simd.casts import interleave
 from tilewise.cpu.simd.control import loop, subroutine
@@ -29,11 +29,9 @@ def row_words(structure: Structure, row: Row, column: Index, count: int) -> Valu
 def pack_along(structure: Structure, to: Matrix, source: Source, rows: Range, size: int) -> None:
     """For a product that sums over the columns."""
     with subroutine():
-        for i in loop(*rows):
-            row = source(i)
-            for column, count in columns(size, structure.lanes * structure.per_word, _unroll(row)):
-                words = row_words(structure, row, column, count)
-                to.at(i, column // structure.per_word).store(words)
+        span = structure.lanes * structure.per_word
+        for i, (row,), column, count in _pieces(source, rows, 1, size, span):
+            to.at(i, column // structure.per_word).store(row_words(structure, row, column, count))
 
 
 def pack_across(structure: Structure, to: Matrix, source: Source, rows: Range, size: int) -> None:
@@ -42,11 +40,8 @@ def pack_across(structure: Structure, to: Matrix, source: Source, rows: Range, s
         pack_along(structure, to, source, rows, size)
         return
     with subroutine():
-        for i in loop(*rows, 2):
-            even, odd = source(i), source(i + 1)
-            for column, count in columns(size, structure.lanes, _unroll(even)):
-                pairs = interleave(even.bfloat16(column, count), odd.bfloat16(column, count))
-                to.at(i // 2, column).store(pairs)
+        for i, pair, column, count in _pieces(source, rows, 2, size, structure.lanes):
+            to.at(i // 2, column).store(interleave(*(row.bfloat16(column, count) for row in pair)))
 
 
 def turn(structure: Structure, to: Matrix, source: Matrix, rows: Index, columns: Index) -> None:
@@ -90,5 +85,18 @@ class Blocks:
             turn(structure, self[strip], staging, structure.lanes, self.depth)
 
 
-def _unroll(row: Row) -> int:
-    return MAX_UNROLL if row.array.contiguous else 1
+def _pieces(
+    source: Source, rows: Range, step: int, size: int, span: int
+) -> Iterator[tuple[Value, list[Row], Index, int]]:
+    """(row number, `step` rows from there, column, count), in the order that memory likes.
+
+    Where the columns are strided, as in a transposed array, it is the rows that share cache lines.
+    """
+    if source(rows.start).array.contiguous:
+        for i in loop(*rows, step):
+            some = [source(i + n) for n in range(step)]
+            yield from ((i, some, *piece) for piece in columns(size, span))
+    else:
+        for piece in columns(size, span, unroll=1):
+            for i in loop(*rows, step):
+                yield i, [source(i + n) for n in range(step)], *piece
