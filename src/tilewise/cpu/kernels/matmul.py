@@ -106,7 +106,7 @@ class Product:
             if rescale is None:
                 return total + old.load(lanes)
             factor = (rescale + column).load(lanes)
-            return where(factor < 0.0, total, fma(old.load(lanes), factor, total))
+            return fma(where(factor < 0.0, 0.0, old.load(lanes)), factor, total)
 
         self._run(c, a, b, result)
 

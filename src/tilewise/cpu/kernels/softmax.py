@@ -11,7 +11,7 @@ from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.simd.casts import round_to_pairs
 from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.elementary import EXP_DEGREE, exp
-from tilewise.cpu.simd.values import Value, constant, fma, maximum, where
+from tilewise.cpu.simd.values import Value, constant, maximum, where
 from tilewise.problem import softmax
 
 MAXIMA = 4  # running maxima, to hide the latency of one
@@ -20,8 +20,8 @@ MAXIMA = 4  # running maxima, to hide the latency of one
 class OnlineSoftmax:
     def __init__(self, panel: Panel) -> None:
         self._panel, structure = panel, panel.structure
-        self.row_max, self.row_sum, self.rescale = (
-            PerRow(panel.task, structure.real) for _ in range(3)
+        self.row_max, self.row_sum, self.rescale, self._base = (
+            PerRow(panel.task, structure.real) for _ in range(4)
         )
         for strip in panel.strips(panel.rows):
             self.row_max[strip] = constant(structure.vector, -math.inf)
@@ -41,8 +41,12 @@ class OnlineSoftmax:
                     before, tile_max, maximum, where, exp
                 )
                 self.rescale[strip] = where(before == -math.inf, -1.0, rescale)  # see `Product.add`
-                tile_sum = self._weigh(column, base, tile, dropout, strip)
-                self.row_sum[strip] = fma(self.row_sum[strip], rescale, tile_sum)
+                self._base[strip] = base
+                self.row_sum[strip] *= rescale
+            # In a loop of their own, the weights do not wait for the chain that gives their base.
+            for strip in self._panel.strips(tile.block):
+                column = scores.matrix[0, strip - tile.block.start]
+                self.row_sum[strip] += self._weigh(column, self._base[strip], tile, dropout, strip)
         return scores.matrix.view(word(structure))
 
     def _maximum(self, column: Matrix, count: Value) -> Value:
