@@ -63,10 +63,13 @@ def test_every_form_of_every_peer_matches_the_oracle(name):
         ("train-packed", "torch"),
         ("train-packed", "flash_attn"),
         ("train-bias", "jax"),
+        ("train-window", "transformers"),
     ],
 )
 def test_tilewise_gets_the_call_that_the_workload_describes(name, via):
-    assert errors(ours.contender(replace(small(SUITE[name]), via=via))) == [None]
+    w = replace(small(SUITE[name]), via=via)
+    w = replace(w, layout="bshd") if via == "transformers" else w
+    assert errors(ours.contender(w)) == [None]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -159,12 +162,21 @@ def test_a_sweep_covers_its_ranges_and_every_entry_point():
     assert {w.layout for w in cases} == {*sweep.LAYOUT_LACKS}
     assert {w.threads for w in cases} == {1, 4}
     assert all(any(getattr(w, option) for w in cases) for option in sweep.CHANCES)
-    assert max(w.keys for w in cases) > 16_384
-    assert max(w.flops for w in cases) <= sweep.MAX_FLOPS
+    assert max(w.rows for w in cases) > 16_384
+    assert max(w.flops for w in cases if w.rows < sweep.LONG_TOKENS) <= sweep.MAX_FLOPS
+    assert max(w.flops for w in cases) <= sweep.LONG_FLOPS
+    vias = {sweep.draw(0, n, 1, missing=["jax", "transformers"]).via for n in range(50)}
+    assert vias == {"numpy", "torch", "sdpa", "flash_attn"}
+
+
+def test_sdpa_matches_the_oracle_with_alibi_far_behind_padding():
+    w = replace(small(SUITE["encoder"]), keys=4000, queries=7, shortest=400, alibi=True)
+    assert errors(*cpu.plain_peer(replace(w, dtype="bfloat16"))) == [None]
 
 
 def test_sdpa_matches_the_oracle_on_random_cases(monkeypatch):
     monkeypatch.setattr(sweep, "MAX_ELEMENTS", 2**15)
+    monkeypatch.setattr(sweep, "LONG_CHANCE", 0)
     for n in range(30):
         w = sweep.draw(0, n, threads=1)
         assert errors(*cpu.plain_peer(w)) == [None], w

@@ -86,9 +86,8 @@ def _measure(machine: Machine, workloads: list[Workload], args: Namespace) -> re
 
 def _workloads(args: Namespace, threads: int) -> list[Workload]:
     if args.sweep:
-        drawn = (
-            sweep.draw(args.seed, n, threads, bool(find_spec("jax"))) for n in range(args.cases)
-        )
+        missing = [package for package in ("jax", "transformers") if not find_spec(package)]
+        drawn = (sweep.draw(args.seed, n, threads, missing) for n in range(args.cases))
         offered = [w for w in drawn if w.dtype in (args.dtype or ITEM_BYTES)]
     else:
         suite, dtypes = suites.CPU, ["float32", "bfloat16"] + ["float16"] * (not args.quick)

@@ -1,6 +1,7 @@
 """Seeded random workloads that nobody has tuned to."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -11,6 +12,9 @@ from tilewise.cli.bench.workload import BACKWARD_COST, ITEM_BYTES, Layout, Workl
 # Caps on a case, so that torch finishes it in a fraction of a second even with dense scores.
 MAX_FLOPS = 4e9
 MAX_ELEMENTS = 2**24
+# A few cases are self-attention over many tokens, with the options for which torch needs no mask.
+LONG_CHANCE, LONG_TOKENS, LONG_FLOPS = 0.08, 4096, 2e11
+LONG_OPTIONS = {"causal", "sinks", "softcap", "lse"}
 
 CHANCES = {  # how often an option is on, where the entry point and the layout have it
     "causal": 0.5,
@@ -42,17 +46,22 @@ ENTRY_POINTS: dict[str, tuple[list[Layout], set[str]]] = {  # its layouts and it
     "sdpa": (["bhsd", "bshd"], {*CHANCES} - {"sinks", "softcap", "lse"}),
     "flash_attn": (["bshd", "packed"], {"causal", "window", "alibi", "softcap", "train"}),
     "jax.nn": (["bshd"], {"causal", "bias", "train"}),
+    "transformers": (["bshd"], {"causal", "window", "bias", "sinks", "softcap", "dim_v", "train"}),
 }
+WEIGHTS = {"numpy": 3, "torch": 5, "jax": 2, "sdpa": 2}  # of the entry points; the others have 1
 
 
-def draw(seed: int, index: int, threads: int, with_jax: bool = True) -> Workload:
+def draw(seed: int, index: int, threads: int, missing: Collection[str] = ()) -> Workload:
     """Case `index` of a sweep. It does not depend on the cases before it.
+
+    `missing` names the optional packages that are not installed: "jax" and "transformers".
 
     >>> draw(0, 7, threads=2) == draw(0, 7, threads=2) != draw(1, 7, threads=2)
     True
     """
     rng = Random(f"{seed}/{index}")
-    via = rng.choices([*ENTRY_POINTS], weights=(3, 5, 2 * with_jax, 2, 1, with_jax))[0]
+    entries = [name for name in ENTRY_POINTS if name.partition(".")[0] not in missing]
+    via = rng.choices(entries, [WEIGHTS.get(name, 1) for name in entries])[0]
     layouts, options = ENTRY_POINTS[via]
     layout = rng.choice(layouts)
     offered = options - LAYOUT_LACKS[layout]
@@ -60,10 +69,12 @@ def draw(seed: int, index: int, threads: int, with_jax: bool = True) -> Workload
     dtypes = [name for name in ITEM_BYTES if name != "float64" or "jax" not in via]
     base = Workload(f"case-{index}", 1, (1, 1), 1, 8, layout=layout, via=via)
     base = replace(base, dtype=rng.choice(dtypes), threads=rng.choice((1, threads)))
+    long = layout in ("bhsd", "bshd") and rng.random() < LONG_CHANCE
     while True:
-        base = replace(base, keys=_log_uniform(rng, 1, 32_768))
+        base = replace(base, keys=_log_uniform(rng, LONG_TOKENS if long else 1, 32_768))
         for _ in range(100):  # the other sizes give way first, or long cases would be rare
-            if _affordable(case := _sized(rng, base, on)):
+            case = _sized(rng, base, on & LONG_OPTIONS if long else on)
+            if _affordable(case := replace(case, queries=None) if long else case, long):
                 return case
 
 
@@ -103,8 +114,10 @@ def _sized(rng: Random, base: Workload, on: set[str]) -> Workload:
     )
 
 
-def _affordable(w: Workload) -> bool:
+def _affordable(w: Workload, long: bool) -> bool:
     scores, width = w.batch * w.heads[0] * w.rows * w.keys, w.dim + w.value_dim
     operands = w.batch * width * (w.heads[0] * w.rows + w.heads[1] * w.keys)
     flops = 2 * scores * width * (BACKWARD_COST if w.train else 1)
+    if long:
+        return operands <= MAX_ELEMENTS and flops <= LONG_FLOPS
     return max(scores, operands) <= MAX_ELEMENTS and flops <= MAX_FLOPS

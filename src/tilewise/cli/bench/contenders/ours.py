@@ -23,6 +23,7 @@ def contender(w: Workload, device: str = "cpu") -> Contender:
         "sdpa": (_sdpa, Torch(device)),
         "flash_attn": (_flash_attn, Torch(device)),
         "jax.nn": (_jax_nn, Jax()),
+        "transformers": (_transformers, Torch(device)),
     }
     return Contender(COLUMN, w.via, w, *entry_points[w.via], compiles=True)
 
@@ -77,6 +78,18 @@ def _flash_attn(inputs: Inputs, put: Put) -> Attend:
         return partial(flash_attn.flash_attn_func, **options)
     lengths = (put(w.cu_seqlens),) * 2 + (w.keys,) * 2
     return lambda *qkv: flash_attn.flash_attn_varlen_func(*qkv, *lengths, **options)
+
+
+def _transformers(inputs: Inputs, put: Put) -> Attend:
+    w, layer = inputs.workload, import_module("tilewise.transformers.layer")
+    options = {"is_causal": w.causal, "sliding_window": w.window, "softcap": w.softcap}
+    forward = partial(layer.attention_forward, import_module("torch").nn.Module(), **options)
+
+    def attend(*qkv: Array, bias: Array = None, sinks: Array = None) -> Array:
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        return forward(q, k, v, None, position_bias=bias, s_aux=sinks)[0]
+
+    return attend
 
 
 def _jax_nn(inputs: Inputs, put: Put) -> Attend:
