@@ -102,6 +102,9 @@ class KeyRows:
         """Find the keys [start, stop). Key j gets the slot `j - origin`; later slots get junk."""
         task, lanes = self.task, self.task.structure.lanes
         steps = lane_numbers(I64, lanes) * self.array.strides.row
+        if task.structure.paged and task.structure.has(scales := f"{self.name}_scale"):
+            for _, _, page, row in page_runs(task, start, stop):  # so that their misses overlap
+                Pointer.at(row_address(task, scales, page, row), U8).prefetch(1)
         for first, count, page, row in page_runs(task, start, stop):
             for i in loop(0, count, lanes):
                 slot = first - origin + i
