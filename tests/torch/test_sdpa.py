@@ -136,7 +136,10 @@ PASSED = {
     "all dropped": ((Q, KV, KV), {"dropout_p": 1.0}),
     "one query head": (((2, 1, 9, 16), KV, KV), {}),
     "keys and values grouped differently": ((Q, KV, (2, 2, 13, 16)), {"enable_gqa": True}),
+    "one value head": ((Q, KV, (2, 1, 13, 16)), {}),
+    "a query without a head axis": ((Q[2:], KV, KV), {}),
     "a very wide head": (((2, 2048),) * 3, {}),
+    "very wide values": (((2, 16), (2, 16), (2, 2048)), {}),
 }
 
 
@@ -145,6 +148,15 @@ def test_what_tilewise_cannot_serve_goes_to_torch(ours, case):
     shapes, options = PASSED[case]
     inputs = tensors(*shapes)
     assert_close(results(ours, *inputs, **options), results(torch_sdpa, *inputs, **options))
+
+
+@pytest.mark.parametrize("case", PASSED)
+def test_it_goes_to_torch_in_a_compiled_graph_too(case):
+    shapes, options = PASSED[case]
+    inputs = tensors(*shapes)
+    torch.compiler.reset()
+    compiled = torch.compile(sdpa, backend="eager", fullgraph=True)
+    assert_close(compiled(*inputs, **options), torch_sdpa(*inputs, **options))
 
 
 def test_another_device_goes_to_torch(ours):

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 import tilewise
+from tilewise.problem.shapes import MAX_HEAD_SIZE
 
 # tilewise raises these before it does any work, so torch can still answer the call or reject it.
 REFUSALS = (TypeError, ValueError)
@@ -71,11 +73,11 @@ def serve(
     if not (query.is_cpu or query.is_cuda):
         raise ValueError(f"tilewise has no back end for {query.device}")
     q_shape, k_shape = query.shape, key.shape
-    if len(q_shape) < 2 or len(k_shape) < 2:
+    if (axes := min(len(q_shape), len(k_shape))) < 2:
         raise ValueError("query and key must have 2 or more axes")
-    broadcast = (
-        not enable_gqa and min(len(q_shape), len(k_shape)) > 2 and k_shape[-3] != q_shape[-3]
-    )
+    if is_dynamo_compiling():
+        _check_sizes(query, key, value)
+    broadcast = not enable_gqa and axes > 2 and k_shape[-3] != q_shape[-3]
     if broadcast and k_shape[-3] != 1:
         raise ValueError("query and key differ in their heads, and enable_gqa is off")
 
@@ -104,6 +106,15 @@ def _check_types(*tensors: Any) -> None:
     for x in tensors:
         if not isinstance(x, Tensor) or is_traceable_wrapper_subclass(x):  # a DTensor, say
             raise TypeError(f"tilewise takes no {type(x).__name__}")
+
+
+def _check_sizes(*qkv: Tensor) -> None:
+    """What only torch takes. The operator refuses it too, but that would end a compilation."""
+    q_heads, k_heads, v_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in qkv)
+    if k_heads != v_heads or not 0 < k_heads <= q_heads:
+        raise ValueError("key and value must have the same heads, and no more than query")
+    if not all(0 < x.shape[-1] <= MAX_HEAD_SIZE for x in qkv):
+        raise ValueError(f"the head sizes must be from 1 to {MAX_HEAD_SIZE}")
 
 
 def _fusable(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
