@@ -88,6 +88,18 @@ def test_offsets_that_leave_out_the_padding_of_a_batch_are_refused():
         attend(cu_seq_lens_q=torch.tensor([0, 4, 10]))
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("names", [["cu_seq_lens_q"], ["cu_seq_lens_q", "cu_seq_lens_k"]])
+def test_offsets_that_leave_out_the_cached_keys_are_refused(batch, names):
+    offsets = dict.fromkeys(names, 2 * torch.arange(batch + 1))
+    inputs = torch.nn.Module(), Q[:batch, :, 4:], K[:batch], V[:batch], None
+    with pytest.raises(ValueError, match=f"cu_seq_lens_k must count all {batch} x 6 rows"):
+        attention_forward(*inputs, is_causal=True, **offsets)
+    offsets["cu_seq_lens_k"] = 6 * torch.arange(batch + 1)
+    out, _ = attention_forward(*inputs, is_causal=True, **offsets)
+    assert_close(out, dense(AHEAD <= 0)[:batch, 4:])
+
+
 def test_an_unknown_keyword_is_an_error_until_it_is_declared_unrelated():
     with pytest.raises(TypeError, match="temperature"):
         attend(temperature=2.0)

@@ -81,12 +81,12 @@ def attention_forward(
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if indices is not None:
         _restrict(options, _selected(indices, key.shape[2]))
+    offsets = cu_seqlens, cu_seqlens
     if cu_seq_lens_q is not None:
-        _check_covered(cu_seq_lens_q, query)
-        cu_seqlens = cu_seq_lens_q
+        offsets = cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
+        _check_covered(offsets, query.shape, key.shape[2])
     elif cu_seq_lens_k is not None:
         raise ValueError("cu_seq_lens_k needs cu_seq_lens_q")
-    offsets = cu_seqlens, cu_seqlens if cu_seq_lens_k is None else cu_seq_lens_k
 
     # The result has the layout of the inputs, so these views save a copy of it.
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -115,13 +115,18 @@ def _check_servable(
             )
 
 
-def _check_covered(cu_seq_lens_q: Tensor, query: Tensor) -> None:
-    """Offsets that skip a batch's padding, or span one entry, would cut it in the wrong places."""
-    batch, _, length, _ = query.shape
-    if batch > 1 and not is_compiling() and (last := int(cu_seq_lens_q[-1])) != batch * length:
+def _check_covered(offsets: tuple[Any, Any], q_shape: torch.Size, k_len: int) -> None:
+    """Offsets that skip a batch's padding, or a cache's keys, would cut in the wrong places."""
+    batch, _, q_len, _ = q_shape
+    if batch > 1 and not is_compiling() and (last := int(offsets[0][-1])) != batch * q_len:
         raise ValueError(
-            f"cu_seq_lens_q must count all {batch} x {length} rows, padding included, "
+            f"cu_seq_lens_q must count all {batch} x {q_len} rows, padding included, "
             f"but ends at {last}"
+        )
+    if k_len != q_len and not is_compiling() and (last := int(offsets[1][-1])) != batch * k_len:
+        raise ValueError(
+            f"cu_seq_lens_k must count all {batch} x {k_len} rows, cached keys included, "
+            f"but the offsets given end at {last}"
         )
 
 
