@@ -282,3 +282,8 @@ def test_shapes_that_tilewise_would_read_otherwise_are_refused():
         flash_attn_varlen_func(x[0], x, x, cu, cu, 4, 4, 0.1, block_table=ints([[0]]))
     with pytest.raises(ValueError, match="cu_seqlens_k must have the 3 entries"):
         flash_attn_varlen_func(x[0], x, x, ints([0, 1, 4]), cu, 4, 4, block_table=ints([[0], [1]]))
+
+
+def test_a_paged_cache_serves_an_empty_batch():
+    q, pages, table = draw(0, 1, 2, 16), draw(3, 4, 2, 16), ints([[0, 1]])[:0]
+    assert flash_attn_with_kvcache(q, pages, pages, block_table=table).shape == q.shape

@@ -52,6 +52,14 @@ def test_in_place_takes_tensors_that_autograd_would_not_write_to(source):
     assert_near(x, expected)
 
 
+@pytest.mark.parametrize("source", ["leaf", "clone"])
+def test_in_place_gives_trainable_tables_their_gradients(source):
+    leaf, both = draw(2, 5, 3, 8).requires_grad_(), torch.stack(tables(5, 4)).requires_grad_()
+    expected = apply_rotary_emb(leaf.detach().clone(), *both)
+    x = leaf if source == "leaf" else leaf.clone()
+    assert_same_with_gradient(apply_rotary_emb(x, *both, inplace=True), expected, both)
+
+
 def test_half_precision_is_rounded_once():
     x, (cos, sin) = draw(2, 5, 3, 8).bfloat16(), (t.bfloat16() for t in tables(5, 4))
     expected = torch.stack(rotate_each(x, cos, sin, [0, 0], False)).float().bfloat16()
@@ -88,6 +96,13 @@ def test_the_module_turns_q_and_k_and_leaves_v(form, scale_base, interleaved):
         out = module(x, seqlen_offset=offsets, num_heads_q=4)
     assert_same_with_gradient(out, torch.cat([*turned, v], 2), leaf)
     assert x.equal(out) and not module.state_dict()
+
+
+def test_a_module_that_layers_on_two_devices_share_keeps_its_tables_short():
+    module = RotaryEmbedding(8)
+    for device in ["meta", "cpu"] * 4:
+        module(torch.ones(1, 5, 3, 1, 8, device=device))
+    assert module._tables.shape[1] == 5
 
 
 def test_tables_made_in_inference_mode_serve_training():

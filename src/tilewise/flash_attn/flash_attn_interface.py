@@ -258,7 +258,8 @@ def flash_attn_with_kvcache(
     if cache_seqlens is None:
         if k is not None:
             raise ValueError("k and v need cache_seqlens, which says where they go")
-        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else len(block_table[0]))
+        pages = 1 if block_table is None else torch.as_tensor(block_table).shape[-1]
+        cache_seqlens = pages * k_cache.shape[1]
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None or k is None:
             raise ValueError("rotary_cos and rotary_sin need each other, and new k and v")

@@ -77,6 +77,8 @@ def apply_rotary_emb_torch(
             f"cos and sin must have one shape, with {x.shape[-1] // 2} columns at most, "
             f"got {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
+    if cos.requires_grad or sin.requires_grad:
+        x = x.clone()  # their gradients read it, and a caller may overwrite it first
     wide = torch.promote_types(x.dtype, torch.float32)
     cos, sin = cos.to(wide).unsqueeze(-2), sin.to(wide).unsqueeze(-2)
     pairs, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
@@ -188,8 +190,10 @@ class RotaryEmbedding(torch.nn.Module):
 
     def _tabulate(self, length: int, device: torch.device) -> Tensor:
         """cos and sin for the queries, then for the keys."""
-        if self.scale_base is None:  # xPos centres its scales on the table, so its length matters
-            length = max(length, 2 * self._tables.shape[1])
+        if length <= (held := self._tables.shape[1]):  # only the device has changed
+            length = held
+        elif self.scale_base is None:  # xPos centres its scales on the table, so its length matters
+            length = max(length, 2 * held)
         positions = torch.arange(length, dtype=torch.float32, device=device)[:, None]
         shares = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim
         angles = positions * (1.0 / self.base**shares)
