@@ -72,6 +72,13 @@ def test_a_traced_scale_has_a_gradient():
     assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["traced", "known"])
+def test_a_scale_for_each_head_is_refused_and_not_taken_for_one_a_row(transform):
+    q = Q[:, :4]  # as many rows as heads
+    with pytest.raises(ValueError, match="scale must be one number"):
+        transform(lambda scale: dot_product_attention(q, q, q, scale=scale))(jnp.ones((4, 1, 1)))
+
+
 def test_a_row_that_sees_nothing_gives_zeros():
     assert not dot_product_attention(Q, K, V, key_value_seq_lengths=[7, 0])[1].any()
 

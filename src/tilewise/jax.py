@@ -28,17 +28,17 @@ def dot_product_attention(
 ) -> Any:
     """`jax.nn.dot_product_attention` on the CPU, without the score matrix.
 
-    It differs in one case: a row that sees no key gives zeros and a residual of -inf, where JAX
-    gives the mean of the values.
+    Its results differ in one case: a row that sees no key gives zeros and a residual of -inf, where
+    JAX gives the mean of the values.
 
     Args:
         query: `(B, T, N, H)` or `(T, N, H)`.
         key, value: `(B, S, K, H)` or `(S, K, H)`, where K divides N.
         bias, mask: broadcast to `(B, N, T, S)`; in `mask`, True is visible.
-        scale: by default `1 / sqrt(H)`. A traced one multiplies `query`, in that dtype.
+        scale: one number, by default `1 / sqrt(H)`. A traced one multiplies `query`, in its dtype.
         is_causal: query i sees the keys up to i.
         query_seq_lengths, key_value_seq_lengths: `(B,)`, the rows that are not padding.
-        local_window_size: `(left, right)`, or an int for both.
+        local_window_size: `(left, right)`, or an int for both; not negative and not traced.
         implementation: None or "xla"; tilewise does the work either way.
         return_residual: also return the log-sum-exp `(B, T, N)`, in the inputs' dtype and with no
             gradient.
@@ -55,10 +55,13 @@ def dot_product_attention(
         raise ValueError(
             f"query, key and value must have one batch size, got {q.shape}, {k.shape} and {v.shape}"
         )
-    if isinstance(scale, jax.core.Tracer):
-        q, scale = (q * scale).astype(q.dtype), 1.0
-    elif hasattr(scale, "item"):
-        scale = scale.item()
+    if hasattr(scale, "item"):
+        if scale.size != 1:
+            raise ValueError(f"scale must be one number, got shape {scale.shape}")
+        if isinstance(scale, jax.core.Tracer):
+            q, scale = (q * scale).astype(q.dtype), 1.0
+        else:
+            scale = scale.item()
     if bias is not None and not jnp.issubdtype((bias := jnp.asarray(bias)).dtype, jnp.floating):
         bias = bias + 0.0
     window: Any = local_window_size
