@@ -265,7 +265,7 @@ MISUSES = [
     (ValueError, "together", within(lambda _, s, q, k, v: s.attend(1, q, k))),
     (ValueError, "wider than the 5", within(lambda _, s, *x: s.attend(1, *x, window=6))),
     (TypeError, "window", within(lambda _, s, *x: s.attend(1, *x, window=(9, 0)))),
-    (ValueError, "causal=True", within(lambda _, s, *x: s.attend(1, *x, causal=False))),
+    (ValueError, "causal=True$", within(lambda _, s, *x: s.attend(1, *x, causal=False))),
     (ValueError, r"q must be \(3,", within(lambda _, s, *x: s.attend(1, *draw(4)))),
     (ValueError, "3 tokens", within(lambda _, s, q, k, v: s.attend(1, q, k[:2], v[:2]))),
     (ValueError, "heads", within(lambda _, s, q, k, v: s.attend(1, q, q, q))),

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise.api import cached_attention
 from tilewise.cache.tables import Held, Place, Tables
-from tilewise.problem.call import Array, integer
+from tilewise.problem.call import Array, flag, integer
 from tilewise.problem.sequences import enumerate_runs
 
 
@@ -97,6 +97,8 @@ class Step:
         window = declared if window is None else integer("window", window, "an int or None")
         if declared is not None and window is not None and window > declared:
             raise ValueError(f"window={window} is wider than the {declared} of layer {layer}")
+        if window is not None and not flag("causal", causal):
+            raise ValueError(f"layer {layer} has a window of {window}, so it needs causal=True")
         block_tables, before, after = self._groups[group]
         k_cache, v_cache, k_scale, v_scale = self._pool.slabs[slab]
         result = cached_attention(
