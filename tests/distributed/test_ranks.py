@@ -283,6 +283,7 @@ ODD = {
     "agree on the dtype of q": lambda q, k, v: dict.fromkeys("qkv", q.float()),
     "whether v needs a gradient": lambda q, k, v: {"v": v.requires_grad_()},
     "but shard splits": lambda q, k, v: {"q": q[:, :, :4]},
+    "k_offset needs q_offset": lambda q, k, v: {"k_offset": 1},
     "same head size": lambda q, k, v: {"k": k[..., :3]},
     "q must be a torch tensor": lambda q, k, v: {"q": q.numpy()},
     "k must be a plain dense tensor": lambda q, k, v: {"k": k.to("meta")},
@@ -332,6 +333,33 @@ def test_a_refused_append_writes_nothing(ranks):
     assert ranks.run(2, append_where_rank_0_has_lost_count) == [True, True]
 
 
+def append_to_a_shared_cache(group):
+    q, k, v = sample(1, 8)
+    new = q[:, :2]
+    v = v[:, :1].expand(v.shape)
+    return distributed.cached_attention(q, k, v, 6, k_new=new, v_new=new, group=group)
+
+
+def test_all_ranks_raise_when_the_cache_to_append_to_is_a_broadcast_view(ranks):
+    for outcome in ranks.outcomes(2, append_to_a_shared_cache):
+        assert isinstance(outcome, ValueError)
+        assert "v_cache is a broadcast view" in str(outcome)
+
+
+def append_after_inference_mode(group, q, k, v):
+    with torch.inference_mode():
+        caches = [distributed.shard(x[..., :-1, :], group=group) for x in (k, v)]
+        caches = [torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in caches]
+    new = {"k_new": k[..., -1:, :], "v_new": v[..., -1:, :]}
+    return distributed.cached_attention(q, *caches, k.shape[-2] - 1, **new, group=group)
+
+
+def test_a_cache_made_in_inference_mode_can_be_appended_to_outside_it(ranks):
+    inputs = sample(queries=1)
+    expected = tilewise.attention(*inputs, causal=True)
+    assert_close(ranks.run(2, append_after_inference_mode, *inputs), [expected] * 2, **EXACT)
+
+
 def second_derivative(group):
     q = distributed.shard(sample()[0], group=group).requires_grad_()
     torch.autograd.grad(distributed.attention(q, q, q, group=group).sum(), q, create_graph=True)
@@ -361,10 +389,18 @@ def test_a_tangent_raises_and_is_not_dropped(ranks):
 
 def compiled(group):
     def layer(q, k, v):
-        return distributed.attention(q * 2, k, v, group=group, causal=True) + 1
+        out = distributed.attention(q * 2, k, v, group=group, causal=True)
+        return distributed.unshard(out, group=group) + 1
+
+    operations = []
+
+    def backend(graph, _):
+        operations.extend(x.target.__name__ for x in graph.graph.nodes if x.op == "call_function")
+        return graph
 
     inputs = [distributed.shard(x, group=group) for x in sample()]
-    assert_close(torch.compile(layer, backend="eager")(*inputs), layer(*inputs))
+    assert_close(torch.compile(layer, backend=backend)(*inputs), layer(*inputs))
+    assert operations == ["mul", "add"]
 
 
 def test_a_compiled_model_steps_around_the_call(ranks):

@@ -4,19 +4,16 @@ Every function but `shard` and `positions` is collective: all ranks of the group
 same order. In the examples the group has one rank.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewise.api import Window, lse_unit
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import arguments, decode, documents, shards
-from tilewise.distributed.agreement import agreement, place
+from tilewise.distributed.agreement import agreement, uncompiled
 from tilewise.distributed.ring import Ring, RingAttention
 from tilewise.distributed.schedule import Pattern
 from tilewise.distributed.shards import positions, shard, unshard
@@ -24,22 +21,8 @@ from tilewise.problem.call import Inputs, check_options, flag
 
 __all__ = ["attention", "cached_attention", "positions", "shard", "unshard"]
 
-_P = ParamSpec("_P")
 
-
-def _uncompiled(function: Callable[_P, Any]) -> Callable[_P, Any]:
-    """`torch.compiler.disable`, put off until a compiler runs, since it takes seconds to load."""
-
-    @functools.wraps(function)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-untyped-call]
-        return function(*args, **kwargs)
-
-    return wrapper
-
-
-@_uncompiled
+@uncompiled
 def attention(
     q: Tensor,
     k: Tensor,
@@ -79,6 +62,7 @@ def attention(
     Returns:
         This rank's shard of `out`, or of `(out, lse)`.
 
+    >>> import torch
     >>> q = k = shard(torch.zeros(3, 8))
     >>> v = shard(torch.tensor([[1.0], [3.0], [7.0]]))
     >>> unshard(attention(q, k, v, causal=True, cu_seqlens=[0, 2, 3])).ravel()
@@ -90,13 +74,13 @@ def attention(
             "dense", layout, causal, window, scale, softcap, dropout, False, backend
         )
         unit, return_lse = lse_unit(lse_base), flag("return_lse", return_lse)
-        q_offset, k_offset = arguments.offsets(q_offset, k_offset)
         cu = None if cu_seqlens is None else documents.host_offsets(cu_seqlens)
         inputs = Inputs(q, k, v, sinks=sinks, alibi_slopes=alibi_slopes)
         if options.dropout:
             inputs = inputs._replace(seed=TENSORS.seed(seed, arguments.plain("q", q)))
         local, problem = arguments.accept(options, inputs, group)
         arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
+        q_offset, k_offset = arguments.offsets(problem, q_offset, k_offset)
         terms.shared |= {
             "q_offset and k_offset": (q_offset, k_offset),
             "cu_seqlens": None if cu is None else cu.tolist(),
@@ -120,7 +104,7 @@ def attention(
     return (out, lse * unit) if return_lse else out
 
 
-@_uncompiled
+@uncompiled
 def cached_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -161,6 +145,7 @@ def cached_attention(
     Returns:
         `out` or `(out, lse)`, with the same bits on every rank.
 
+    >>> import torch
     >>> k_cache, v_cache = torch.zeros(4, 8), torch.ones(4, 1)
     >>> q = k = torch.zeros(1, 8)
     >>> cached_attention(q, k_cache, v_cache, 1, k_new=k, v_new=torch.tensor([[5.0]]))
@@ -179,7 +164,7 @@ def cached_attention(
         generated = shards.count("generated", generated)
         terms.shared |= {"prompt_len": prompt_len, "generated": generated}
         terms.own = problem.k_len, 0
-        generated = decode.check(local, prompt_len, generated, *place(group))
+        generated = decode.check(local, problem, prompt_len, generated, group)
 
     if prompt_len is None:
         prompt_len = shards.whole_length("k_cache", terms.everyones[0])

@@ -1,15 +1,19 @@
 """The check that all ranks make the same call. It comes before any transfer that could hang."""
 
+import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from tilewise.arrays.torch.watchers import transformed
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 @dataclass
@@ -51,6 +55,18 @@ def agreement(group: Any) -> Iterator[Terms]:
     if failure:
         raise failure
     raise ValueError(_explain(reports))
+
+
+def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`torch.compiler.disable`, put off until a compiler runs, since it takes seconds to load."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-untyped-call, no-any-return]
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 def place(group: Any) -> tuple[int, int]:

@@ -13,7 +13,8 @@ from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.arrays.torch.watchers import opaque
 from tilewise.distributed.agreement import Terms
 from tilewise.distributed.partial import PER_HEAD, Local
-from tilewise.problem.call import Call, Inputs, Options, integer
+from tilewise.problem.call import Call, Indices, Inputs, Options, integer
+from tilewise.problem.sequences import check_sequences
 from tilewise.problem.shapes import Problem, argument
 
 # Options of one process's calls, which may be passed only as None or False.
@@ -86,10 +87,10 @@ def declare(terms: Terms, local: Local, **others: Any) -> None:
                 terms.shared[name] = x.tolist()
 
 
-def offsets(q_offset: Any, k_offset: Any) -> tuple[int | None, int]:
-    k_offset = host_index("k_offset", integer("k_offset", k_offset))
+def offsets(problem: Problem, q_offset: Any, k_offset: Any) -> tuple[int | None, int]:
     if q_offset is not None:
-        return host_index("q_offset", integer("q_offset", q_offset, "an int or None")), k_offset
+        q_offset = host_index("q_offset", integer("q_offset", q_offset, "an int or None"))
+    k_offset = host_index("k_offset", integer("k_offset", k_offset))
     if k_offset:
-        raise ValueError("k_offset needs q_offset, without which it would change nothing")
-    return None, 0
+        check_sequences(problem, Indices(q_offset, k_offset))
+    return q_offset, k_offset

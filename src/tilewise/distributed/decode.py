@@ -6,16 +6,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilewise.arrays.plans import _check_distinct
 from tilewise.arrays.torch.autograd import needs_gradient, refuse_gradients
+from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import shards
 from tilewise.distributed.agreement import gather, place
 from tilewise.distributed.partial import Local, Partial
 from tilewise.distributed.schedule import Pattern
+from tilewise.problem.shapes import Problem
 
 
-def check(local: Local, prompt_len: int | None, generated: int, ranks: int, rank: int) -> int:
+def check(
+    local: Local, problem: Problem, prompt_len: int | None, generated: int, group: Any
+) -> int:
     """The number of tokens after the prompt, the new ones included."""
-    inputs = local.inputs
+    inputs, (ranks, rank) = local.inputs, place(group)
     if needs_gradient(inputs):
         refuse_gradients(inputs)
     if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
@@ -29,9 +34,12 @@ def check(local: Local, prompt_len: int | None, generated: int, ranks: int, rank
     needed = shards.shard_length(prompt_len, ranks, rank) + (generated + new if rank == 0 else 0)
     if needed > (capacity := inputs.k.shape[local.axis]):
         raise ValueError(f"k_cache must have room for {needed} tokens, got {capacity}")
+    if rank == 0 and inputs.k_new is not None:
+        _check_distinct(TENSORS, problem, inputs)
     return generated + new
 
 
+@torch.inference_mode()  # a cache that was made in this mode can be written in no other
 def _append(local: Local, stop: int) -> None:
     """Write the new tokens to the slots before `stop`."""
     inputs = local.inputs

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.distributed.agreement import agreement, gather, place
+from tilewise.distributed.agreement import agreement, gather, place, uncompiled
 from tilewise.problem.call import integer
 
 
@@ -22,6 +22,7 @@ def shard(x: Tensor, *, group: Any = None, dim: int = -2) -> Tensor:
     return torch.cat([x.narrow(dim, run.start, len(run)) for run in runs], dim)
 
 
+@uncompiled
 def unshard(x: Tensor, *, group: Any = None, dim: int = -2) -> Tensor:
     """The whole sequence, on every rank, from each rank's shard `x`.
 
