@@ -109,7 +109,7 @@ def _build(framework: Eager, call: Call) -> Prepared:
     call = call._replace(indices=Indices(*[_settle(framework, name, x) for name, x in named]))
     problem = describe(framework, call)
     if call.inputs.k_new is not None:
-        _check_distinct(framework, problem, call.inputs)
+        check_distinct(framework, problem, call.inputs)
     device = check_devices(framework, call)
     backend = call.options.backend or {"cpu": "cpu", "cuda": "triton"}.get(device.split(":")[0])
     plan: Plan
@@ -135,7 +135,7 @@ def _build(framework: Eager, call: Call) -> Prepared:
     return Prepared(problem, plan, fixed, varying, {})
 
 
-def _check_distinct(framework: Eager, problem: Problem, inputs: Inputs) -> None:
+def check_distinct(framework: Eager, problem: Problem, inputs: Inputs) -> None:
     """An append must not write several tokens to one place."""
     for name in problem.written:
         x = getattr(inputs, name)

@@ -9,7 +9,7 @@ import numpy as np
 from tilewise.cache.pool import CacheFullError, PageShape, Pool
 from tilewise.cache.step import Step
 from tilewise.cache.tables import Demand, Extension, Held, Tables, arrange
-from tilewise.problem.call import integer
+from tilewise.problem.call import within
 from tilewise.problem.shapes import MAX_HEAD_SIZE, MAX_LENGTH
 
 __all__ = ["CacheFullError", "KVCache", "Step"]
@@ -57,18 +57,18 @@ class KVCache:
         page_size: int = 64,
         max_bytes: int | None = None,
     ) -> None:
-        groups, self._places, depth = arrange(_windows(window, _within("layers", layers, 1)))
+        groups, self._places, depth = arrange(_windows(window, within("layers", layers, 1)))
         value_size = head_size if value_size is None else value_size
         shape = PageShape(
             depth,
-            _within("kv_heads", kv_heads, 1),
-            _within("page_size", page_size, 1, MAX_LENGTH),
-            _within("head_size", head_size, 1, MAX_HEAD_SIZE),
-            _within("value_size", value_size, 1, MAX_HEAD_SIZE),
+            within("kv_heads", kv_heads, 1),
+            within("page_size", page_size, 1, MAX_LENGTH),
+            within("head_size", head_size, 1, MAX_HEAD_SIZE),
+            within("value_size", value_size, 1, MAX_HEAD_SIZE),
         )
-        self._max_bytes = None if max_bytes is None else _within("max_bytes", max_bytes, 0)
+        self._max_bytes = None if max_bytes is None else within("max_bytes", max_bytes, 0)
         self._pool = Pool(shape, dtype, device, self._max_bytes)
-        self._tables = Tables(self._pool, groups, _within("rollback", rollback, 0))
+        self._tables = Tables(self._pool, groups, within("rollback", rollback, 0))
         self._held: dict[Hashable, Held] = {}
         self._busy: set[Hashable] = set()  # the sequences of open steps
 
@@ -114,7 +114,7 @@ class KVCache:
 
     def reserve(self, size: int) -> None:
         """Grow to `size` bytes now, in whole pages, so that no step below that has to."""
-        self._pool.grow(_within("size", size, 0, self._max_bytes) // self._pool.page_bytes)
+        self._pool.grow(within("size", size, 0, self._max_bytes) // self._pool.page_bytes)
 
     def fits(self, tokens: Mapping[Hashable, int]) -> bool:
         """Whether `step(tokens)` would stay within `max_bytes`."""
@@ -168,13 +168,13 @@ class KVCache:
         counts, demands = {}, []
         for name, count in tokens.items():
             held = self._idle(name)
-            counts[name] = _within(f"tokens[{name!r}]", count, 0, MAX_LENGTH)
+            counts[name] = within(f"tokens[{name!r}]", count, 0, MAX_LENGTH)
             demands.append(self._tables.demand(held, counts[name]))
         return counts, demands
 
     def _prefix(self, sequence: Hashable, length: int) -> Held:
         held = self._idle(sequence)
-        length = _within("length", length, 0, held.length)
+        length = within("length", length, 0, held.length)
         if 0 < length < held.floor:
             raise ValueError(
                 f"length must be 0 or at least {held.floor}, got {length}: a window has released "
@@ -206,12 +206,4 @@ def _windows(window: Any, layers: int) -> list[int | None]:
     windows = window if isinstance(window, (list, tuple)) or np.ndim(window) else [window] * layers
     if len(windows) != layers:
         raise ValueError(f"window must have an entry for each of {layers} layers, got {window!r}")
-    return [None if size is None else _within("window", size, 1) for size in windows]
-
-
-def _within(name: str, value: Any, least: int, most: int | None = None) -> int:
-    number = integer(name, value)
-    if number < least or (most is not None and number > most):
-        expected = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {expected}, got {number}")
-    return number
+    return [None if size is None else within("window", size, 1) for size in windows]

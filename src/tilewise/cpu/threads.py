@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilewise.problem.call import integer
+from tilewise.problem.call import within
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
@@ -34,9 +34,7 @@ def set_num_threads(n: int | None) -> None:
     >>> set_num_threads(None)
     """
     global _chosen
-    if n is not None and not 1 <= (n := integer("n", n)) <= MAX_THREADS:
-        raise ValueError(f"n, the number of threads, must be from 1 to {MAX_THREADS}, got {n}")
-    _chosen = n
+    _chosen = None if n is None else within("n", n, 1, MAX_THREADS)
 
 
 def get_num_threads() -> int:

@@ -17,7 +17,7 @@ from tilewise.distributed.agreement import agreement, uncompiled
 from tilewise.distributed.ring import Ring, RingAttention
 from tilewise.distributed.schedule import Pattern
 from tilewise.distributed.shards import positions, shard, unshard
-from tilewise.problem.call import Inputs, check_options, flag
+from tilewise.problem.call import Inputs, check_options, flag, within
 
 __all__ = ["attention", "cached_attention", "positions", "shard", "unshard"]
 
@@ -160,8 +160,8 @@ def cached_attention(
         inputs = Inputs(q, k_cache, v_cache, None, None, sinks, alibi_slopes, None, k_new, v_new)
         local, problem = arguments.accept(options, inputs, group)
         arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
-        prompt_len = None if prompt_len is None else shards.count("prompt_len", prompt_len)
-        generated = shards.count("generated", generated)
+        prompt_len = None if prompt_len is None else within("prompt_len", prompt_len, 0)
+        generated = within("generated", generated, 0)
         terms.shared |= {"prompt_len": prompt_len, "generated": generated}
         terms.own = problem.k_len, 0
         generated = decode.check(local, problem, prompt_len, generated, group)

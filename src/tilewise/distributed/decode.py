@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewise.arrays.plans import _check_distinct
+from tilewise.arrays.plans import check_distinct
 from tilewise.arrays.torch.autograd import needs_gradient, refuse_gradients
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import shards
@@ -35,7 +35,7 @@ def check(
     if needed > (capacity := inputs.k.shape[local.axis]):
         raise ValueError(f"k_cache must have room for {needed} tokens, got {capacity}")
     if rank == 0 and inputs.k_new is not None:
-        _check_distinct(TENSORS, problem, inputs)
+        check_distinct(TENSORS, problem, inputs)
     return generated + new
 
 

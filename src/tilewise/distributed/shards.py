@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewise.distributed.agreement import agreement, gather, place, uncompiled
-from tilewise.problem.call import integer
+from tilewise.problem.call import integer, within
 
 
 def shard(x: Tensor, *, group: Any = None, dim: int = -2) -> Tensor:
@@ -60,7 +60,7 @@ def positions(length: int, *, group: Any = None, device: Any = None) -> Tensor:
     >>> positions(3)
     tensor([0, 1, 2])
     """
-    runs = chunks(count("length", length), *place(group))
+    runs = chunks(within("length", length, 0), *place(group))
     return torch.cat([torch.arange(run.start, run.stop, device=device) for run in runs])
 
 
@@ -88,12 +88,6 @@ def whole_length(name: str, lengths: list[int]) -> int:
             f"the ranks hold {lengths} rows of {name}, but shard splits {length} rows as {expected}"
         )
     return length
-
-
-def count(name: str, value: Any) -> int:
-    if (number := integer(name, value)) < 0:
-        raise ValueError(f"{name} must be 0 or more, got {number}")
-    return number
 
 
 def _axis(x: Any, dim: Any) -> int:

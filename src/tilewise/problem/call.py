@@ -137,6 +137,14 @@ def integer(name: str, value: Any, expected: str = "an int") -> int:
     raise TypeError(f"{name} must be {expected}, got {value!r}")
 
 
+def within(name: str, value: Any, least: int, most: int | None = None) -> int:
+    number = integer(name, value)
+    if number < least or (most is not None and number > most):
+        expected = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {expected}, got {number}")
+    return number
+
+
 def _finite(name: str, value: Any) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
