@@ -169,7 +169,7 @@ def test_every_code_of_a_quantised_cache_is_read_exactly(backend, storage):
 def test_a_nan_does_not_vanish_into_a_quantised_cache(backend, storage, scales, name):
     caches = [backend.tensor(torch.zeros(2, 2, 4, 16), storage) for _ in "kv"]
     shape = {"tensor": (), "head": (2,), "token": (2, 2, 4)}[scales]
-    q, *new = backend.tensor(torch.ones(3, 2, 2, 1, 16))
+    q, *new = backend.tensor(torch.ones(3, 2, 2, 1, 16), torch.bfloat16)
     given = dict(zip(("k_new", "v_new"), new, strict=True))
     given |= {f"{x}_scale": backend.tensor(torch.ones(shape)) for x in "kv"}
     given[name][1, 0, 0, 5] = torch.nan
@@ -183,6 +183,15 @@ def test_a_nan_does_not_vanish_into_a_quantised_cache(backend, storage, scales, 
         assert_close(out[0], q[0])
     given[name][1, 0, 0, 5] = 1.0
     assert_close(backend.cached_attention(q, *caches, 0, **given), q)
+
+
+@pytest.mark.parametrize("k_range", [([1, 0], 3), (0, [3, 2])], ids=["left", "right"])
+def test_padding_that_is_appended_to_an_int8_cache_may_hold_nan(backend, k_range):
+    caches = [backend.tensor(torch.zeros(2, 4, 2, 16), torch.int8) for _ in "kv"]
+    q, new = backend.tensor(torch.ones(2, 1, 2, 16)), backend.tensor(torch.ones(2, 3, 2, 16))
+    new[(0, 0) if k_range[0] else (1, 2)] = torch.nan
+    given = {"k_new": new, "v_new": new, "k_scale": 1.0, "v_scale": 1.0, "k_range": k_range}
+    assert_close(backend.cached_attention(q, *caches, 0, layout="bshd", **given), q)
 
 
 def test_a_nan_past_the_last_offset_of_a_pack_is_not_appended(backend):

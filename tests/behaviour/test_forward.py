@@ -105,7 +105,7 @@ def test_every_number_of_rows_from_decode_to_prefill(backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_draft_tokens_that_fill_more_than_a_vector(dtype):
     backend, rng = NumPyBackend(), np.random.default_rng(0)
-    for group, queries, keys in (4, 4, 301), (3, 7, 500), (8, 3, 2101):
+    for group, queries, keys in (2, 3, 101), (4, 3, 203), (4, 4, 301), (3, 7, 500), (8, 3, 2101):
         case = plain_case(rng, Structure(dtype, 64, 64), Sizes(1, 2, group, queries, keys))
         slopes, sinks = normal(rng, 2, 2 * group, dtype=torch.float32).abs() / 16
         check_forward(

@@ -6,8 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from tilewise.cpu.backward_plan import BackwardPlan
 from tilewise.cpu.kernels.append import append
 from tilewise.cpu.kernels.decode import decode
@@ -22,7 +20,7 @@ from tilewise.cpu.threads import get_num_threads
 from tilewise.problem.backend import Memory
 from tilewise.problem.call import Array, Call, Gradients, Inputs, Outputs
 from tilewise.problem.dtypes import accumulator
-from tilewise.problem.sequences import check_pages, check_sequences
+from tilewise.problem.sequences import check_pages, check_sequences, refuse_nan
 from tilewise.problem.shapes import Problem, Strides
 
 EMPTY_ROW = Outputs(out=0.0, lse=-math.inf, row_max=-math.inf, row_sum=0.0, unrounded=0.0)
@@ -63,7 +61,8 @@ class CpuPlan:
                 self._checked_table = contents
             addresses.append(block_table.ctypes.data)
         for name in self._problem.without_nan:
-            self._refuse_nan(name, getattr(call.inputs, name))
+            new = self._memory.numpy(getattr(call.inputs, name))
+            refuse_nan(self._problem, self._sequences, name, new)
         if call.inputs.mask is not None:
             flags = None if summary is None else summary.of(address(call.inputs.mask))
             addresses.append(0 if flags is None else flags.ctypes.data)
@@ -97,13 +96,6 @@ class CpuPlan:
         if plan is None:
             plan = self._backward[key] = BackwardPlan(self._inputs.copy(), arrays, memory, threads)
         plan.run([address(x) for x in self._pick(call.inputs)], arrays)
-
-    def _refuse_nan(self, name: str, new: Array) -> None:
-        used = self._unused_rows.start if self._unused_rows else None
-        if np.isnan(self._memory.numpy(new)[:used]).any():
-            raise ValueError(
-                f"{name} holds a NaN, which an int8 cache can store only with a scale per token"
-            )
 
     def _plan_forward(self, threads: int, training: bool) -> _Forward:
         problem, operands = self._problem, self._inputs.copy()

@@ -111,6 +111,21 @@ def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -
             raise ValueError("block_table sends two new tokens to the same slot of a page")
 
 
+def refuse_nan(problem: Problem, sequences: Sequences, name: str, new: NDArray[Any]) -> None:
+    """Check one of `problem.without_nan`. Tokens that are padding may hold anything."""
+    if not (found := np.isnan(new)).any():
+        return
+    axes = problem.axes[name]
+    tokens = found.any(tuple(i - len(axes) for i, role in enumerate(axes) if role != "s")).ravel()
+    sequence, rank = enumerate_runs(sequences.appended)
+    j = (sequences.k_len - sequences.appended)[sequence] + rank
+    seen = visibility.visible(j, sequences.k_start[sequence], sequences.k_stop[sequence])
+    if (tokens[: len(j)] & seen).any():
+        raise ValueError(
+            f"{name} holds a NaN, which an int8 cache can store only with a scale per token"
+        )
+
+
 def enumerate_runs(counts: Integers) -> tuple[Integers, Integers]:
     """For runs of these lengths laid end to end: each element's run, and its rank in the run."""
     run = np.arange(len(counts)).repeat(counts)

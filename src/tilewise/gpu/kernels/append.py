@@ -39,6 +39,7 @@ def append(
         starts = rows.query_starts(new[n], new_strides[n], layout, place, head, i)
         x = tl.load(starts[:, None] + columns * new_strides[n].column, inside, 0.0)
         if caches[n].dtype.element_ty.is_int():
+            x = x.to(tl.float32)
             scales = sources.v_scale if n else sources.k_scale
             if scales is not None:
                 steps = layout.strides.v_scale if n else layout.strides.k_scale
@@ -46,8 +47,10 @@ def append(
             fills = fills_v_scale if n else fills_k_scale
             if not (fills_v_scale if n else fills_k_scale):  # noqa: SIM102 (decided when compiling)
                 if caches[n].dtype.element_ty == tl.int8:
-                    places.mark_bad(sources, place, tl.max((x != x).to(tl.int32)) != 0)
-            x = _codes(x.to(tl.float32), scales, valid, fills, caches[n].dtype.element_ty)
+                    seen = (j >= place.sequence.k_start) & (j < place.sequence.k_stop)
+                    lost = (x != x) & seen[:, None]
+                    places.mark_bad(sources, place, tl.max(lost.to(tl.int32)) != 0)
+            x = _codes(x, scales, valid, fills, caches[n].dtype.element_ty)
         starts = rows.key_starts(caches[n], strides[n], layout, place, head, slots, C)
         tl.store(starts[:, None] + columns * places.step(strides[n].column), x, inside)
 
