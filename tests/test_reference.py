@@ -136,3 +136,16 @@ def test_tiled_leaves_the_state_empty_when_all_keys_lie_in_the_future():
 def test_tiled_refuses(change, message):
     with pytest.raises(ValueError, match=message):
         tiled(**{"q": Q, "k": K, "v": V, "block_q": 4, "block_k": 8} | change)
+
+
+def test_dense_refuses_an_additive_mask_and_heads_that_do_not_group():
+    x = np.ones((2, 3, 8))
+    with pytest.raises(TypeError, match="mask"):
+        dense(x, x, x, mask=np.zeros((3, 3)))
+    with pytest.raises(ValueError, match="heads"):
+        dense(x[:1], x, x)
+
+
+def test_dense_takes_a_tensor_of_zeros_for_k_offset():
+    x = np.ones((2, 1, 3, 8))
+    assert np.allclose(dense(x, x, x, k_offset=torch.zeros(2, dtype=torch.int64))[0], 1)

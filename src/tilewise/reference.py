@@ -142,10 +142,14 @@ class _Options:
                 f"window={self.window} must be at least 1 and needs causal=True; "
                 "for keys on both sides, write window=(left, right)"
             )
-        if self.q_offset is None and np.any(self.k_offset):
+        if self.q_offset is None and _per_sequence(self.k_offset).any():
             raise ValueError("k_offset changes nothing without q_offset; give both")
         if not 0 <= self.dropout < 1:
             raise ValueError(f"dropout must lie in [0, 1), got {self.dropout}")
+        if self.mask is not None and not str(_dtype(self.mask)).endswith("bool"):
+            raise TypeError(
+                f"mask must hold bool; an additive mask goes in bias, got {_dtype(self.mask)}"
+            )
         if self.dropout and self.seed is None:
             raise ValueError("dropout needs a seed here, got seed=None")
 
@@ -162,6 +166,8 @@ class _Formula:
     def __init__(self, options: _Options, q: Floats, k: Floats, v: Floats) -> None:
         if q.shape[-1] != k.shape[-1] or k.shape[-3:-1] != v.shape[-3:-1]:
             raise ValueError(f"q, k and v do not fit together: {q.shape}, {k.shape}, {v.shape}")
+        if q.shape[-3] % max(k.shape[-3], 1):
+            raise ValueError(f"the heads of q {q.shape} must be a multiple of k's {k.shape}")
         for name, x in {"q": q, "k": k, "v": v}.items():
             if options.check_finite and not np.isfinite(x).all():
                 raise ValueError(f"{name} must be finite, but holds NaN or infinity")
@@ -230,9 +236,8 @@ class _Formula:
         q_offset, k_offset = self.options.q_offset, self.options.k_offset
         if q_offset is None:
             q_offset = self.k.shape[-2] - self.q.shape[-2]
-        return _per_sequence(q_offset) + queries[:, None], _per_sequence(
-            0 if k_offset is None else k_offset
-        ) + keys
+        p = _per_sequence(q_offset) + queries[:, None]
+        return p, _per_sequence(0 if k_offset is None else k_offset) + keys
 
     def _per_head(self, x: Any) -> Floats:
         return np.broadcast_to(_floats(x), self.q.shape[:-2])[..., None, None]
@@ -241,6 +246,10 @@ class _Formula:
 def _per_sequence(x: Any) -> NDArray[Any]:
     """An integer, or one for each batch entry, lined up with `(..., Hq, queries, keys)`."""
     return np.asarray(x.tolist() if hasattr(x, "tolist") else x)[..., None, None, None]
+
+
+def _dtype(x: Any) -> Any:
+    return x.dtype if hasattr(x, "dtype") else np.asarray(x).dtype
 
 
 def _floats(x: Any) -> Floats:
