@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewise.arrays import framework_of
-from tilewise.arrays.accept import accept_inputs, accept_parts, accept_range
+from tilewise.arrays.accept import accept_inputs, accept_parts, accept_range, check_shared
 from tilewise.arrays.merge import check_parts, merge_parts
 from tilewise.arrays.plans import NO_INDICES
 from tilewise.problem.call import Array, Call, Indices, Inputs, Options, check_options, flag
@@ -177,6 +177,7 @@ def cached_attention(
         v_cache: likewise, with Dv.
         cache_lens: the tokens already stored; an int or one per sequence. It is not changed.
         k_new, v_new: `(B, Hkv, S_new, D or Dv)`, written in place after the stored tokens.
+            Views of other slots of the caches must not overlap the slots that are written.
         block_table: `(B, max_pages)`, each sequence's pages in order.
         cu_seqlens_q: packs q, `k_new` and `v_new` as in `varlen_attention`, so that one call can
             mix prefill and decode. `layout` then describes only the caches.
@@ -251,6 +252,8 @@ def _attend(
         if out is not None:
             return out
     inputs = accept_inputs(framework, inputs, options.kind)
+    if k_new is not v_new and (k is v or (k_scale is not None and k_scale is v_scale)):
+        check_shared(inputs, "k" if k is v else "k_scale")
     if options.dropout:
         inputs = inputs._replace(seed=framework.seed(seed, inputs.q))
     out, lse = framework.attend(Call(options, inputs, indices), return_lse)

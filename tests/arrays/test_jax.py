@@ -223,3 +223,11 @@ def test_an_array_on_a_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(type(q), "devices", lambda _: [types.SimpleNamespace(platform="gpu")])
     with pytest.raises(ValueError, match="on the CPU only, but q is on"):
         tilewise.attention(q, q, q)
+
+
+def test_a_float64_bias_that_is_finite_hides_no_key_without_x64():
+    with jax.enable_x64(False):
+        q, v = jnp.zeros((3, 8)), jnp.array([[1.0], [3.0], [8.0]])
+        lowest = np.finfo(np.float64).min
+        out = tilewise.attention(q, q, v, bias=np.array([lowest, lowest, -np.inf]))
+    assert out.tolist() == [[2.0]] * 3

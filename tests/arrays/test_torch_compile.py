@@ -183,3 +183,26 @@ def test_a_compiler_that_gives_up_on_the_caller_stays_out_of_the_passes(monkeypa
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.compile(tangent, backend="eager")(randn(5, D))
     assert traced == [False]
+
+
+def test_an_append_with_a_list_of_scales_compiles():
+    def step(x, k_cache, v_cache):
+        scales = {"k_scale": [0.5], "v_scale": [0.25]}
+        return tilewise.cached_attention(x, k_cache, v_cache, 0, k_new=x, v_new=2 * x, **scales)
+
+    caches = [torch.zeros(4, 8, dtype=torch.int8) for _ in "kv"]
+    out = torch.compile(step, fullgraph=True, backend="aot_eager")(torch.ones(1, 8), *caches)
+    assert out.tolist() == [[2.0] * 8]
+    assert [cache[0, 0].item() for cache in caches] == [2, 8]
+
+
+def test_export_keeps_a_length_dynamic_within_a_list_of_offsets():
+    class Packed(torch.nn.Module):
+        def forward(self, x):
+            return tilewise.varlen_attention(x, x, x, [0, 2, x.shape[0]])
+
+    short, long = (torch.randn(rows, 2, 8, dtype=torch.float64) for rows in (5, 9))
+    program = torch.export.export(
+        Packed(), (short,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
+    )
+    assert torch.equal(program.module()(long), Packed()(long))

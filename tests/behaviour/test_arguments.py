@@ -197,3 +197,38 @@ def test_scales_that_an_append_fills_cannot_be_a_list():
         tilewise.cached_attention(
             x, cache, cache, 0, k_new=x, v_new=x, k_scale=[1.0] * 4, v_scale=1
         )
+
+
+@pytest.mark.parametrize("stop", [2**64, np.uint64(2**64 - 1), [2**63], np.array([2**63], ">u8")])
+def test_a_bound_beyond_int64_hides_no_key(stop):
+    q, v = np.zeros((1, 1, 2, 8), np.float32), np.array([[1.0], [3.0]], np.float32)
+    assert tilewise.attention(q, q, v, k_range=(0, stop)).ravel().tolist() == [2.0, 2.0]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [np.asarray, torch.from_numpy, lambda x: x.view(np.recarray)],
+    ids=["numpy", "torch", "subclass"],
+)
+def test_an_append_refuses_one_array_for_different_keys_and_values(convert):
+    x, cache, scales = (convert(np.ones(shape, np.float32)) for shape in ((1, 8), (4, 8), 4))
+    codes = convert(np.zeros((2, 4, 8), np.int8))
+    new = {"k_new": 2 * x, "v_new": 3 * x}
+    with pytest.raises(ValueError, match="k_cache and v_cache"):
+        tilewise.cached_attention(x, cache, cache, 0, **new)
+    with pytest.raises(ValueError, match="k_scale and v_scale"):
+        tilewise.cached_attention(x, *codes, 0, **new, k_scale=scales, v_scale=scales)
+    assert (cache == 1).all() and (scales == 1).all() and not codes.any()
+
+    fixed, both = scales[:1], 2 * x
+    assert (tilewise.cached_attention(x, *codes, 0, **new, k_scale=fixed, v_scale=fixed) == 3).all()
+    assert (tilewise.cached_attention(x, cache, cache, 0, k_new=both, v_new=both) == 2).all()
+
+
+def test_a_broadcast_numpy_mask_is_not_expanded_for_torch(monkeypatch):
+    q, v = torch.zeros(3, 8), torch.tensor([[1.0], [3.0], [8.0]])
+    mask = np.broadcast_to([True, True, False], (3, 3))
+    copied, from_numpy = [], torch.from_numpy
+    monkeypatch.setattr(torch, "from_numpy", lambda x: copied.append(x.size) or from_numpy(x))
+    assert tilewise.attention(q, q, v, mask=mask).tolist() == [[2.0]] * 3
+    assert copied == [3]

@@ -32,10 +32,20 @@ def accept_inputs(framework: Framework, inputs: Inputs, kind: str) -> Inputs:
     accepted = [q]
     for name, x in zip(Inputs._fields[1:], inputs[1:], strict=True):
         if name in ("k", "v") if x is None else not owns(x):
-            written = inputs.k_new is not None and _is_written(name, x, accepted)
-            x = _adopt(framework, name, x, q, kind, written)
+            x = _adopt(framework, name, x, accepted, kind, inputs.k_new is not None)
         accepted.append(x)
     return Inputs(*accepted)
+
+
+def check_shared(inputs: Inputs, name: str) -> None:
+    """Refuse to append different keys and values where "k" or "k_scale" also serves the values."""
+    paired = inputs.k_new is not None and inputs.v_new is not None
+    if paired and _is_written(name, getattr(inputs, name), inputs):
+        shown = argument(name, "cached")
+        raise ValueError(
+            f"{shown} and v{shown[1:]} are one array, so v_new would overwrite what k_new stores; "
+            "give each its own array, or pass one array as both k_new and v_new"
+        )
 
 
 def accept_parts(framework: Framework, name: str, parts: Sequence[Any]) -> list[Array]:
@@ -70,7 +80,7 @@ def host_index(name: str, x: Any) -> Any:
     if extreme <= MAX_OFFSET:
         return x
     if name.endswith(("_start", "_stop")):  # a range's bound may lie any distance beyond the rows
-        return _clip(x)
+        return _clip(x if type(x) is int else values)  # before int64 wraps a uint64
     raise ValueError(f"{name} must lie within +-2**59, got a magnitude of {extreme}")
 
 
@@ -82,19 +92,21 @@ def seed_bits(seed: Any) -> int:
 def _clip(x: Any) -> Any:
     if type(x) is int:
         return max(-MAX_OFFSET, min(x, MAX_OFFSET))
-    return x.clip(-MAX_OFFSET, MAX_OFFSET)
+    return np.array(x.clip(-MAX_OFFSET, MAX_OFFSET), np.int64, order="C")
 
 
-def _is_written(name: str, x: Any, accepted: list[Array]) -> bool:
+def _is_written(name: str, x: Array, inputs: Sequence[Array]) -> bool:
     """Whether an append writes to this input: a cache, or scales that are per token."""
-    if not name.endswith("_scale") or not isinstance(x, (list, tuple, np.ndarray)):
+    if not name.endswith("_scale") or not x.ndim:
         return name in ("k", "v")
-    cache = accepted[Inputs._fields.index(name[0])]
-    return bool(_as_numpy(name, x, None).shape == tuple(cache.shape[:-1]))
+    return tuple(x.shape) == tuple(inputs[Inputs._fields.index(name[0])].shape[:-1])
 
 
-def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, written: bool) -> Array:
-    shown = argument(name, kind)
+def _adopt(
+    framework: Framework, name: str, x: Any, earlier: Sequence[Array], kind: str, appends: bool
+) -> Array:
+    """`earlier` has the inputs that come before this one, accepted."""
+    q, shown = earlier[0], argument(name, kind)
     like_q = name in ("k", "v", "k_new", "v_new")
     foreign_rows = like_q and framework.namespace is not np and not isinstance(x, _PYTHON)
     if foreign_rows or not isinstance(x, _HOST):
@@ -103,7 +115,7 @@ def _adopt(framework: Framework, name: str, x: Any, q: Array, kind: str, written
     traced = framework.adopt_traced(x, dtype if isinstance(x, _PYTHON) else None, q)
     values = _as_numpy(shown, x, dtype) if traced is None else traced
     in_place = framework.namespace is np and isinstance(x, np.ndarray) and x.dtype.isnative
-    if written and not in_place:
+    if appends and not in_place and _is_written(name, values, earlier):
         raise TypeError(
             f"an append writes to {shown}, so it must be a {framework.name} array "
             f"in native byte order, got {type(x).__name__}"

@@ -36,6 +36,9 @@ class Jax(Framework):
         return isinstance(x, jax.Array)
 
     def adopt(self, x: np.ndarray[Any, Any], like: Array) -> Array:
+        if x.dtype == np.float64 and jnp.result_type(x) == np.float32:
+            largest = np.finfo(np.float32).max  # a finite bias must not become one that hides
+            x = np.where(np.isinf(x), x, x.clip(-largest, largest))
         return jnp.asarray(x)
 
     def spec(self, x: Array) -> Spec:

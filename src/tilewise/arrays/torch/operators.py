@@ -107,6 +107,8 @@ def _index_tensor(name: str, x: Any) -> Tensor:
         return x
     if torch.compiler.is_dynamo_compiling():  # the contents are checked when the graph runs
         return torch.as_tensor(x, device="cpu")
+    if isinstance(x, (list, tuple)) and any(isinstance(entry, torch.SymInt) for entry in x):
+        return torch.tensor(x, device="cpu")  # `torch.export` keeps such entries symbolic
     return torch.as_tensor(host_index(name, x), device="cpu")
 
 

@@ -29,7 +29,10 @@ class Tensors(Eager):
         if x.ndim == 0 and name not in _FOREIGN:  # a fill needs no copy from the host
             return like.new_full((), x.item(), dtype=getattr(torch, name))
         bits = x.view(_FOREIGN[name]) if name in _FOREIGN else x
-        return torch.from_numpy(bits.copy()).view(getattr(torch, name)).to(like.device)
+        # A broadcast mask or bias stays one.
+        distinct = bits[(*(slice(None if stride else 1) for stride in x.strides), ...)]
+        tensor = torch.from_numpy(distinct.copy()).view(getattr(torch, name)).to(like.device)
+        return tensor if distinct.shape == x.shape else tensor.expand(x.shape)
 
     def spec(self, x: Array) -> Spec:
         return Spec(tuple(x.shape), _dtype_name(x.dtype))
