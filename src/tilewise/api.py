@@ -177,7 +177,6 @@ def cached_attention(
         v_cache: likewise, with Dv.
         cache_lens: the tokens already stored; an int or one per sequence. It is not changed.
         k_new, v_new: `(B, Hkv, S_new, D or Dv)`, written in place after the stored tokens.
-            Views of other slots of the caches must not overlap the slots that are written.
         block_table: `(B, max_pages)`, each sequence's pages in order.
         cu_seqlens_q: packs q, `k_new` and `v_new` as in `varlen_attention`, so that one call can
             mix prefill and decode. `layout` then describes only the caches.

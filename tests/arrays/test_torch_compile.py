@@ -206,3 +206,12 @@ def test_export_keeps_a_length_dynamic_within_a_list_of_offsets():
         Packed(), (short,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
     )
     assert torch.equal(program.module()(long), Packed()(long))
+
+
+def test_a_scale_that_numpy_has_computed_compiles_and_may_change():
+    def attend(x, scale):
+        return tilewise.attention(x, x, x, scale=scale, softcap=np.sqrt(x.shape[-1]))
+
+    compiled, x = torch.compile(attend, fullgraph=True, backend="aot_eager"), torch.randn(2, 5, 16)
+    for scale in 1 / np.sqrt([8, 2, 3]):
+        assert_close(compiled(x, scale), attend(x, scale))

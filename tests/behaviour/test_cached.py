@@ -202,6 +202,16 @@ def test_a_nan_past_the_last_offset_of_a_pack_is_not_appended(backend):
     assert_close(backend.cached_attention(x, *caches, 0, **given), x.nan_to_num(0))
 
 
+@pytest.mark.parametrize("swapped", [False, True])
+def test_new_tokens_may_be_views_of_the_slots_that_they_overwrite(backend, swapped):
+    caches = backend.tensor(normal(np.random.default_rng(0), 2, 1, 1, 8, 16))
+    q, expected = backend.tensor(torch.ones(1, 1, 1, 16)), caches.clone()
+    k_new, v_new = (caches[i, :, :, :4] for i in ((1, 0) if swapped else (0, 1)))
+    wanted = backend.cached_attention(q, *expected, 2, k_new=k_new.clone(), v_new=v_new.clone())
+    assert_close(backend.cached_attention(q, *caches, 2, k_new=k_new, v_new=v_new), wanted)
+    assert torch.equal(caches, expected)
+
+
 def test_a_token_of_zeros_survives_its_own_scale(backend):
     zeros = backend.tensor(torch.zeros(1, 1, 1, 64))
     caches = [backend.tensor(torch.ones(1, 1, 4, 64), torch.int8) for _ in "kv"]

@@ -42,3 +42,12 @@ def test_many_short_sequences_beside_a_long_one(backend):
     exact, _ = dense(q, k, v, causal=True, mask=document[:, None] == document)
     out = backend.varlen_attention(q, k, v, np.cumsum([0, *lens]), causal=True)
     assert_close(out, backend.tensor(exact, backend.widest))
+
+
+def test_a_matrix_of_queries_has_a_gradient_beside_keys_with_a_head_axis(backend):
+    x = backend.tensor(normal(np.random.default_rng(0), 3, 5, 16)).requires_grad_()
+    q, k, v = x
+    mixed = backend.varlen_attention(q, k[:, None], v[:, None], [0, 5])
+    plain = backend.varlen_attention(q, k, v, [0, 5])
+    found, expected = (torch.autograd.grad(y.sum(), x, retain_graph=True) for y in (mixed, plain))
+    assert_close(found, expected)

@@ -3,6 +3,7 @@
 Autodiff, `torch.compile`, `jax.jit` and ring attention are all built on this pair.
 """
 
+import math
 from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple
 
@@ -11,7 +12,7 @@ from tilewise.arrays.framework import Eager
 from tilewise.arrays.plans import prepare
 from tilewise.problem.call import Array, Call, Gradients, Outputs
 from tilewise.problem.dtypes import accumulator
-from tilewise.problem.shapes import Problem, Spec, argument
+from tilewise.problem.shapes import Problem, Spec
 
 QKV = ("q", "k", "v")
 Keep = Literal["out", "lse", "all"]  # each includes the one before; a backward pass needs "all"
@@ -27,9 +28,8 @@ def forward(framework: Eager, call: Call, keep: Keep, outputs: Outputs | None = 
         outputs = Outputs._make([allocate and allocate() for allocate in prepared.recipes[keep]])
     if call.options.check_finite:
         finite.check_inputs(call)
-    if call.inputs.k_new is not None:
-        for name in prepared.problem.written:
-            framework.claim(argument(name, "cached"), getattr(call.inputs, name))
+    if prepared.guard and (inputs := prepared.guard.admit(call.inputs)) is not call.inputs:
+        prepared, call = prepare(framework, call._replace(inputs=inputs))
     prepared.plan.forward(call, outputs)
     if call.options.check_finite:
         scale = prepared.problem.scale
@@ -113,8 +113,8 @@ def _gradient_recipes(
 
 def _sum_to_input(problem: Problem, name: str, gradient: Array) -> Array:
     shape = aligned = problem.specs[name].shape
-    if tuple(gradient.shape) == shape:
-        return gradient
+    if math.prod(gradient.shape) == math.prod(shape):
+        return gradient.reshape(shape)
     if problem.axes[name] == "sd" and problem.axes["out"] == "shd":
         aligned = (shape[0], 1, shape[1])  # a matrix among arrays that have heads
     aligned = (1,) * (gradient.ndim - len(aligned)) + aligned

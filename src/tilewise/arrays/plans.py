@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.arrays.accept import host_index
+from tilewise.arrays.appends import Guard
 from tilewise.arrays.framework import Eager, Framework
 from tilewise.problem.backend import Plan
 from tilewise.problem.call import Call, Indices, Inputs
@@ -20,6 +21,7 @@ NO_INDICES = Indices()
 class Prepared(NamedTuple):
     problem: Problem
     plan: Plan
+    guard: Guard | None  # of an append
     indices: Indices  # as the plan takes them ...
     varying: list[str]  # ... but for these, which each call brings
     recipes: dict[Hashable, Any]  # how `passes` makes each kind of result
@@ -108,8 +110,7 @@ def _build(framework: Eager, call: Call) -> Prepared:
     named = zip(Indices._fields, call.indices, strict=True)
     call = call._replace(indices=Indices(*[_settle(framework, name, x) for name, x in named]))
     problem = describe(framework, call)
-    if call.inputs.k_new is not None:
-        check_distinct(framework, problem, call.inputs)
+    guard = None if call.inputs.k_new is None else Guard(framework, problem, call.inputs)
     device = check_devices(framework, call)
     backend = call.options.backend or {"cpu": "cpu", "cuda": "triton"}.get(device.split(":")[0])
     plan: Plan
@@ -132,14 +133,4 @@ def _build(framework: Eager, call: Call) -> Prepared:
         if x is not None and (name == "block_table" or _on_device(framework, x))
     ]
     fixed = call.indices._replace(**dict.fromkeys(varying))
-    return Prepared(problem, plan, fixed, varying, {})
-
-
-def check_distinct(framework: Eager, problem: Problem, inputs: Inputs) -> None:
-    """An append must not write several tokens to one place."""
-    for name in problem.written:
-        x = getattr(inputs, name)
-        steps = zip(x.shape, framework.byte_strides(x), strict=True)
-        if 0 not in x.shape and any(size > 1 and step == 0 for size, step in steps):
-            shown = argument(name, "cached")
-            raise ValueError(f"{shown} is a broadcast view, so it cannot be appended to")
+    return Prepared(problem, plan, guard, fixed, varying, {})

@@ -5,6 +5,8 @@ import sys
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from tilewise.problem.visibility import UNBOUNDED
 
 Array = Any  # NumPy, torch or JAX
@@ -146,11 +148,18 @@ def within(name: str, value: Any, least: int, most: int | None = None) -> int:
 
 
 def _finite(name: str, value: Any) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if type(value) is not float:
+        value = _python_number(value)
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not -_LARGEST <= (value if isinstance(value, int) else float(value)) <= _LARGEST:
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
+
+
+def _python_number(value: Any) -> Any:
+    """`torch.compile` shows NumPy's numbers as arrays with no axes."""
+    return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
 
 
 def _window(window: Any, causal: bool) -> tuple[int, int]:
