@@ -75,6 +75,24 @@ def test_is_causal_defaults_to_the_modules():
     assert_close(attend(module=module, is_causal=False)[0], dense())
 
 
+def test_a_layer_that_is_no_decoder_is_not_causal_without_a_mask():
+    module = torch.nn.Module()
+    module.is_causal, module.is_decoder = True, False  # as BridgeTower's image layers have it
+    assert_close(attend(module=module)[0], dense())
+    module.is_decoder = True
+    assert_close(attend(module=module)[0], dense(AHEAD <= 0))
+
+
+def test_a_mask_of_integers_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"attention_mask.*int64"):
+        attend((AHEAD <= 0).long())
+
+
+@pytest.mark.parametrize("name", ["inputs_embeds", "image_sizes", "grid_thw", "second_per_grid_ts"])
+def test_the_inputs_that_models_pass_on_unread_are_accepted(name):
+    assert_close(attend(**{name: torch.ones(1)})[0], dense())
+
+
 @pytest.mark.parametrize(
     "keywords", [{"output_attentions": True}, {"block_indices": CHOSEN}, {"cu_seq_lens_k": OFFSETS}]
 )

@@ -1,6 +1,7 @@
 """A mask means what eager's does, both as structure and to code that reads it."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -98,6 +99,16 @@ def test_other_code_finds_eagers_mask(read, dtype):
     assert_close(got, read(masks.eager_mask(**REQUEST, dtype=dtype)), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("rule", ["sliding", "image blocks", "a user's rule"])
+def test_a_rule_that_is_evaluated_by_vmap_can_be_read_too(rule):
+    request = REQUEST | {"mask_function": (KNOWN | UNKNOWN)[rule], "use_vmap": True}
+    expected = masks.eager_mask(**request)
+    assert torch.equal(build_mask(**request) + 0, expected)
+    with spy() as calls:
+        assert torch.equal(visible(build_mask(**request)), expected == 0)
+    assert ("window" in calls[0]) == (rule in KNOWN)
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_an_edit_in_place_is_not_lost(mode):
     with mode():
@@ -106,6 +117,12 @@ def test_an_edit_in_place_is_not_lost(mode):
         assert not visible(mask)[0, 0, 0, 5]
         mask[:, :, :, 5] = 0
         assert visible(mask)[0, 0, 0, 5] and visible(alias)[0, 0, 0, 5]
+
+
+def test_a_pickle_holds_the_values_of_a_rule_that_has_no_name():
+    request = REQUEST | {"mask_function": KNOWN["sliding"]}
+    restored = pickle.loads(pickle.dumps(build_mask(**request)))
+    assert torch.equal(restored, masks.eager_mask(**request))
 
 
 def test_moves_that_change_nothing_keep_the_structure():

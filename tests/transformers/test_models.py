@@ -6,6 +6,7 @@ import transformers
 
 from tests.spy import DEVICES, spy
 from tests.transformers.models import (
+    BASE,
     CONFIGS,
     DECODERS,
     ENCODER_DECODERS,
@@ -141,6 +142,21 @@ def test_a_collators_offsets_keep_packed_sequences_apart(name, device):
     packing = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 8}
     got = ours(tokens, position_ids=packed_positions(device)[:1], **packing).logits
     assert_same(got, torch.cat([eager(x).logits for x in tokens.split([3, 8, 1], 1)], 1))
+
+
+def test_a_model_that_reads_its_mask_as_booleans_gives_sdpas_result(device):
+    name = "nemotron_asr_streaming_encoder"  # whose eager attention gives NaN
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the model")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **BASE, subsampling_conv_channels=4)
+    model = transformers.AutoModel.from_config(config, attn_implementation="sdpa").to(device).eval()
+    features = torch.randn(2, 160, config.num_mel_bins, device=device)
+    expected = model(features)[0]
+    model.set_attn_implementation("tilewise")
+    with spy() as calls:
+        assert_same(model(features)[0], expected)
+    assert len(calls) == 2
 
 
 def test_a_decoder_can_be_made_bidirectional(device):

@@ -15,6 +15,7 @@ UNRELATED_KEYWORDS = {
     *("input_ids", "cache", "cache_position", "past_key_values", "use_cache"),
     *("position_ids", "position_embeddings", "seq_idx", "token_type_ids", "mm_token_type_ids"),
     *("encoder_hidden_states", "encoder_attention_mask", "interpolate_pos_encoding"),
+    *("inputs_embeds", "image_sizes", "grid_thw", "second_per_grid_ts"),
     *("labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),
     *("output_hidden_states", "output_router_logits", "return_dict"),
     *("deterministic", "max_length_q", "max_length_k"),  # tilewise always is, and needs neither
@@ -47,7 +48,7 @@ def attention_forward(
     """Attention with the signature of transformers' `AttentionInterface`.
 
     Args:
-        module: the layer, for its `training`, `is_causal` and `config`.
+        module: the layer, for its `training`, `is_causal`, `is_decoder` and `config`.
         query: `(B, Hq, Sq, D)`.
         key: `(B, Hkv, Sk, D)`.
         value: `(B, Hkv, Sk, Dv)`.
@@ -70,8 +71,9 @@ def attention_forward(
     """
     _check_servable(module, block_indices, output_attentions, others)
     if attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        visibility, cu_seqlens = _band(causal, sliding_window), None
+        if is_causal is None:  # eager never reads the flag, and BridgeTower sets it in an encoder
+            is_causal = getattr(module, "is_causal", False) and getattr(module, "is_decoder", True)
+        visibility, cu_seqlens = _band(bool(is_causal), sliding_window), None
     else:
         visibility, cu_seqlens = _read(attention_mask, query.shape[2], key.shape[2])
     options = {"scale": scaling, "softcap": softcap, **visibility}
@@ -144,7 +146,11 @@ def _read(mask: Tensor, q_len: int, k_len: int) -> Structure:
             if contents.untouched and request.q_length == q_len and request.kv_length == k_len:
                 return contents.structure
         mask = mask.view(mask.shape)  # any operator gives a plain tensor
-    return Structure({"mask" if mask.dtype is torch.bool else "bias": mask})
+    if mask.is_floating_point():
+        return Structure({"bias": mask})
+    if mask.dtype is not torch.bool:
+        raise TypeError(f"a layer's attention_mask must hold booleans or floats, got {mask.dtype}")
+    return Structure({"mask": mask})
 
 
 def _attend(

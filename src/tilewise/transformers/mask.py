@@ -15,10 +15,14 @@ from transformers.masking_utils import (
     bidirectional_mask_function,
     causal_mask_function,
     eager_mask,
+    sdpa_mask,
 )
 from transformers.utils.import_utils import is_tracing
 
 from tilewise.transformers.structure import Request, Structure, structure_of
+
+# These take any mask for booleans, so an additive one would hide just the keys that it should show.
+_NEED_BOOLEANS = {"nemotron_asr_streaming_encoder"}
 
 
 class Contents:
@@ -76,6 +80,9 @@ class LazyMask(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dense.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
     # With these two, a compiled function that is handed the mask takes its values as the input.
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -124,6 +131,10 @@ def build_mask(
         unpadded = q_length == kv_length and not any(getattr(config, x, False) for x in crossing)
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
     request = Request(*sizes, mask_function, attention_mask, use_vmap, device, unpadded)
+    if getattr(config, "model_type", None) in _NEED_BOOLEANS:
+        return request.evaluate(sdpa_mask)
     if is_tracing(attention_mask) or torch._C._are_functorch_transforms_active():
         return request.evaluate(eager_mask, dtype=dtype)
+    if use_vmap:  # which fails inside `__torch_dispatch__`, where the values may be asked for
+        request = request.without_vmap()
     return LazyMask.of(Contents(request, dtype))

@@ -1,7 +1,7 @@
 """From transformers' description of a mask to tilewise's windows, ranges and offsets."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,6 +28,13 @@ class Request(NamedTuple):
         """The mask as one of transformers' own builders makes it."""
         mask: Tensor = builder(**self._asdict(), **options, allow_is_causal_skip=False)
         return mask
+
+    def without_vmap(self) -> Self:
+        """The same mask by a rule that broadcasts. One that is not known to is evaluated now."""
+        if _recognise(self.mask_function) is not None:
+            return self._replace(use_vmap=False)
+        visible = self.evaluate(masking_utils.sdpa_mask)
+        return self._replace(mask_function=lambda *_: visible, attention_mask=None, use_vmap=False)
 
 
 class Structure(NamedTuple):
