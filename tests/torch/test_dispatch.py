@@ -70,15 +70,23 @@ def test_it_reaches_other_threads():
     assert calls.served == 1
 
 
-def test_it_reaches_compiled_code():
-    x = torch.randn(2, 4, 9, 16, requires_grad=True)
-    compiled = torch.compile(lambda x: imported_earlier(x, x, x), backend="aot_eager")
-    with patch():
+@pytest.mark.parametrize("training", [True, False])
+def test_it_reaches_code_compiled_under_it_whatever_was_compiled_before(training):
+    x = torch.randn(2, 4, 9, 16, requires_grad=training)
+    expected = imported_earlier(x, x, x)
+
+    def compiles_to_tilewise():
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: imported_earlier(x, x, x), backend="aot_eager")
         compiled(x)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            got = compiled(x)
-    assert any(event.name.startswith("tilewise::") for event in profile.events())
-    assert_close(got, imported_earlier(x, x, x))
+            assert_close(compiled(x), expected)
+        return any(event.name.startswith("tilewise::") for event in profile.events())
+
+    assert not compiles_to_tilewise()
+    with patch():
+        assert compiles_to_tilewise()
+    assert not compiles_to_tilewise()
 
 
 def test_it_counts_what_it_serves_and_what_it_passes_on():

@@ -66,6 +66,9 @@ def patch() -> Patch:
             library = _undo.enter_context(_scoped_library("aten", "IMPL"))
             for key in _KEYS:
                 library.impl(_OPERATOR, _kernel, key)
+            # The compiler's dispatcher remembers where the operator led when it last traced it.
+            _OPERATOR._dispatch_cache.clear()
+            _undo.callback(_OPERATOR._dispatch_cache.clear)
             # In inference, the fast path of torch's own layers goes around the operator.
             _undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
             mha.set_fastpath_enabled(False)
