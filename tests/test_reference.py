@@ -149,3 +149,9 @@ def test_dense_refuses_an_additive_mask_and_heads_that_do_not_group():
 def test_dense_takes_a_tensor_of_zeros_for_k_offset():
     x = np.ones((2, 1, 3, 8))
     assert np.allclose(dense(x, x, x, k_offset=torch.zeros(2, dtype=torch.int64))[0], 1)
+
+
+@pytest.mark.parametrize("keys", [0, 3])
+def test_a_nan_sink_shows_whether_the_keys_are_hidden_or_absent(keys):
+    q, k = np.ones((2, 8)), np.ones((keys, 8))
+    assert np.isnan(dense(q, k, k, sinks=np.nan, k_range=(0, 0))[0]).all()

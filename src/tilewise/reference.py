@@ -48,6 +48,7 @@ def dense(q: Any, k: Any, v: Any, **options: Any) -> tuple[Floats, Floats]:
         # A hidden value has the weight 0, and 0 * NaN must not reach the sum.
         finite = np.isfinite(formula.v)
         out = weights @ np.where(finite, formula.v, 0)
+        out[np.isnan(row_sum)] = np.nan  # also with no keys at all, where only a sink can spoil it
         if not finite.all():
             out[visible.astype(float) @ ~finite > 0] = np.nan
 
