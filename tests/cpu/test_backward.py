@@ -72,3 +72,13 @@ def test_a_call_leaves_its_tensors_resizable():
     x, lens = torch.ones(1, 1, 4, 8), torch.tensor([3])
     tilewise.cached_attention(x, x, x, lens)
     assert lens.resize_(100).shape == (100,)
+
+
+def test_a_key_that_has_all_the_weight_passes_on_only_the_gradient_of_lse():
+    q, k, v = (torch.randn(2, 40, 64, requires_grad=True) for _ in "qkv")
+    out, lse = tilewise.attention(q, k, v, causal=True, window=1, return_lse=True)
+    d_out = torch.randn_like(out)
+    assert not any(x.any() for x in torch.autograd.grad(out, (q, k), d_out, retain_graph=True))
+    (d_q,) = torch.autograd.grad((out, lse), q, (d_out, torch.ones_like(lse)), retain_graph=True)
+    assert torch.equal(d_q, k / 8)
+    assert torch.autograd.grad(out, q, d_out * torch.nan)[0].isnan().all()

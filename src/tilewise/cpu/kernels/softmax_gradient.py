@@ -31,8 +31,8 @@ class SoftmaxGradient:
         task, structure = panel.task, panel.structure
         self._scores = scores
         # A row that saw nothing, or a lane that is no row, is marked by a base of +inf.
-        self._base, self._factor, self._delta, self.d_slope = (
-            PerRow(task, structure.real) for _ in range(4)
+        self._base, self._factor, self._delta, self._alone, self.d_slope = (
+            PerRow(task, structure.real) for _ in range(5)
         )
         with subroutine():
             for strip in panel.strips(panel.rows):
@@ -91,6 +91,7 @@ class SoftmaxGradient:
         structure, worker = self._panel.structure, self._panel.task.worker
         score_of, drop = self._scores.of_strip(strip, tile), dropout.of_strip(strip, tile)
         base, factor, delta = self._base[strip], self._factor[strip], self._delta[strip]
+        alone = self._alone[strip]
         scale, softcap, gain = (worker.real(name) for name in ("scale", "softcap", "dropout_gain"))
         d_weights, d_slope = (
             self._d_weights[0, strip - tile.block.start],
@@ -114,7 +115,7 @@ class SoftmaxGradient:
             if dropout.active:
                 keep = drop(rank, gain.spread(structure.lanes))
                 kept, d_weight = weight * keep, d_weight * keep
-            d_score = where(live, weight * (d_weight - delta), 0.0)
+            d_score = where(live, weight * where(weight == 1.0, alone, d_weight - delta), 0.0)
             if self._d_bias is not None:
                 self._d_bias.tile.at(rank).store(d_score)
             if structure.has("d_alibi_slopes") and score.distance is not None:
@@ -137,8 +138,12 @@ class SoftmaxGradient:
         factor, _ = softmax.normalise(row_max, row_sum, where, log)
         self._dot_rows(self._delta, strip, "d_out", "unrounded")
         delta = self._delta[strip]
+        # For a key that has all the weight, dP is dO . O again, and only their roundings differ.
+        self._alone[strip] = 0.0 * delta  # which keeps a NaN
         if structure.has("d_lse"):
-            delta -= panel.gather("d_lse", strip)
+            d_lse = panel.gather("d_lse", strip)
+            delta -= d_lse
+            self._alone[strip] += d_lse
         empty = row_sum == 0.0
         if structure.has("d_sinks"):
             weight = exp(panel.gather("sinks", strip) - row_max) * factor
