@@ -36,6 +36,11 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.q_len)
 
+    def new_keys(self) -> tuple[Integers, Integers]:
+        """For each appended token in turn: its sequence, and the key that it becomes there."""
+        sequence, rank = enumerate_runs(self.appended)
+        return sequence, (self.k_len - self.appended)[sequence] + rank
+
 
 def check_sequences(problem: Problem, indices: Indices) -> Sequences:
     """Check the contents of `indices`: ints and NumPy arrays whose shapes `problem` has passed."""
@@ -104,8 +109,8 @@ def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -
                 f"but the cache has the pages 0 to {pages - 1}"
             )
     if "k_new" in problem.specs:
-        sequence, rank = enumerate_runs(sequences.appended)
-        entry, row = np.divmod((sequences.k_len - sequences.appended)[sequence] + rank, size)
+        sequence, j = sequences.new_keys()
+        entry, row = np.divmod(j, size)
         slots = block_table[sequence, entry] * size + row
         if len(set(slots.tolist())) < len(slots):
             raise ValueError("block_table sends two new tokens to the same slot of a page")
@@ -117,8 +122,7 @@ def refuse_nan(problem: Problem, sequences: Sequences, name: str, new: NDArray[A
         return
     axes = problem.axes[name]
     tokens = found.any(tuple(i - len(axes) for i, role in enumerate(axes) if role != "s")).ravel()
-    sequence, rank = enumerate_runs(sequences.appended)
-    j = (sequences.k_len - sequences.appended)[sequence] + rank
+    sequence, j = sequences.new_keys()
     seen = visibility.visible(j, sequences.k_start[sequence], sequences.k_stop[sequence])
     if (tokens[: len(j)] & seen).any():
         raise ValueError(

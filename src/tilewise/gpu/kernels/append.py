@@ -47,9 +47,8 @@ def append(
             fills = fills_v_scale if n else fills_k_scale
             if not (fills_v_scale if n else fills_k_scale):  # noqa: SIM102 (decided when compiling)
                 if caches[n].dtype.element_ty == tl.int8:
-                    seen = (j >= place.sequence.k_start) & (j < place.sequence.k_stop)
-                    lost = (x != x) & seen[:, None]
-                    places.mark_bad(sources, place, tl.max(lost.to(tl.int32)) != 0)
+                    seen = rules.visible(j, place.sequence.k_start, place.sequence.k_stop)
+                    places.mark_bad(sources, place, rows.any_row((x != x) & seen[:, None]))
             x = _codes(x, scales, valid, fills, caches[n].dtype.element_ty)
         starts = rows.key_starts(caches[n], strides[n], layout, place, head, slots, C)
         tl.store(starts[:, None] + columns * places.step(strides[n].column), x, inside)
