@@ -346,6 +346,28 @@ def test_all_ranks_raise_when_the_cache_to_append_to_is_a_broadcast_view(ranks):
         assert "v_cache is a broadcast view" in str(outcome)
 
 
+def append_to_one_array(group):
+    q, k, _ = sample(1, 8)
+    return distributed.cached_attention(q, k, k, 6, k_new=q[:, :2], v_new=q[:, 2:4], group=group)
+
+
+def test_all_ranks_raise_when_one_array_is_to_take_different_keys_and_values(ranks):
+    for outcome in ranks.outcomes(2, append_to_one_array):
+        assert isinstance(outcome, ValueError)
+        assert "k_cache and v_cache are one array" in str(outcome)
+
+
+def append_views_of_the_caches(group, copied):
+    q, k, v = sample(1, 8)
+    new = [x[..., 1:5, :].clone() if copied else x[..., 1:5, :] for x in (v, k)]
+    return distributed.cached_attention(q, k, v, 4, k_new=new[0], v_new=new[1], group=group), k, v
+
+
+def test_new_tokens_may_be_views_of_the_slots_that_they_overwrite(ranks):
+    found, expected = (ranks.run(2, append_views_of_the_caches, copied) for copied in (False, True))
+    assert_close(found, expected, rtol=0, atol=0)
+
+
 def append_after_inference_mode(group, q, k, v):
     with torch.inference_mode():
         caches = [distributed.shard(x[..., :-1, :], group=group) for x in (k, v)]

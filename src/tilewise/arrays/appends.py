@@ -7,21 +7,11 @@ from tilewise.problem.shapes import Problem, argument
 NEW = ("k_new", "v_new")
 
 
-def check_distinct(framework: Eager, problem: Problem, inputs: Inputs) -> None:
-    """An append must not write several tokens to one place."""
-    for name in problem.written:
-        x = getattr(inputs, name)
-        steps = zip(x.shape, framework.byte_strides(x), strict=True)
-        if 0 not in x.shape and any(size > 1 and step == 0 for size, step in steps):
-            shown = argument(name, "cached")
-            raise ValueError(f"{shown} is a broadcast view, so it cannot be appended to")
-
-
 class Guard:
     """Readies each append of one plan, whose arrays all have the shapes and strides of `inputs`."""
 
     def __init__(self, framework: Eager, problem: Problem, inputs: Inputs) -> None:
-        check_distinct(framework, problem, inputs)
+        _check_distinct(framework, problem, inputs)
         self._framework = framework
         self._written = [(name, argument(name, "cached")) for name in problem.written]
         extents = {name: _extent(framework, getattr(inputs, name)) for name in ("k", "v", *NEW)}
@@ -50,6 +40,16 @@ class Guard:
         copy = self._framework.allocator(self._framework.spec(x), x)()
         copy[...] = x
         return copy
+
+
+def _check_distinct(framework: Eager, problem: Problem, inputs: Inputs) -> None:
+    """An append must not write several tokens to one place."""
+    for name in problem.written:
+        x = getattr(inputs, name)
+        steps = zip(x.shape, framework.byte_strides(x), strict=True)
+        if 0 not in x.shape and any(size > 1 and step == 0 for size, step in steps):
+            shown = argument(name, "cached")
+            raise ValueError(f"{shown} is a broadcast view, so it cannot be appended to")
 
 
 def _extent(framework: Eager, x: Array) -> tuple[int, int]:

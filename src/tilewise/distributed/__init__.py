@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewise.api import Window, lse_unit
-from tilewise.arrays.accept import seed_bits
+from tilewise.arrays.accept import check_shared, seed_bits
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import arguments, decode, documents, shards
 from tilewise.distributed.agreement import agreement, uncompiled
@@ -159,12 +159,14 @@ def cached_attention(
         unit, return_lse = lse_unit(lse_base), flag("return_lse", return_lse)
         inputs = Inputs(q, k_cache, v_cache, None, None, sinks, alibi_slopes, None, k_new, v_new)
         local, problem = arguments.accept(options, inputs, group)
+        if k_cache is v_cache and k_new is not v_new:
+            check_shared(inputs, "k")
         arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
         prompt_len = None if prompt_len is None else within("prompt_len", prompt_len, 0)
         generated = within("generated", generated, 0)
         terms.shared |= {"prompt_len": prompt_len, "generated": generated}
         terms.own = problem.k_len, 0
-        generated = decode.check(local, problem, prompt_len, generated, group)
+        local, generated = decode.admit(local, problem, prompt_len, generated, group)
 
     if prompt_len is None:
         prompt_len = shards.whole_length("k_cache", terms.everyones[0])

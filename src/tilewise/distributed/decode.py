@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewise.arrays.appends import check_distinct
+from tilewise.arrays.appends import Guard
 from tilewise.arrays.torch.autograd import needs_gradient, refuse_gradients
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import shards
@@ -16,10 +16,10 @@ from tilewise.distributed.schedule import Pattern
 from tilewise.problem.shapes import Problem
 
 
-def check(
+def admit(
     local: Local, problem: Problem, prompt_len: int | None, generated: int, group: Any
-) -> int:
-    """The number of tokens after the prompt, the new ones included."""
+) -> tuple[Local, int]:
+    """The call, ready to append, and the tokens after the prompt with the new ones included."""
     inputs, (ranks, rank) = local.inputs, place(group)
     if needs_gradient(inputs):
         refuse_gradients(inputs)
@@ -29,14 +29,14 @@ def check(
     if prompt_len is None:
         if generated or new:
             raise ValueError("generated and k_new need prompt_len, to tell where the prompt ends")
-        return 0
+        return local, 0
 
     needed = shards.shard_length(prompt_len, ranks, rank) + (generated + new if rank == 0 else 0)
     if needed > (capacity := inputs.k.shape[local.axis]):
         raise ValueError(f"k_cache must have room for {needed} tokens, got {capacity}")
     if rank == 0 and inputs.k_new is not None:
-        check_distinct(TENSORS, problem, inputs)
-    return generated + new
+        local = local._replace(inputs=Guard(TENSORS, problem, inputs).admit(inputs))
+    return local, generated + new
 
 
 @torch.inference_mode()  # a cache that was made in this mode can be written in no other
