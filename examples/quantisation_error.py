@@ -25,7 +25,8 @@ def error(q, k, v, dtype, by_token):
     return np.linalg.norm(out.astype(np.float64) - exact) / np.linalg.norm(exact)
 
 
-def main():
+def measure():
+    """For each (dtype, kind of scale), the error on each kind of input."""
     rng = np.random.default_rng(0)
     q = rng.standard_normal((HEADS, QUERIES, SIZE), np.float32)
     k, v = rng.standard_normal((2, KV_HEADS, TOKENS, SIZE), np.float32)
@@ -35,11 +36,19 @@ def main():
         "sharp": (4 * q, k, v),
         "outliers": (q / outlier, k * outlier, v),
     }
-    print("| cache | scale |", " | ".join(inputs), "|\n|---|---|---|---|---|")
     rows = [("bfloat16", "none"), *((name, by) for name in LIMITS for by in ("token", "tensor"))]
-    for dtype, by in rows:
-        errors = [f"{error(*arrays, dtype, by == 'token'):.1%}" for arrays in inputs.values()]
-        print(f"| {dtype} | {by} |", " | ".join(errors), "|")
+    return {
+        (dtype, by): [error(*arrays, dtype, by == "token") for arrays in inputs.values()]
+        for dtype, by in rows
+    }
+
+
+def main():
+    errors = measure()
+    print("| cache | scale | normal | sharp | outliers |\n|---|---|---|---|---|")
+    for (dtype, by), row in errors.items():
+        print(f"| {dtype} | {by} |", " | ".join(f"{x:.1%}" for x in row), "|")
+    return errors
 
 
 if __name__ == "__main__":

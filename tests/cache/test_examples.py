@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -32,7 +33,13 @@ def test_continuous_batching_generates_what_each_request_would_alone(monkeypatch
         assert logits.argmax(1)[-13:-1].tolist() == request.tokens[-12:]
 
 
-def test_the_manual_gives_the_quantisation_errors_that_are_measured(capsys):
-    runpy.run_path(str(ROOT / "examples" / "quantisation_error.py"), run_name="__main__")
-    table = capsys.readouterr().out
-    assert table.count("%") == 15 and table in (ROOT / "docs" / "serving.md").read_text()
+def test_the_manual_gives_the_quantisation_errors_that_are_measured():
+    measured = runpy.run_path(str(ROOT / "examples" / "quantisation_error.py"))["main"]()
+    manual = (ROOT / "docs" / "serving.md").read_text()
+    rows = re.findall(r"^\| (\w+) \| (\w+) \| (\S+)% \| (\S+)% \| (\S+)% \|$", manual, re.M)
+    assert [row[:2] for row in rows] == list(measured) and len(rows) == 5
+    for dtype, by, *figures in rows:
+        # The manual rounds to 0.1. It also says that bfloat16 instructions add up to 0.1 more.
+        most = 0.151 if dtype == "bfloat16" else 0.051
+        for figure, error in zip(figures, measured[dtype, by], strict=True):
+            assert -0.051 < 100 * error - float(figure) < most, (dtype, by)
