@@ -7,6 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 import tilewise
+from tilewise.requirements import require
+
+require("jax")
 
 __all__ = ["dot_product_attention"]
 
