@@ -5,9 +5,9 @@ from functools import partial
 from tilewise.cpu.kernels import sweep, turns
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient, write_row_gradients
-from tilewise.cpu.kernels.lookahead import Lookahead
-from tilewise.cpu.kernels.packed import PackedKeys
+from tilewise.cpu.kernels.pack import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
+from tilewise.cpu.kernels.prefetch import ChunkPrefetcher
 from tilewise.cpu.kernels.scores import TileScores
 from tilewise.cpu.kernels.softmax_gradient import SoftmaxGradient
 from tilewise.cpu.kernels.task import Task, Worker
@@ -28,7 +28,7 @@ def _differentiate(task: Task) -> None:
     scores = TileScores(panel, largest)
     softmax = SoftmaxGradient(scores, largest)
     dropout = Dropout(panel, size)
-    lookahead = Lookahead(panel, size, ("q", "d_out", "unrounded"), ("d_q",))
+    prefetcher = ChunkPrefetcher(panel, size, ("q", "d_out", "unrounded"), ("d_q",))
     d_q = QueryGradient(panel) if structure.has("d_q") else None
     key_gradients = [
         (KeyGradient(panel, name, partial(softmax.live_row, rows)), factors)
@@ -48,11 +48,11 @@ def _differentiate(task: Task) -> None:
             if softmax.needs_values:
                 values.pack(chunk)
             dropout.enter(chunk)
-            lookahead.plan(chunk)
+            prefetcher.plan(chunk)
             for tile in sweep.tiles(panel, chunk, largest):
-                scores.multiply(keys.along(tile), tile, lookahead.agenda)
+                scores.multiply(keys.along(tile), tile, prefetcher.queue)
                 if softmax.needs_values:
-                    softmax.multiply(values.along(tile), tile, lookahead.agenda)
+                    softmax.multiply(values.along(tile), tile, prefetcher.queue)
                 softmax.update(dropout, tile)
                 for gradient, factors in key_gradients:
                     gradient.add(factors, tile)

@@ -4,15 +4,13 @@ import functools
 import math
 
 from tilewise.cpu.kernels import sweep
-from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.dropout import Dropout
-from tilewise.cpu.kernels.lookahead import Lookahead
 from tilewise.cpu.kernels.matmul import Matrix, Product
 from tilewise.cpu.kernels.outputs import write_outputs
-from tilewise.cpu.kernels.pack import Blocks, turn
-from tilewise.cpu.kernels.packed import PackedKeys
+from tilewise.cpu.kernels.pack import PackedKeys, TransposedRows, transpose_matrix
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.partials import Partial, deliver
+from tilewise.cpu.kernels.prefetch import ChunkPrefetcher, PrefetchQueue
 from tilewise.cpu.kernels.scores import TileScores
 from tilewise.cpu.kernels.softmax import OnlineSoftmax
 from tilewise.cpu.kernels.task import Worker
@@ -31,18 +29,18 @@ def forward(worker: Worker) -> None:
         softmax = OnlineSoftmax(panel)
         dropout = Dropout(panel, structure.chunk)
         out = _WeightedSums(panel, softmax)
-        lookahead = Lookahead(panel, structure.chunk, inputs=("q",), outputs=("out",))
+        prefetcher = ChunkPrefetcher(panel, structure.chunk, inputs=("q",), outputs=("out",))
 
         for chunk in sweep.chunks(panel, structure.chunk):
             with when(chunk.keys.some):
                 keys.pack(chunk)
                 values.pack(chunk)
                 dropout.enter(chunk)
-                lookahead.plan(chunk)
+                prefetcher.plan(chunk)
                 for tile in sweep.tiles(panel, chunk, structure.tile):
-                    scores.multiply(keys.along(tile), tile, lookahead.agenda)
+                    scores.multiply(keys.along(tile), tile, prefetcher.queue)
                     weights = softmax.update(scores, dropout, tile)
-                    out.add(values.across(tile), weights, tile, lookahead.agenda)
+                    out.add(values.across(tile), weights, tile, prefetcher.queue)
 
         deliver(panel, out.fill, functools.partial(write_outputs, panel))
 
@@ -52,14 +50,14 @@ class _WeightedSums:
 
     def __init__(self, panel: Panel, softmax: OnlineSoftmax) -> None:
         self._panel, self._softmax = panel, softmax
-        self._sums = Blocks(panel, panel.structure.value_size)
+        self._sums = TransposedRows(panel, panel.structure.value_size)
 
-    def add(self, values: Matrix, weights: Matrix, tile: sweep.Tile, agenda: Agenda) -> None:
+    def add(self, values: Matrix, weights: Matrix, tile: sweep.Tile, queue: PrefetchQueue) -> None:
         structure, block = self._panel.structure, tile.block
         depth = ceil_div(tile.keys.count, structure.per_word)
         strips = self._panel.strip_count(block)
         rescale = self._softmax.rescale.pointer + block.start
-        product = Product(structure, structure.value_size, depth, strips, agenda)
+        product = Product(structure, structure.value_size, depth, strips, queue)
         product.add(self._sums[block.start], values.T, weights, rescale)
 
     def fill(self, strip: Value, partial: Partial) -> None:
@@ -68,4 +66,6 @@ class _WeightedSums:
         partial.row_sum.store(self._softmax.row_sum[strip])
         with when(bitmask(row_max != -math.inf) == 0):  # no tile may have written these sums
             self._sums.clear(strip)
-        turn(structure, partial.sums, self._sums[strip], structure.value_size, structure.lanes)
+        transpose_matrix(
+            structure, partial.sums, self._sums[strip], structure.value_size, structure.lanes
+        )

@@ -1,8 +1,13 @@
 """Where gradients are summed, and how they reach their arrays."""
 
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product, word
-from tilewise.cpu.kernels.pack import Blocks, Source, pack_across, turn
-from tilewise.cpu.kernels.packed import PackedKeys
+from tilewise.cpu.kernels.pack import (
+    PackedKeys,
+    Source,
+    TransposedRows,
+    pack_across,
+    transpose_matrix,
+)
 from tilewise.cpu.kernels.panel import Panel, PerRow, Range
 from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.rows import Row, blank, columns, runs
@@ -18,7 +23,7 @@ class QueryGradient:
     """dQ^T += K^T dS."""
 
     def __init__(self, panel: Panel) -> None:
-        self._panel, self._sums = panel, Blocks(panel, panel.structure.head_size)
+        self._panel, self._sums = panel, TransposedRows(panel, panel.structure.head_size)
         for strip in panel.strips(panel.rows):
             self._sums.clear(strip)
 
@@ -30,7 +35,7 @@ class QueryGradient:
 
     def fill(self, strip: Value, sums: Matrix) -> None:
         structure = self._panel.structure
-        turn(structure, sums, self._sums[strip], structure.head_size, structure.lanes)
+        transpose_matrix(structure, sums, self._sums[strip], structure.head_size, structure.lanes)
 
 
 def write_row_gradients(panel: Panel, d_q: QueryGradient | None, d_slope: PerRow) -> None:
@@ -116,7 +121,7 @@ class BiasGradient:
 
     def add(self, strip: Value, tile: Tile) -> None:
         panel, structure, lanes = self._panel, self._panel.structure, self._panel.structure.lanes
-        turn(structure, self._rows, self.tile, tile.keys.count, lanes)
+        transpose_matrix(structure, self._rows, self.tile, tile.keys.count, lanes)
         for lane in loop(0, panel.rows_of(strip)):
             row = panel.row("d_bias", strip + lane, tile.keys.start)
             to = Pointer.at(row.address + self._copy, structure.real)

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.structure import TILE_HEIGHT, Structure
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.casts import dot_pairs
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
 from tilewise.cpu.simd.values import U32, Type, Value, ceil_div, constant, fma, round_up, where
+
+if TYPE_CHECKING:
+    from tilewise.cpu.kernels.prefetch import PrefetchQueue
 
 NARROW_HEIGHT = 8  # rows of a register tile of fewer vectors: enough sums to hide an FMA's latency
 TRIP = 24  # multiply-adds in a trip of the inner loop, or nearly: a small tile is unrolled
@@ -82,7 +85,7 @@ class Product:
     rows: Index
     depth: Index
     vectors: Index
-    agenda: Agenda | None = None  # what to prefetch meanwhile
+    queue: "PrefetchQueue | None" = None  # what to prefetch meanwhile
 
     def assign(self, c: Matrix, a: Matrix, b: Matrix, scale: Value | None = None) -> None:
         """C = A B * scale."""
@@ -132,7 +135,7 @@ class Product:
 
     def _steps(self, unroll: int) -> Iterator[Value]:
         whole = self.depth // unroll * unroll
-        with self.agenda.walk() if self.agenda else nullcontext(lambda: None) as prefetch:
+        with self.queue.draining() if self.queue else nullcontext(lambda: None) as prefetch:
             for k in loop(0, whole, unroll):
                 prefetch()
                 yield from (k + i for i in range(unroll))

@@ -6,10 +6,12 @@ packed differently for a sum over their columns and for a sum over the rows them
 
 from collections.abc import Callable, Iterator
 
-from tilewise.cpu.kernels.matmul import Matrix, word
+from tilewise.cpu.kernels.bias import hide_unseen
+from tilewise.cpu.kernels.matmul import SLACK, Matrix, word
 from tilewise.cpu.kernels.panel import Panel, Range
-from tilewise.cpu.kernels.rows import Row, columns
+from tilewise.cpu.kernels.rows import KeyRows, Row, columns
 from tilewise.cpu.kernels.structure import Structure
+from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.simd.casts import interleave
 from tilewise.cpu.simd.control import loop, subroutine
 from tilewise.cpu.simd.lanes import transpose
@@ -44,19 +46,63 @@ def pack_across(structure: Structure, to: Matrix, source: Source, rows: Range, s
             to.at(i // 2, column).store(interleave(*(row.bfloat16(column, count) for row in pair)))
 
 
-def turn(structure: Structure, to: Matrix, source: Matrix, rows: Index, columns: Index) -> None:
+def transpose_matrix(
+    structure: Structure, to: Matrix, source: Matrix, rows: Index, columns: Index
+) -> None:
     """Transpose, in whole squares of vectors."""
     lanes = structure.lanes
     with subroutine():
         for row in loop(0, rows, lanes):
             for column in loop(0, columns, lanes):
-                square, turned = source[row, column], to[column, row]
+                square, mirror = source[row, column], to[column, row]
                 for i, x in enumerate(transpose([square.at(i).load(lanes) for i in range(lanes)])):
-                    turned.at(i).store(x)
+                    mirror.at(i).store(x)
 
 
-class Blocks:
-    """A panel's rows turned onto the lanes: for each block, a matrix of `depth` by its rows."""
+class PackedKeys:
+    """A chunk of keys or values, for products that sum `along` each, `across` them, or both."""
+
+    def __init__(
+        self, panel: Panel, name: str, size: int, along: bool = False, across: bool = False
+    ) -> None:
+        task, structure = panel.task, panel.structure
+        self._panel, self._rows = panel, KeyRows(task, name, size)
+        columns, per_word = self._rows.size, structure.per_word
+        self._along = self._across = None
+        if along:
+            self._along = Matrix.padded(
+                task, word(structure), size + SLACK, ceil_div(columns, per_word)
+            )
+        if across and along and per_word == 1:
+            self._across = self._along
+        elif across:
+            self._across = Matrix.padded(task, word(structure), size // per_word, columns)
+
+    def pack(self, chunk: Chunk) -> None:
+        structure, rows = self._panel.structure, self._rows
+        with subroutine():
+            # The slot at either end may be there only to fill a word.
+            rows.hide(chunk.slots.start)
+            rows.locate(*chunk.keys, chunk.origin)
+            rows.hide(chunk.keys.stop - chunk.origin)
+        if self._across is not None and structure.hides_pairs:
+            hide_unseen(self._panel, rows, chunk.keys, chunk.origin)
+        if self._along is not None:
+            pack_along(structure, self._along, rows.__getitem__, chunk.slots, rows.size)
+        if self._across is not None and self._across is not self._along:
+            pack_across(structure, self._across, rows.__getitem__, chunk.slots, rows.size)
+
+    def along(self, tile: Tile) -> Matrix:
+        assert self._along is not None
+        return self._along[tile.slot, 0]
+
+    def across(self, tile: Tile) -> Matrix:
+        assert self._across is not None
+        return self._across[tile.slot // self._panel.structure.per_word, 0]
+
+
+class TransposedRows:
+    """A panel's rows, transposed: for each block, a matrix of `depth` by its rows."""
 
     def __init__(self, panel: Panel, size: int, packed: bool = False) -> None:
         structure = self._structure = panel.structure
@@ -82,7 +128,7 @@ class Blocks:
         for strip in panel.strips(panel.rows):
             rows = Range(strip, strip + structure.lanes)
             pack_along(structure, staging[-strip, 0], source, rows, self._size)
-            turn(structure, self[strip], staging, structure.lanes, self.depth)
+            transpose_matrix(structure, self[strip], staging, structure.lanes, self.depth)
 
 
 def _pieces(

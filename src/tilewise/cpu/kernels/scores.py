@@ -5,12 +5,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.bias import load_turned_bias
-from tilewise.cpu.kernels.lookahead import BiasLookahead
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
-from tilewise.cpu.kernels.pack import Blocks
+from tilewise.cpu.kernels.pack import TransposedRows
 from tilewise.cpu.kernels.panel import Panel, PerRow, Range
+from tilewise.cpu.kernels.prefetch import BiasPrefetcher, PrefetchQueue
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import loop, when
@@ -58,7 +57,7 @@ class TileScores:
         scale, folded = task.worker.real("scale"), structure.per_word == 1
         self._scale = None if folded else scale
         self._slopes = PerRow(task, structure.real)
-        self._queries = Blocks(panel, structure.head_size, packed=True)
+        self._queries = TransposedRows(panel, structure.head_size, packed=True)
         with when(panel.keys.some):
             self._queries.pack(
                 lambda row: replace(panel.row("q", row), scale=scale if folded else None)
@@ -67,18 +66,18 @@ class TileScores:
                 for strip in panel.strips(panel.rows):
                     self._slopes[strip] = panel.gather("alibi_slopes", strip)
         if structure.has("bias"):
-            self._lookahead = BiasLookahead(panel, largest)
+            self._prefetcher = BiasPrefetcher(panel, largest)
         if structure.hides_pairs:
             self._bias = Matrix.allocate(task, structure.real, keys, structure.lanes)
 
-    def multiply(self, keys: Matrix, tile: Tile, agenda: Agenda) -> None:
-        """Walks `agenda`, unless it has a bias to fetch."""
+    def multiply(self, keys: Matrix, tile: Tile, queue: PrefetchQueue) -> None:
+        """Drains `queue`, unless it has a bias to fetch."""
         panel = self.panel
         if panel.structure.has("bias"):
-            self._lookahead.plan(tile, self._queries.depth)
-            agenda = self._lookahead.agenda
+            self._prefetcher.plan(tile, self._queries.depth)
+            queue = self._prefetcher.queue
         strips = panel.strip_count(tile.block)
-        product = Product(panel.structure, tile.keys.count, self._queries.depth, strips, agenda)
+        product = Product(panel.structure, tile.keys.count, self._queries.depth, strips, queue)
         product.assign(self.matrix, keys, self._queries[tile.block.start], self._scale)
 
     def finish(self, strip: Value, tile: Tile) -> Matrix:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from tilewise.cpu.kernels.agenda import Agenda
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.gradients import BiasGradient
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
-from tilewise.cpu.kernels.pack import Blocks
+from tilewise.cpu.kernels.pack import TransposedRows
 from tilewise.cpu.kernels.panel import PerRow
+from tilewise.cpu.kernels.prefetch import PrefetchQueue
 from tilewise.cpu.kernels.rows import Row, blank, columns
 from tilewise.cpu.kernels.scores import Score, TileScores
 from tilewise.cpu.kernels.structure import TILE_HEIGHT
@@ -40,7 +40,7 @@ class SoftmaxGradient:
         self.needs_values = any(
             structure.has(name) for name in ("d_q", "d_k", "d_bias", "d_alibi_slopes")
         )
-        self._d_out = Blocks(panel, structure.value_size, packed=True)
+        self._d_out = TransposedRows(panel, structure.value_size, packed=True)
         with when(panel.keys.some & self.needs_values):
             self._d_out.pack(lambda row: panel.row("d_out", row))
         self._d_bias = BiasGradient(panel, largest) if structure.has("d_bias") else None
@@ -60,9 +60,9 @@ class SoftmaxGradient:
         source = self._panel.row(name, row)
         return Row(source.array, where(self._base.of(row) == math.inf, blank(), source.address))
 
-    def multiply(self, values: Matrix, tile: Tile, agenda: Agenda) -> None:
+    def multiply(self, values: Matrix, tile: Tile, queue: PrefetchQueue) -> None:
         strips = self._panel.strip_count(tile.block)
-        product = Product(self._panel.structure, tile.keys.count, self._d_out.depth, strips, agenda)
+        product = Product(self._panel.structure, tile.keys.count, self._d_out.depth, strips, queue)
         product.assign(self._d_weights, values, self._d_out[tile.block.start])
 
     def update(self, dropout: Dropout, tile: Tile) -> None:

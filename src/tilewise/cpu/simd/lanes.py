@@ -35,7 +35,7 @@ def join(a: Value, b: Value) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """A square of vectors, turned."""
+    """The columns of a square matrix, given its rows."""
     rows, lanes = list(rows), len(rows)
     for step in _powers_below(lanes):
         for i in range(lanes):

@@ -1,20 +1,69 @@
-"""What to prefetch, and when."""
+"""Prefetching from a matmul's innermost loop, so that memory is read while the core computes.
 
-from tilewise.cpu.kernels.agenda import Agenda
+A prefetcher fills a queue with the cache lines that will soon be needed, and the matmul fetches one
+line of it a step. It has to be a line at a time, because a core drops many prefetches of a burst.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from tilewise.cpu.kernels.matmul import TRIP
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import page_runs, row_address
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
-from tilewise.cpu.simd.memory import CACHE_LINE
-from tilewise.cpu.simd.values import Value, ceil_div, minimum, where
+from tilewise.cpu.simd.lanes import lane_numbers
+from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
+from tilewise.cpu.simd.values import I64, U8, Value, ceil_div, maximum, minimum, where
 
 Names = tuple[str, ...]
+
+FRACTION = 16  # fractional bits of the position in the queue, and of the pace
+OVERRUN = 2048  # entries that the longest inner loop may run past the queue's end
 MAX_LINES = 16  # of a row; the hardware follows a longer one by itself
 
 
-class Lookahead:
+class PrefetchQueue:
+    """The addresses of the cache lines that will soon be needed."""
+
+    def __init__(self, task: Task, capacity: int) -> None:
+        self._position, self._length, self._pace = (task.worker.allocate(I64, 1) for _ in range(3))
+        self._lines = task.worker.allocate(I64, capacity + OVERRUN)
+
+    def clear(self) -> None:
+        self._position[0] = self._length[0] = 0
+        self._lines[0] = self._lines.address
+
+    def add(self, address: Value, stride: Index, rows: Index, lines: int) -> None:
+        """Rows of so many lines each."""
+        end, offsets = self._lines + self._length[0], lane_numbers(I64, lines) * CACHE_LINE
+        for i in loop(0, rows):
+            end[i * lines] = offsets + (address + i * stride)
+        self._length[0] += rows * lines
+
+    def spread(self, steps: Value) -> None:
+        """Close the queue. It is to be fetched in so many steps, but at most a line a step."""
+        length = self._length[0]
+        self._pace[0] = minimum(ceil_div(length << FRACTION, maximum(steps, 1)), 1 << FRACTION)
+        self._lines[length] = self._lines.address  # where to idle: a line that is at hand
+
+    @contextmanager
+    def draining(self) -> Iterator[Callable[[], None]]:
+        """Around an inner loop, which calls what this yields once a step."""
+        end = self._length[0] << FRACTION
+        position = Variable(minimum(self._position[0], end))
+        pace = where(position.value < end, self._pace[0], 0)
+
+        def step() -> None:
+            Pointer.at(self._lines[position.value >> FRACTION], U8).prefetch(1)
+            position.value += pace
+
+        yield step
+        self._position[0] = position.value
+
+
+class ChunkPrefetcher:
     """Fetches the next chunk; during the last one, the outputs and the next task's inputs."""
 
     def __init__(self, panel: Panel, size: int, inputs: Names, outputs: Names) -> None:
@@ -26,10 +75,10 @@ class Lookahead:
             name: _lines(structure.size_of(name) * task[name].element.bits // 8)
             for name in ("k", "v", *inputs, *self._outputs)
         }
-        self.agenda = Agenda(task, sum(self._lines.values()) * max(size, structure.panel))
+        self.queue = PrefetchQueue(task, sum(self._lines.values()) * max(size, structure.panel))
 
     def plan(self, chunk: Chunk) -> None:
-        self.agenda.clear()
+        self.queue.clear()
         with when(self._panel.task.worker.constants.brief == 0):
             self._plan(chunk)
 
@@ -55,13 +104,13 @@ class Lookahead:
             middle = panel.rows.stop // 2
             keys = panel.seen_by_any(Range(middle, middle + 1)).clip(chunk.keys).count
             work = panel.strip_count(panel.rows) * keys * depth // structure.per_word
-            self.agenda.spread(where(keys > 0, work // TRIP, 0))
+            self.queue.spread(where(keys > 0, work // TRIP, 0))
 
     def _add_keys(self, task: Task, start: Value, stop: Value) -> None:
         for name in "kv":
             for _, count, page, row in page_runs(task, start, stop):
                 address = row_address(task, name, page, row)
-                self.agenda.add(address, task[name].strides.row, count, self._lines[name])
+                self.queue.add(address, task[name].strides.row, count, self._lines[name])
 
     def _add_rows(self, task: Task, names: Names) -> None:
         group, item = task.worker.constants.group, task.item
@@ -70,26 +119,26 @@ class Lookahead:
             for name in names:
                 array = task[name]
                 address = array.address(task.kv_head * group + head, first)
-                self.agenda.add(address, array.strides.row, stop - first, self._lines[name])
+                self.queue.add(address, array.strides.row, stop - first, self._lines[name])
 
 
-class BiasLookahead:
+class BiasPrefetcher:
     """Fetches a tile's bias while its scores are multiplied."""
 
     def __init__(self, panel: Panel, largest: int) -> None:
         self._panel, structure = panel, panel.structure
         self._lines = _lines(largest * panel.task["bias"].element.bits // 8) + 1
-        self.agenda = Agenda(panel.task, structure.block * self._lines)
+        self.queue = PrefetchQueue(panel.task, structure.block * self._lines)
 
     def plan(self, tile: Tile, depth: int) -> None:
         panel = self._panel
         with subroutine():
-            self.agenda.clear()
+            self.queue.clear()
             with when(panel.task["bias"].strides.row != 0):
                 for row in loop(*tile.block):
                     address = panel.row("bias", row, tile.keys.start).address
-                    self.agenda.add(address, 0, 1, self._lines)
-            self.agenda.spread(panel.strip_count(tile.block) * tile.keys.count * depth // TRIP)
+                    self.queue.add(address, 0, 1, self._lines)
+            self.queue.spread(panel.strip_count(tile.block) * tile.keys.count * depth // TRIP)
 
 
 def _lines(size: int) -> int:
