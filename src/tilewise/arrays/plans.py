@@ -1,7 +1,7 @@
 """From a call to a checked problem and a back end's plan for it, remembered for the next call."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ def forget_plans() -> None:
     shortcuts.clear()
 
 
-def describe(framework: Framework, call: Call) -> Problem:
+def describe(framework: Framework, call: Call, known: Callable[[Any], bool] = bool) -> Problem:
     """Check the shapes and dtypes of `call`, whose arrays need have no contents."""
     specs = {}
     for name, x in zip(Inputs._fields + Indices._fields, call.inputs + call.indices, strict=True):
@@ -63,7 +63,7 @@ def describe(framework: Framework, call: Call) -> Problem:
             specs[name] = framework.spec(x)
         elif x is not None:
             specs[name] = Spec(getattr(x, "shape", ()), "int64")
-    return check_shapes(call.options, specs)
+    return check_shapes(call.options, specs, known)
 
 
 def check_devices(framework: Eager, call: Call) -> str:

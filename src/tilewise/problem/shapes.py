@@ -1,16 +1,19 @@
 """The shapes and dtypes of a call, checked, as a `Problem`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewise.problem.call import Options
 from tilewise.problem.dtypes import FLOATS, INTEGERS, QUANTISED
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**30  # indices within a sequence, and the sum of two, fit int32
+
+# The indices that have one entry for each sequence, or one for all.
+PER_SEQUENCE = ("q_offset", "k_offset", "q_start", "q_stop", "k_start", "k_stop", "cache_lens")
 
 Shape = tuple[int, ...]
 
@@ -120,38 +123,15 @@ class _Rows(NamedTuple):
     size: int
 
 
-def check_shapes(options: Options, specs: Mapping[str, Spec]) -> Problem:
-    """Check all that does not depend on an array's contents."""
-    _check_dtypes(options, specs)
-    packed = "cu_seqlens_q" in specs
-    q = _rows(options, specs, "q", packed)
-    k, v = (_rows(options, specs, name, options.kind == "packed") for name in "kv")
-    _check_heads(q, k, v)
-    batch = _batch(specs, q, k, v)
+def check_shapes(
+    options: Options, specs: Mapping[str, Spec], known: Callable[[Any], bool] = bool
+) -> Problem:
+    """Check all that does not depend on an array's contents.
 
-    matrices = q.axes == k.axes == v.axes == "sd"
-    out_axes = q.axes if matrices or packed else options.layout[1:]
-    axes = {"q": q.axes, "k": k.axes, "v": v.axes, "out": out_axes, "lse": out_axes[:-1]}
-    axes |= {"mask": "hsd", "bias": "hsd", "sinks": "h", "alibi_slopes": "h", "seed": ""}
-
-    page_size, k_len = None, k.length
-    if "block_table" in specs:
-        page_size, k_len = k.length, k.length * specs["block_table"].shape[1]
-    if options.kind == "cached":
-        axes |= _check_scales(specs, k, v) | _check_append(options, specs, batch, q, k, v)
-    if any(type(n) is int and n > MAX_LENGTH for n in (q.length, k_len)):  # not if symbolic
-        raise ValueError(f"q and k may have 2**30 rows at most, got {q.length} and {k_len}")
-
-    for name in ("mask", "bias"):
-        _check_broadcast(specs, name, (*batch, q.heads, 1 if packed else q.length, k_len))
-    for name in ("sinks", "alibi_slopes"):
-        _check_broadcast(specs, name, (*batch, q.heads))
-    for name in ("q_offset", "k_offset", "q_start", "q_stop", "k_start", "k_stop", "cache_lens"):
-        _check_broadcast(specs, name, batch)
-
-    scale = 1 / math.sqrt(q.size) if options.scale is None else options.scale
-    sizes = (q.heads, k.heads, q.length, k_len, q.size, v.size)
-    return Problem(options, specs, axes, batch, *sizes, page_size, scale)
+    Sizes may be a compiler's symbols. `known` then says whether a comparison of them is certainly
+    true. Only such comparisons raise, since the check runs again on the real sizes.
+    """
+    return _Checker(options, specs, known).problem()
 
 
 def argument(name: str, kind: str = "dense") -> str:
@@ -161,138 +141,182 @@ def argument(name: str, kind: str = "dense") -> str:
     return f"{name[0]}_range" if name.endswith(("_start", "_stop")) else name
 
 
-def _check_dtypes(options: Options, specs: Mapping[str, Spec]) -> None:
-    like_q = (specs["q"].dtype,)
-    stored = like_q + tuple(QUANTISED) if options.kind == "cached" else like_q
-    allowed = {"k": stored, "v": stored, "k_new": like_q, "v_new": like_q, "mask": ("bool",)}
-    allowed |= dict.fromkeys(("q", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale"), FLOATS)
-    for name, spec in specs.items():
-        expected = allowed.get(name, INTEGERS)
-        if spec.dtype not in expected:
-            choice = "integers" if expected is INTEGERS else " or ".join(expected)
-            hint = {"mask": "; an additive mask goes in bias"}.get(name, "")
-            hint = " (the dtype of q)" if expected == like_q else hint
-            raise TypeError(
-                f"{argument(name, options.kind)} must hold {choice}{hint}, got {spec.dtype}"
-            )
+@dataclass(frozen=True)
+class _Checker:
+    options: Options
+    specs: Mapping[str, Spec]
+    known: Callable[[Any], bool]
 
+    def problem(self) -> Problem:
+        options, specs = self.options, self.specs
+        self._check_dtypes()
+        packed = "cu_seqlens_q" in specs
+        q = self._rows("q", packed)
+        k, v = (self._rows(name, options.kind == "packed") for name in "kv")
+        self._check_heads(q, k, v)
+        batch = self._batch(q, k, v)
 
-def _rows(options: Options, specs: Mapping[str, Spec], name: str, packed: bool) -> _Rows:
-    shape, shown = specs[name].shape, argument(name, options.kind)
-    if len(shape) < 2 or (packed and len(shape) > 3):
-        expected = "(total, heads, size) or (total, size)" if packed else "2 or more axes"
-        raise ValueError(f"{shown} must have {expected}, got shape {shape}")
-    axes = "sd" if len(shape) == 2 else "shd" if packed else options.layout[1:]
-    heads = shape[axes.index("h") - 3] if "h" in axes else 1
-    length = shape[axes.index("s") - len(axes)]
-    rows = _Rows(f"{shown} {shape}", axes, shape[: -len(axes)], heads, length, shape[-1])
-    if not 1 <= rows.size <= MAX_HEAD_SIZE:
-        raise ValueError(f"the head size of {rows.label} must be from 1 to {MAX_HEAD_SIZE}")
-    return rows
+        matrices = q.axes == k.axes == v.axes == "sd"
+        out_axes = q.axes if matrices or packed else options.layout[1:]
+        axes = {"q": q.axes, "k": k.axes, "v": v.axes, "out": out_axes, "lse": out_axes[:-1]}
+        axes |= {"mask": "hsd", "bias": "hsd", "sinks": "h", "alibi_slopes": "h", "seed": ""}
 
+        page_size, k_len = None, k.length
+        if "block_table" in specs:
+            page_size, k_len = k.length, k.length * specs["block_table"].shape[1]
+        if options.kind == "cached":
+            axes |= self._scale_axes(k, v) | self._append_axes(batch, q, k, v)
+        if self.known(q.length > MAX_LENGTH) or self.known(k_len > MAX_LENGTH):
+            raise ValueError(f"q and k may have 2**30 rows at most, got {q.length} and {k_len}")
 
-def _check_heads(q: _Rows, k: _Rows, v: _Rows) -> None:
-    if q.size != k.size:
-        raise ValueError(f"{q.label} and {k.label} must have the same head size")
-    if k.length != v.length or k.heads != v.heads:
-        raise ValueError(f"{k.label} and {v.label} must have the same length and heads")
-    if k.heads == 0 or q.heads % k.heads != 0:
-        raise ValueError(
-            f"the {q.heads} heads of {q.label} must be a multiple of the {k.heads} of {k.label}"
-        )
+        for name in ("mask", "bias"):
+            self._check_broadcast(name, (*batch, q.heads, 1 if packed else q.length, k_len))
+        for name in ("sinks", "alibi_slopes"):
+            self._check_broadcast(name, (*batch, q.heads))
+        for name in PER_SEQUENCE:
+            self._check_broadcast(name, batch)
 
+        scale = 1 / math.sqrt(q.size) if options.scale is None else options.scale
+        sizes = (q.heads, k.heads, q.length, k_len, q.size, v.size)
+        return Problem(options, specs, axes, batch, *sizes, page_size, scale)
 
-def _batch(specs: Mapping[str, Spec], q: _Rows, k: _Rows, v: _Rows) -> Shape:
-    batch = q.batch
-    if "cu_seqlens_q" in specs:
-        offsets = specs["cu_seqlens_q"].shape
-        if len(offsets) != 1 or offsets[0] < 1:
-            raise ValueError(f"cu_seqlens_q must list n + 1 offsets, got shape {offsets}")
-        if "cu_seqlens_k" in specs and specs["cu_seqlens_k"].shape != offsets:
+    def _check_dtypes(self) -> None:
+        kind, like_q = self.options.kind, (self.specs["q"].dtype,)
+        stored = like_q + tuple(QUANTISED) if kind == "cached" else like_q
+        allowed = {"k": stored, "v": stored, "k_new": like_q, "v_new": like_q, "mask": ("bool",)}
+        floating = ("q", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale")
+        allowed |= dict.fromkeys(floating, FLOATS)
+        for name, (_, dtype) in self.specs.items():
+            expected = allowed.get(name, INTEGERS)
+            if dtype not in expected:
+                choice = "integers" if expected is INTEGERS else " or ".join(expected)
+                choice += " (the dtype of q)" * (expected == like_q)
+                advice = ""
+                if name == "mask" and dtype in INTEGERS:
+                    advice = "; make a mask of 0 and 1 boolean with mask != 0"
+                elif name == "mask":
+                    advice = "; an additive mask goes in bias"
+                raise TypeError(f"{argument(name, kind)} must hold {choice}, got {dtype}{advice}")
+
+    def _rows(self, name: str, packed: bool) -> _Rows:
+        shape, shown = self.specs[name].shape, argument(name, self.options.kind)
+        if len(shape) < 2 or (packed and len(shape) > 3):
+            expected = "(total, heads, size) or (total, size)" if packed else "2 or more axes"
+            raise ValueError(f"{shown} must have {expected}, got shape {shape}")
+        axes = "sd" if len(shape) == 2 else "shd" if packed else self.options.layout[1:]
+        heads = shape[axes.index("h") - 3] if "h" in axes else 1
+        length = shape[axes.index("s") - len(axes)]
+        rows = _Rows(f"{shown} {shape}", axes, shape[: -len(axes)], heads, length, shape[-1])
+        if self.known(rows.size < 1) or self.known(rows.size > MAX_HEAD_SIZE):
+            raise ValueError(f"the head size of {rows.label} must be from 1 to {MAX_HEAD_SIZE}")
+        return rows
+
+    def _check_heads(self, q: _Rows, k: _Rows, v: _Rows) -> None:
+        if self.known(q.size != k.size):
+            raise ValueError(f"{q.label} and {k.label} must have the same head size")
+        if self._differ((k.length, k.heads), (v.length, v.heads)):
+            raise ValueError(f"{k.label} and {v.label} must have the same length and heads")
+        if self.known(k.heads == 0) or self.known(q.heads % k.heads != 0):
             raise ValueError(
-                f"cu_seqlens_k must have the shape {offsets} of cu_seqlens_q, "
-                f"got {specs['cu_seqlens_k'].shape}"
+                f"the {q.heads} heads of {q.label} must be a multiple of the {k.heads} of {k.label}"
             )
-        batch = (offsets[0] - 1,)
-    if "block_table" in specs:
-        table = specs["block_table"].shape
-        if len(k.batch) != 1 or k.batch != v.batch or k.length < 1:
+
+    def _batch(self, q: _Rows, k: _Rows, v: _Rows) -> Shape:
+        specs, batch = self.specs, q.batch
+        if "cu_seqlens_q" in specs:
+            offsets = specs["cu_seqlens_q"].shape
+            if len(offsets) != 1 or self.known(offsets[0] < 1):
+                raise ValueError(f"cu_seqlens_q must list n + 1 offsets, got shape {offsets}")
+            if "cu_seqlens_k" in specs and self._differ(specs["cu_seqlens_k"].shape, offsets):
+                raise ValueError(
+                    f"cu_seqlens_k must have the shape {offsets} of cu_seqlens_q, "
+                    f"got {specs['cu_seqlens_k'].shape}"
+                )
+            batch = (offsets[0] - 1,)
+        if "block_table" in specs:
+            table = specs["block_table"].shape
+            if len(k.batch) != 1 or self._differ(k.batch, v.batch) or self.known(k.length < 1):
+                raise ValueError(
+                    f"with block_table, {k.label} and {v.label} must have 4 axes "
+                    "and as many pages, each of 1 token or more"
+                )
+            if len(table) != 2 or self._differ(table[:1], batch):
+                raise ValueError(
+                    f"block_table must be (sequences, max_pages), got shape {table} "
+                    f"where the sequences of {q.label} are {batch}"
+                )
+            return batch
+        together = self._broadcast(batch, k.batch, v.batch)
+        if together is None or ("cu_seqlens_q" in specs and self._differ(together, batch)):
             raise ValueError(
-                f"with block_table, {k.label} and {v.label} must have 4 axes "
-                "and as many pages, each of 1 token or more"
+                f"the leading axes of {k.label} and {v.label} must broadcast with "
+                f"the sequences of {q.label}, which are {batch}"
             )
-        if len(table) != 2 or table[:1] != batch:
-            raise ValueError(
-                f"block_table must be (sequences, max_pages), got shape {table} "
-                f"where the sequences of {q.label} are {batch}"
-            )
-        return batch
-    together = _broadcast(batch, k.batch, v.batch)
-    if together is None or ("cu_seqlens_q" in specs and together != batch):
-        raise ValueError(
-            f"the leading axes of {k.label} and {v.label} must broadcast with "
-            f"the sequences of {q.label}, which are {batch}"
-        )
-    return together
+        return together
 
+    def _scale_axes(self, k: _Rows, v: _Rows) -> dict[str, str]:
+        """Check the caches' scales, and return their axes."""
+        specs, axes = self.specs, {}
+        for cache, rows in (("k", k), ("v", v)):
+            name, (shape, dtype) = f"{cache}_scale", specs[cache]
+            if name not in specs:
+                if dtype == "int8":
+                    raise ValueError(f"an int8 {cache}_cache needs {name}")
+            elif dtype not in QUANTISED:
+                raise ValueError(f"{name} needs an int8 or float8 {cache}_cache, got {dtype}")
+            elif not self._differ(specs[name].shape, shape[:-1]):
+                axes[name] = rows.axes[:-1]
+            elif self._broadcasts(specs[name].shape, (rows.heads,)):
+                axes[name] = "h"
+            else:
+                raise ValueError(
+                    f"{name} must be a number, or have shape {(rows.heads,)} or {shape[:-1]}, "
+                    f"got {specs[name].shape}"
+                )
+        return axes
 
-def _check_scales(specs: Mapping[str, Spec], k: _Rows, v: _Rows) -> dict[str, str]:
-    """The axes of the caches' scales."""
-    axes = {}
-    for cache, rows in (("k", k), ("v", v)):
-        name, (shape, dtype) = f"{cache}_scale", specs[cache]
-        if name not in specs:
-            if dtype == "int8":
-                raise ValueError(f"an int8 {cache}_cache needs {name}")
-        elif dtype not in QUANTISED:
-            raise ValueError(f"{name} needs an int8 or float8 {cache}_cache, got {dtype}")
-        elif specs[name].shape == shape[:-1]:
-            axes[name] = rows.axes[:-1]
-        elif specs[name].shape in ((), (1,), (rows.heads,)):
-            axes[name] = "h"
-        else:
-            raise ValueError(
-                f"{name} must be a number, or have shape {(rows.heads,)} or {shape[:-1]}, "
-                f"got {specs[name].shape}"
-            )
-    return axes
+    def _append_axes(self, batch: Shape, q: _Rows, k: _Rows, v: _Rows) -> dict[str, str]:
+        """Check the new keys and values, and return their axes."""
+        specs = self.specs
+        if "k_new" not in specs and "v_new" not in specs:
+            return {}
+        if "k_new" not in specs or "v_new" not in specs:
+            raise ValueError("k_new and v_new must be given together")
+        packed = "cu_seqlens_q" in specs
+        k_new, v_new = (self._rows(name, packed) for name in ("k_new", "v_new"))
+        length = q.length if packed else k_new.length
+        for new, cache in ((k_new, k), (v_new, v)):
+            if self._differ((new.heads, new.size), (cache.heads, cache.size)):
+                raise ValueError(f"{new.label} must have the heads and head size of {cache.label}")
+            if self.known(new.length != length) or (not packed and self._differ(new.batch, batch)):
+                raise ValueError(
+                    f"{new.label} must hold {length} tokens for the sequences {batch} of {q.label}"
+                )
+            padded = (1,) * (len(batch) - len(cache.batch)) + cache.batch
+            if "block_table" not in specs and self._differ(padded, batch):
+                raise ValueError(
+                    f"to be appended to, {cache.label} must have the sequences {batch}"
+                )
+        return {"k_new": k_new.axes, "v_new": v_new.axes}
 
+    def _check_broadcast(self, name: str, target: Shape) -> None:
+        if name in self.specs and not self._broadcasts(shape := self.specs[name].shape, target):
+            raise ValueError(f"{argument(name)} must broadcast to {target}, got {shape}")
 
-def _check_append(
-    options: Options, specs: Mapping[str, Spec], batch: Shape, q: _Rows, k: _Rows, v: _Rows
-) -> dict[str, str]:
-    """The axes of the new keys and values."""
-    if "k_new" not in specs and "v_new" not in specs:
-        return {}
-    if "k_new" not in specs or "v_new" not in specs:
-        raise ValueError("k_new and v_new must be given together")
-    packed = "cu_seqlens_q" in specs
-    k_new, v_new = (_rows(options, specs, name, packed) for name in ("k_new", "v_new"))
-    length = q.length if packed else k_new.length
-    for new, cache in ((k_new, k), (v_new, v)):
-        if (new.heads, new.size) != (cache.heads, cache.size):
-            raise ValueError(f"{new.label} must have the heads and head size of {cache.label}")
-        if new.length != length or (not packed and new.batch != batch):
-            raise ValueError(
-                f"{new.label} must hold {length} tokens for the sequences {batch} of {q.label}"
-            )
-        if "block_table" not in specs and math.prod(cache.batch) != math.prod(batch):
-            raise ValueError(f"to be appended to, {cache.label} must have the sequences {batch}")
-    return {"k_new": k_new.axes, "v_new": v_new.axes}
+    def _differ(self, a: Shape, b: Shape) -> bool:
+        return len(a) != len(b) or any(self.known(m != n) for m, n in zip(a, b, strict=True))
 
+    def _broadcasts(self, shape: Shape, target: Shape) -> bool:
+        together = self._broadcast(target, shape)
+        return together is not None and not self._differ(together, target)
 
-def _check_broadcast(specs: Mapping[str, Spec], name: str, target: Shape) -> None:
-    if name in specs and _broadcast(specs[name].shape, target) != target:
-        raise ValueError(f"{argument(name)} must broadcast to {target}, got {specs[name].shape}")
-
-
-def _broadcast(*shapes: Shape) -> Shape | None:
-    """NumPy's rule, spelled out so that it also takes the symbolic sizes of a compiler."""
-    result = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = size
-            elif size != 1 and size != result[axis]:
-                return None
-    return tuple(result)
+    def _broadcast(self, *shapes: Shape) -> Shape | None:
+        """NumPy's rule, spelled out so that it also takes symbols."""
+        result = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for axis, size in enumerate(shape, len(result) - len(shape)):
+                if self.known(result[axis] == 1):
+                    result[axis] = size
+                elif self.known(size != 1) and self.known(size != result[axis]):
+                    return None
+        return tuple(result)
