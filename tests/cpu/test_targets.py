@@ -54,7 +54,7 @@ def test_any_mix_of_options_sizes_and_strides(fenced_backend, choose_target, tar
     ],
 )
 def test_a_feature_that_a_virtual_machine_hides_is_not_used(monkeypatch, hidden, expected):
-    flags = frozenset(targets.TARGETS["avx512_bf16"].features).difference(hidden)
+    flags = frozenset(targets.TARGETS["avx512_bf16"].features).union(["sse4a"]).difference(hidden)
     monkeypatch.setattr(targets, "host_features", lambda: flags)
     monkeypatch.delenv("TILEWISE_TARGET", raising=False)
     assert targets.current_target().name == expected
@@ -62,6 +62,21 @@ def test_a_feature_that_a_virtual_machine_hides_is_not_used(monkeypatch, hidden,
         monkeypatch.setenv("TILEWISE_TARGET", name)
         assert targets.current_target().name == name
         assert flags.issuperset(targets.current_target().features)
+
+
+def test_intel_uses_the_slow_bfloat16_dot_product_only_on_request(monkeypatch):
+    flags = frozenset([*targets.TARGETS["avx512_bf16"].features, "amx-tile", "amx-bf16"])
+    monkeypatch.setattr(targets, "host_features", lambda: flags)
+    monkeypatch.delenv("TILEWISE_TARGET", raising=False)
+    assert targets.current_target() == targets.TARGETS["avx512"]
+    monkeypatch.setenv("TILEWISE_TARGET", "avx512_bf16")
+    assert targets.current_target() == targets.TARGETS["avx512_bf16"]
+
+
+def test_apple_chips_widen_bfloat16(monkeypatch):
+    monkeypatch.setattr(targets, "host_features", lambda: frozenset(["neon", "bf16"]))
+    monkeypatch.delenv("TILEWISE_TARGET", raising=False)
+    assert targets.current_target().name == "neon" and not targets.current_target().pairs
 
 
 def test_an_unknown_target_is_refused(choose_target):

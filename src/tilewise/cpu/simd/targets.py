@@ -14,6 +14,7 @@ class Target:
     registers: int
     features: tuple[str, ...]  # what the code may use, by LLVM's names
     pairs: bool = False  # bfloat16 is multiplied two at a time, without widening
+    fast_with: tuple[str, ...] = ()  # further flags, of the CPUs on which this target pays
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -21,12 +22,15 @@ class Target:
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# Of the CPUs with a bfloat16 dot product, only AMD's run it faster than float32. Intel's and
+# Apple's run it at half the rate. Every AMD CPU has this flag, and no Intel CPU does.
+_AMD = ("sse4a",)
 
 # Best first.
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512_bf16", 64, 32, (*_AVX512, "avx512bf16"), pairs=True),
+        Target("avx512_bf16", 64, 32, (*_AVX512, "avx512bf16"), pairs=True, fast_with=_AMD),
         Target("avx512", 64, 32, _AVX512),
         Target("avx2", 32, 16, _AVX2),
         Target("neon", 16, 32, ("neon",)),
@@ -44,11 +48,11 @@ def host_features() -> frozenset[str]:
 
 
 def current_target() -> Target:
-    """The best target of this machine, or the one that `TILEWISE_TARGET` names.
+    """The fastest target on this machine, or the one that `TILEWISE_TARGET` names.
 
     A target that the machine lacks keeps its tile shapes and runs on the instructions at hand.
     """
-    best = next(t for t in TARGETS.values() if host_features().issuperset(t.features))
+    best = next(t for t in TARGETS.values() if host_features().issuperset(t.features + t.fast_with))
     name = os.environ.get("TILEWISE_TARGET") or best.name
     if name not in TARGETS:
         raise ValueError(f"TILEWISE_TARGET must be one of {', '.join(TARGETS)}, got {name!r}")
