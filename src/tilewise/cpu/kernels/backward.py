@@ -1,14 +1,13 @@
 """The backward kernel: one sweep of five products over the tiles that the forward pass visits."""
 
-from functools import partial
-
 from tilewise.cpu.kernels import sweep, turns
 from tilewise.cpu.kernels.dropout import Dropout
-from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient, write_row_gradients
+from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient
 from tilewise.cpu.kernels.pack import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.prefetch import ChunkPrefetcher
-from tilewise.cpu.kernels.scores import TileScores
+from tilewise.cpu.kernels.products import DotProducts
+from tilewise.cpu.kernels.scores import TileRules
 from tilewise.cpu.kernels.softmax_gradient import SoftmaxGradient
 from tilewise.cpu.kernels.task import Task, Worker
 from tilewise.cpu.simd.control import when
@@ -21,46 +20,42 @@ def backward(worker: Worker) -> None:
 
 
 def _differentiate(task: Task) -> None:
+    """A gradient that the call does not want traces no code."""
     structure, panel = task.structure, Panel(task)
-    size, largest = structure.backward_chunk, structure.backward_tile
-    keys = PackedKeys(panel, "k", size, along=True, across=structure.has("d_q"))
-    values = PackedKeys(panel, "v", size, along=True)
-    scores = TileScores(panel, largest)
-    softmax = SoftmaxGradient(scores, largest)
-    dropout = Dropout(panel, size)
-    prefetcher = ChunkPrefetcher(panel, size, ("q", "d_out", "unrounded"), ("d_q",))
-    d_q = QueryGradient(panel) if structure.has("d_q") else None
-    key_gradients = [
-        (KeyGradient(panel, name, partial(softmax.live_row, rows)), factors)
-        for name, rows, factors in (("v", "d_out", softmax.weights), ("k", "q", softmax.d_products))
-        if structure.has(f"d_{name}")
-    ]
+    chunk_size, tile_size = structure.backward_chunk, structure.backward_tile
+    q = DotProducts(panel, "q", tile_size, task.worker.real("scale"))
+    k = PackedKeys(panel, "k", chunk_size, along=True, across=structure.has("d_q"))
+    v = PackedKeys(panel, "v", chunk_size, along=True)
+    rules = TileRules(panel, tile_size)
+    dropout = Dropout(panel, chunk_size)
+    softmax = SoftmaxGradient(panel, rules, dropout, tile_size)
+    d_out = DotProducts(panel, "d_out", tile_size) if softmax.needs_d_weights else None
+    d_q = QueryGradient(panel)
+    d_v = KeyGradient(panel, "v", softmax.live_rows("d_out"))
+    d_k = KeyGradient(panel, "k", softmax.live_rows("q"))
+    prefetcher = ChunkPrefetcher(panel, chunk_size, ("q", "d_out", "unrounded"), ("d_q",))
 
-    for chunk in sweep.chunks(panel, size):
+    for chunk in sweep.chunks(panel, chunk_size):
         turn = turns.Turn(task, chunk)
-        writes = chunk.keys.some | turn.first | turn.last
-        with when(writes):
-            for gradient, _ in key_gradients:
-                gradient.clear(chunk)
+        d_v.clear(chunk, turn)
+        d_k.clear(chunk, turn)
         turn.await_bias()
         with when(chunk.keys.some):
-            keys.pack(chunk)
-            if softmax.needs_values:
-                values.pack(chunk)
+            k.pack(chunk)
+            if d_out:
+                v.pack(chunk)
             dropout.enter(chunk)
             prefetcher.plan(chunk)
-            for tile in sweep.tiles(panel, chunk, largest):
-                scores.multiply(keys.along(tile), tile, prefetcher.queue)
-                if softmax.needs_values:
-                    softmax.multiply(values.along(tile), tile, prefetcher.queue)
-                softmax.update(dropout, tile)
-                for gradient, factors in key_gradients:
-                    gradient.add(factors, tile)
-                if d_q is not None:
-                    d_q.add(keys, softmax.d_products_across, tile)
+            for tile in sweep.tiles(panel, chunk, tile_size):
+                # S = K Q^T and dP = V dO^T, and from them P and dS.
+                products = q.multiply(k, tile, rules.prefetch(tile) or prefetcher.queue)
+                d_weights = d_out.multiply(v, tile, prefetcher.queue) if d_out else None
+                weights, d_products = softmax.differentiate(products, d_weights, tile)
+                d_v.accumulate(weights, tile)  # dV += P^T dO
+                d_k.accumulate(d_products.along_rows, tile)  # dK += dS^T Q
+                d_q.accumulate(d_products.along_keys, k, tile)  # dQ += dS K
         turn.await_keys()
-        with when(writes):
-            for gradient, _ in key_gradients:
-                gradient.commit(chunk, turn)
+        d_v.commit(chunk, turn)
+        d_k.commit(chunk, turn)
         turn.end()
-    write_row_gradients(panel, d_q, softmax.d_slope)
+    d_q.write(softmax.d_slope)

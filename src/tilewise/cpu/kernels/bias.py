@@ -27,7 +27,7 @@ def load_bias(panel: Panel, row: Index, keys: Range, to: Pointer) -> None:
         to[key] = _bias(sources, key, count, lanes)
 
 
-def load_turned_bias(panel: Panel, strip: Value, keys: Range, to: Matrix) -> None:
+def load_transposed_bias(panel: Panel, strip: Value, keys: Range, to: Matrix) -> None:
     """A strip's, as a vector for each key."""
     lanes = panel.structure.lanes
     head, query = panel.head[strip].to(I64), panel.query[strip].to(I64)

@@ -1,15 +1,10 @@
 """Where gradients are summed, and how they reach their arrays."""
 
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product, word
-from tilewise.cpu.kernels.pack import (
-    PackedKeys,
-    Source,
-    TransposedRows,
-    pack_across,
-    transpose_matrix,
-)
+from tilewise.cpu.kernels.pack import PackedKeys, Source, pack_across, transpose_matrix
 from tilewise.cpu.kernels.panel import Panel, PerRow, Range
 from tilewise.cpu.kernels.partials import Partial, deliver
+from tilewise.cpu.kernels.products import WeightedSums
 from tilewise.cpu.kernels.rows import Row, blank, columns, runs
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.kernels.turns import Turn, bias_turn
@@ -20,44 +15,39 @@ from tilewise.cpu.simd.values import Value, ceil_div, constant, minimum, round_u
 
 
 class QueryGradient:
-    """dQ^T += K^T dS."""
+    """dQ += dS K."""
 
     def __init__(self, panel: Panel) -> None:
-        self._panel, self._sums = panel, TransposedRows(panel, panel.structure.head_size)
-        for strip in panel.strips(panel.rows):
-            self._sums.clear(strip)
+        self._panel = panel
+        self._sums = WeightedSums(panel, "d_q") if panel.structure.has("d_q") else None
+        if self._sums:
+            for strip in panel.strips(panel.rows):
+                self._sums.clear(strip)
 
-    def add(self, keys: PackedKeys, d_products: Matrix, tile: Tile) -> None:
-        panel, structure = self._panel, self._panel.structure
-        depth = ceil_div(tile.keys.count, structure.per_word)
-        product = Product(structure, structure.head_size, depth, panel.strip_count(tile.block))
-        product.add(self._sums[tile.block.start], keys.across(tile).T, d_products)
+    def accumulate(self, d_products: Matrix, keys: PackedKeys, tile: Tile) -> None:
+        if self._sums:
+            self._sums.accumulate(d_products, keys, tile)
 
-    def fill(self, strip: Value, sums: Matrix) -> None:
-        structure = self._panel.structure
-        transpose_matrix(structure, sums, self._sums[strip], structure.head_size, structure.lanes)
+    def write(self, d_slope: PerRow) -> None:
+        """Split keys join as partial results do: with equal `row_max`, that is plain addition."""
+        panel, structure, lanes = self._panel, self._panel.structure, self._panel.structure.lanes
 
+        def fill(strip: Value, partial: Partial) -> None:
+            partial.row_max.store(constant(structure.vector, 0.0))
+            partial.row_sum.store(d_slope[strip])
+            if self._sums:
+                self._sums.copy(strip, partial.sums)
 
-def write_row_gradients(panel: Panel, d_q: QueryGradient | None, d_slope: PerRow) -> None:
-    """Partial results whose `row_max` is the same join by plain addition."""
-    structure, lanes = panel.structure, panel.structure.lanes
+        def finish(strip: Value, partial: Partial) -> None:
+            if structure.has("d_alibi_slopes"):
+                panel.scatter("d_alibi_slopes", strip, partial.row_sum.load(lanes))
+            if self._sums:
+                for lane in loop(0, panel.rows_of(strip)):
+                    row = panel.row("d_q", strip + lane)
+                    for column, count in columns(structure.head_size, lanes):
+                        row.store(column, partial.sums.at(lane, column).load(lanes), count)
 
-    def fill(strip: Value, partial: Partial) -> None:
-        partial.row_max.store(constant(structure.vector, 0.0))
-        partial.row_sum.store(d_slope[strip])
-        if d_q is not None:
-            d_q.fill(strip, partial.sums)
-
-    def finish(strip: Value, partial: Partial) -> None:
-        if structure.has("d_alibi_slopes"):
-            panel.scatter("d_alibi_slopes", strip, partial.row_sum.load(lanes))
-        if d_q is not None:
-            for lane in loop(0, panel.rows_of(strip)):
-                row = panel.row("d_q", strip + lane)
-                for column, count in columns(structure.head_size, lanes):
-                    row.store(column, partial.sums.at(lane, column).load(lanes), count)
-
-    deliver(panel, fill, finish)
+        deliver(panel, fill, finish)
 
 
 class KeyGradient:
@@ -65,7 +55,9 @@ class KeyGradient:
 
     def __init__(self, panel: Panel, name: str, rows: Source) -> None:
         task, structure = panel.task, panel.structure
-        self._panel, self._name = panel, name
+        self._panel, self._name, self._wanted = panel, name, structure.has(f"d_{name}")
+        if not self._wanted:
+            return
         self._size = size = structure.size_of(name)
         self._sums = Matrix.padded(task, structure.real, structure.backward_chunk + SLACK, size)
         self._rows = Matrix.padded(
@@ -75,13 +67,17 @@ class KeyGradient:
             whole = Range.upto(round_up(panel.rows.stop, structure.per_word))
             pack_across(structure, self._rows, rows, whole, size)
 
-    def clear(self, chunk: Chunk) -> None:
+    def clear(self, chunk: Chunk, turn: Turn) -> None:
+        if not self._wanted:
+            return
         structure = self._panel.structure
-        for slot in loop(0, self._count(chunk)):
+        for slot in loop(0, self._count(chunk, turn)):
             for column, _ in columns(self._size, structure.lanes):
                 self._sums.at(slot, column).store(constant(structure.vector, 0.0))
 
-    def add(self, factors: Matrix, tile: Tile) -> None:
+    def accumulate(self, factors: Matrix, tile: Tile) -> None:
+        if not self._wanted:
+            return
         structure = self._panel.structure
         depth = ceil_div(tile.block.count, structure.per_word)
         product = Product(structure, tile.keys.count, depth, ceil_div(self._size, structure.lanes))
@@ -90,10 +86,12 @@ class KeyGradient:
 
     def commit(self, chunk: Chunk, turn: Turn) -> None:
         """Add to the running total; the last panel to do so writes the gradient itself."""
+        if not self._wanted:
+            return
         task, lanes = self._panel.task, self._panel.structure.lanes
         totals, results = task[f"{self._name}_total"], task[f"d_{self._name}"]
         with subroutine():
-            for slot in loop(0, self._count(chunk)):
+            for slot in loop(0, self._count(chunk, turn)):
                 total = Row(totals, totals.address(task.kv_head, chunk.origin + slot))
                 result = Row(results, results.address(task.kv_head, chunk.origin + slot))
                 before = Row(totals, where(turn.first, blank(), total.address))
@@ -103,9 +101,11 @@ class KeyGradient:
                             x = self._sums.at(slot, column).load(lanes) + before.load(column, count)
                             destination.store(column, x, count)
 
-    def _count(self, chunk: Chunk) -> Value:
+    def _count(self, chunk: Chunk, turn: Turn) -> Value:
+        """A panel that sees none of a chunk's keys skips it, unless it starts or ends the sum."""
         task = self._panel.task
-        return minimum(task.sequence.k_len - chunk.origin, task.structure.backward_chunk)
+        keys = minimum(task.sequence.k_len - chunk.origin, task.structure.backward_chunk)
+        return where(chunk.keys.some | turn.first | turn.last, keys, 0)
 
 
 class BiasGradient:

@@ -1,20 +1,19 @@
-"""A tile's scores: the product with the keys, then the rules. Forward and backward share every
-step, so that the backward pass rebuilds a score bit for bit."""
+"""From dot products to scores. The forward and backward kernels share every step, so that the
+backward pass rebuilds a score bit for bit."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tilewise.cpu.kernels.bias import load_turned_bias
-from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
-from tilewise.cpu.kernels.pack import TransposedRows
+from tilewise.cpu.kernels.bias import load_transposed_bias
+from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.panel import Panel, PerRow, Range
 from tilewise.cpu.kernels.prefetch import BiasPrefetcher, PrefetchQueue
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.kernels.task import Task
-from tilewise.cpu.simd.control import loop, when
+from tilewise.cpu.simd.control import loop, subroutine, when
 from tilewise.cpu.simd.elementary import tanh
-from tilewise.cpu.simd.values import I32, Value, maximum, minimum, round_up, where
+from tilewise.cpu.simd.values import I32, Value, ceil_div, maximum, minimum, round_up, where
 from tilewise.problem import scores, visibility
 from tilewise.problem.shapes import MAX_LENGTH
 
@@ -46,70 +45,63 @@ class Rules:
         return Score(x if bias is None else scores.add_bias(x, bias, where), capped, distance)
 
 
-class TileScores:
-    """K Q^T for one tile at a time: a row for each key, a lane for each row of the block."""
+class TileRules:
+    """The rules for a tile that has a row for each key and a lane for each row of the block."""
 
     def __init__(self, panel: Panel, largest: int) -> None:
-        self.panel, task, structure = panel, panel.task, panel.structure
-        keys = round_up(largest + SLACK, structure.lanes)
-        self.matrix = Matrix.allocate(task, structure.real, keys, structure.block)
-        # bfloat16 would round the scale's product with q, so there it follows the matmul.
-        scale, folded = task.worker.real("scale"), structure.per_word == 1
-        self._scale = None if folded else scale
+        self._panel, task, structure = panel, panel.task, panel.structure
         self._slopes = PerRow(task, structure.real)
-        self._queries = TransposedRows(panel, structure.head_size, packed=True)
-        with when(panel.keys.some):
-            self._queries.pack(
-                lambda row: replace(panel.row("q", row), scale=scale if folded else None)
-            )
-            if structure.has("alibi_slopes"):
-                for strip in panel.strips(panel.rows):
-                    self._slopes[strip] = panel.gather("alibi_slopes", strip)
+        if structure.has("alibi_slopes"):
+            for strip in panel.strips(panel.rows):
+                self._slopes[strip] = panel.gather("alibi_slopes", strip)
         if structure.has("bias"):
             self._prefetcher = BiasPrefetcher(panel, largest)
         if structure.hides_pairs:
+            keys = round_up(largest + SLACK, structure.lanes)
             self._bias = Matrix.allocate(task, structure.real, keys, structure.lanes)
 
-    def multiply(self, keys: Matrix, tile: Tile, queue: PrefetchQueue) -> None:
-        """Drains `queue`, unless it has a bias to fetch."""
-        panel = self.panel
-        if panel.structure.has("bias"):
-            self._prefetcher.plan(tile, self._queries.depth)
-            queue = self._prefetcher.queue
-        strips = panel.strip_count(tile.block)
-        product = Product(panel.structure, tile.keys.count, self._queries.depth, strips, queue)
-        product.assign(self.matrix, keys, self._queries[tile.block.start], self._scale)
+    def prefetch(self, tile: Tile) -> PrefetchQueue | None:
+        """What the rules will read for this tile, to be fetched during its first product."""
+        structure = self._panel.structure
+        if not structure.has("bias"):
+            return None
+        self._prefetcher.plan(tile, ceil_div(structure.head_size, structure.per_word))
+        return self._prefetcher.queue
 
-    def finish(self, strip: Value, tile: Tile) -> Matrix:
-        """Turn a strip's products into scores, in place. Only keys at its edges pay for masking."""
-        panel, structure = self.panel, self.panel.structure
-        column = self.matrix[0, strip - tile.block.start]
+    def apply(self, products: Matrix, tile: Tile) -> Matrix:
+        """Turn the products into scores, in place, with -inf for each hidden pair."""
+        panel, structure = self._panel, self._panel.structure
         always = structure.softcap or structure.has("alibi_slopes")
-        if always or structure.hides_pairs:
-            with when(always or tile.masked):
-                score = self.of_strip(strip, tile)
-                for rank in loop(0, tile.keys.count):
-                    column.at(rank).store(score(rank).value)
-        common = panel.seen_by_all(Range(strip, strip + structure.lanes))
+        with subroutine():
+            for strip in panel.strips(tile.block):
+                column = products[0, strip - tile.block.start]
+                if always or structure.hides_pairs:
+                    with when(always or tile.masked):
+                        score = self.of_strip(column, strip, tile)
+                        for rank in loop(0, tile.keys.count):
+                            column.at(rank).store(score(rank).value)
+                self._mask_band(column, strip, tile)
+        return products
+
+    def _mask_band(self, column: Matrix, strip: Value, tile: Tile) -> None:
+        """Only the keys at the edges of a strip's band pay for causal and window masking."""
+        panel, lanes = self._panel, self._panel.structure.lanes
+        common = panel.seen_by_all(Range(strip, strip + lanes))
         first, last = panel.first[strip], panel.last[strip]
         for edge in (Range(tile.keys.start, common.start), Range(common.stop, tile.keys.stop)):
             for j in loop(*edge.clip(tile.keys)):
-                place, visible = (
-                    column.at(j - tile.keys.start),
-                    visibility.visible(j.to(I32), first, last),
-                )
-                place.store(where(visible, place.load(structure.lanes), -math.inf))
-        return column
+                place = column.at(j - tile.keys.start)
+                visible = visibility.visible(j.to(I32), first, last)
+                place.store(where(visible, place.load(lanes), -math.inf))
 
-    def of_strip(self, strip: Value, tile: Tile) -> Callable[[Value], Score]:
+    def of_strip(self, products: Matrix, strip: Value, tile: Tile) -> Callable[[Value], Score]:
         """Gives the strip's score for a key of the tile, by its rank, as if no edge hid it."""
-        panel, structure = self.panel, self.panel.structure
+        panel, structure = self._panel, self._panel.structure
         if structure.hides_pairs:
             with when(tile.masked):
-                load_turned_bias(panel, strip, tile.keys, self._bias)
+                load_transposed_bias(panel, strip, tile.keys, self._bias)
         slope = self._slopes[strip] if structure.has("alibi_slopes") else None
         rules = Rules(panel.task, panel.query[strip], slope)
-        products = self.matrix[0, strip - tile.block.start]
 
         def score(rank: Value) -> Score:
             j, bias = (tile.keys.start + rank).to(I32), None

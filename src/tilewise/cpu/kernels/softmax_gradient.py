@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.gradients import BiasGradient
-from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product
-from tilewise.cpu.kernels.pack import TransposedRows
-from tilewise.cpu.kernels.panel import PerRow
-from tilewise.cpu.kernels.prefetch import PrefetchQueue
+from tilewise.cpu.kernels.matmul import SLACK, Matrix
+from tilewise.cpu.kernels.pack import Source
+from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.rows import Row, blank, columns
-from tilewise.cpu.kernels.scores import Score, TileScores
+from tilewise.cpu.kernels.scores import Score, TileRules
 from tilewise.cpu.kernels.structure import TILE_HEIGHT
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.simd.casts import narrow, round_to_pairs
-from tilewise.cpu.simd.control import Variable, loop, subroutine, when
+from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.elementary import EXP_DEGREE, exp, log
 from tilewise.cpu.simd.lanes import lane_numbers, sum_each
 from tilewise.cpu.simd.values import I32, U16, U32, Value, constant, fma, minimum, round_up, where
@@ -22,82 +22,85 @@ from tilewise.problem import softmax, visibility
 from tilewise.problem.scores import cap_slope
 
 
-class SoftmaxGradient:
-    """After `update`, `weights` and `d_products` have a row for each key, with words that run along
-    the block's rows, and `d_products_across` has words that run across the keys."""
+class ProductGradient(NamedTuple):
+    """dS with a row for each key. The two differ only where a word is a pair of bfloat16."""
 
-    def __init__(self, scores: TileScores, largest: int) -> None:
-        panel = self._panel = scores.panel
+    along_rows: Matrix  # a word holds neighbouring rows of the block
+    along_keys: Matrix  # a word holds neighbouring keys
+
+
+class SoftmaxGradient:
+    def __init__(self, panel: Panel, rules: TileRules, dropout: Dropout, largest: int) -> None:
+        self._panel, self._rules, self._dropout = panel, rules, dropout
         task, structure = panel.task, panel.structure
-        self._scores = scores
         # A row that saw nothing, or a lane that is no row, is marked by a base of +inf.
-        self._base, self._factor, self._delta, self._alone, self.d_slope = (
+        self._base, self._factor, self._delta, self._sole_gradient, self.d_slope = (
             PerRow(task, structure.real) for _ in range(5)
         )
         with subroutine():
             for strip in panel.strips(panel.rows):
                 self._prepare(strip)
-        self.needs_values = any(
+        self.needs_d_weights = any(
             structure.has(name) for name in ("d_q", "d_k", "d_bias", "d_alibi_slopes")
         )
-        self._d_out = TransposedRows(panel, structure.value_size, packed=True)
-        with when(panel.keys.some & self.needs_values):
-            self._d_out.pack(lambda row: panel.row("d_out", row))
         self._d_bias = BiasGradient(panel, largest) if structure.has("d_bias") else None
+        self._largest = largest
 
-        keys = largest + SLACK
-        self._d_weights = Matrix.allocate(task, structure.real, keys, structure.block)
-        self.weights, self.d_products = scores.matrix, self._d_weights  # in place
-        self.d_products_across = self._d_weights
+    def live_rows(self, name: str) -> Source:
+        """The rows of an array, with zeros for a row that saw nothing, which may hold anything."""
+
+        def source(row: Value) -> Row:
+            stored, empty = self._panel.row(name, row), self._base.of(row) == math.inf
+            return Row(stored.array, where(empty, blank(), stored.address))
+
+        return source
+
+    def differentiate(
+        self, products: Matrix, d_weights: Matrix | None, tile: Tile
+    ) -> tuple[Matrix, ProductGradient]:
+        """(P after dropout, the gradient of q . k), in the place of the arguments if they fit.
+
+        The keys past the tile's end, up to a whole register tile, get zeros.
+        """
+        task, structure = self._panel.task, self._panel.structure
+        keys = self._largest + SLACK
+        d_weights = d_weights or Matrix.allocate(task, structure.real, keys, structure.block)
+        weights, d_products = products, ProductGradient(d_weights, d_weights)
         if structure.per_word == 2:
-            self.weights, self.d_products = (
+            weights, paired = (
                 Matrix.allocate(task, U32, keys, structure.block // 2) for _ in range(2)
             )
-            self.d_products_across = self._d_weights.view(U32)
-
-    def live_row(self, name: str, row: Value) -> Row:
-        """Zeros for a row that saw nothing, which may hold anything."""
-        source = self._panel.row(name, row)
-        return Row(source.array, where(self._base.of(row) == math.inf, blank(), source.address))
-
-    def multiply(self, values: Matrix, tile: Tile, queue: PrefetchQueue) -> None:
-        strips = self._panel.strip_count(tile.block)
-        product = Product(self._panel.structure, tile.keys.count, self._d_out.depth, strips, queue)
-        product.assign(self._d_weights, values, self._d_out[tile.block.start])
-
-    def update(self, dropout: Dropout, tile: Tile) -> None:
-        """The keys past the tile's end, up to a whole register tile, get zeros."""
-        structure = self._panel.structure
+            d_products = ProductGradient(paired, d_weights.view(U32))
         with subroutine():
             for strip in self._panel.strips(tile.block):
                 lane = strip - tile.block.start
-                gradient, d_slope = self._of_strip(strip, dropout, tile)
+                gradient, d_slope = self._of_strip(
+                    products[0, lane], d_weights[0, lane], strip, tile
+                )
                 for rank in loop(0, round_up(tile.keys.count, TILE_HEIGHT), structure.per_word):
                     results = [gradient(rank + i) for i in range(structure.per_word)]
                     for i, (weight, d_product) in enumerate(results):
-                        self._store(self.weights, rank + i, lane, weight)
-                        self._store(self.d_products, rank + i, lane, d_product)
+                        self._store(weights, rank + i, lane, weight)
+                        self._store(d_products.along_rows, rank + i, lane, d_product)
                     if structure.per_word == 2:
                         pairs = round_to_pairs(results[0][1], results[1][1])
-                        self.d_products_across.at(rank // 2, lane).store(pairs)
+                        d_products.along_keys.at(rank // 2, lane).store(pairs)
                 self.d_slope[strip] += d_slope.value
                 if self._d_bias is not None:
                     self._d_bias.add(strip, tile)
+        return weights, d_products
 
     def _of_strip(
-        self, strip: Value, dropout: Dropout, tile: Tile
+        self, products: Matrix, d_weights: Matrix, strip: Value, tile: Tile
     ) -> tuple[Callable[[Value], tuple[Value, Value]], Variable]:
         """Gives a key's (weight after dropout, gradient of q . k), and sums the slope's."""
         structure, worker = self._panel.structure, self._panel.task.worker
-        score_of, drop = self._scores.of_strip(strip, tile), dropout.of_strip(strip, tile)
+        score_of = self._rules.of_strip(products, strip, tile)
+        drop = self._dropout.of_strip(strip, tile)
         base, factor, delta = self._base[strip], self._factor[strip], self._delta[strip]
-        alone = self._alone[strip]
+        sole = self._sole_gradient[strip]
         scale, softcap, gain = (worker.real(name) for name in ("scale", "softcap", "dropout_gain"))
-        d_weights, d_slope = (
-            self._d_weights[0, strip - tile.block.start],
-            Variable(constant(structure.vector, 0.0)),
-        )
-
+        d_slope = Variable(constant(structure.vector, 0.0))
         first, last = (
             self._panel.first[strip],
             minimum(self._panel.last[strip], tile.keys.stop.to(I32)),
@@ -112,10 +115,10 @@ class SoftmaxGradient:
                 live, exp(score.value - base, EXP_DEGREE[structure.dtype]) * factor, 0.0
             )
             d_weight = d_weights.at(rank).load(structure.lanes)
-            if dropout.active:
+            if self._dropout.active:
                 keep = drop(rank, gain.spread(structure.lanes))
                 kept, d_weight = weight * keep, d_weight * keep
-            d_score = where(live, weight * where(weight == 1.0, alone, d_weight - delta), 0.0)
+            d_score = where(live, weight * where(weight == 1.0, sole, d_weight - delta), 0.0)
             if self._d_bias is not None:
                 self._d_bias.tile.at(rank).store(d_score)
             if structure.has("d_alibi_slopes") and score.distance is not None:
@@ -139,11 +142,11 @@ class SoftmaxGradient:
         self._dot_rows(self._delta, strip, "d_out", "unrounded")
         delta = self._delta[strip]
         # For a key that has all the weight, dP is dO . O again, and only their roundings differ.
-        self._alone[strip] = 0.0 * delta  # which keeps a NaN
+        self._sole_gradient[strip] = 0.0 * delta  # which keeps a NaN
         if structure.has("d_lse"):
             d_lse = panel.gather("d_lse", strip)
             delta -= d_lse
-            self._alone[strip] += d_lse
+            self._sole_gradient[strip] += d_lse
         empty = row_sum == 0.0
         if structure.has("d_sinks"):
             weight = exp(panel.gather("sinks", strip) - row_max) * factor
