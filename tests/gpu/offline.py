@@ -1,7 +1,8 @@
 """Compiles the kernels of a call for a chip that is not there, and reads the machine code.
 
 Triton cannot both interpret and compile in one process, so the tests run this as a program:
-`python -m tests.gpu.offline CAPABILITY:CALL ...` prints a line of JSON for each kernel.
+`python -m tests.gpu.offline CAPABILITY:CALL ...` prints a line of JSON for each kernel. A call is
+a name in `CALLS`, or a pass, a dtype and two head sizes, as in `90:train/float32/64/32`.
 """
 
 import json
@@ -16,6 +17,7 @@ import torch
 import triton
 
 import tilewise
+from tilewise.gpu.assembler import unset_reads
 from tilewise.gpu.chip import Chip
 from tilewise.gpu.launch import Launch
 
@@ -83,6 +85,13 @@ CALLS = {
 }
 
 
+def named(name):
+    if name in CALLS:
+        return CALLS[name]
+    kind, dtype, size, value_size = name.split("/")
+    return dense(int(size), getattr(torch, dtype), kind == "train", int(value_size))
+
+
 def kernels(capability, call):
     """The compiled kernels that `call` would launch."""
     chip, launched = Chip(0, capability, 100, SHARED_KIB[capability] << 10, 40 << 20), []
@@ -119,6 +128,7 @@ def report(kernel):
         "shared": kernel.metadata.shared,
         "products": sorted(set(products)),
         "unguarded": unguarded_arrivals(kernel.asm["ptx"]),
+        "unset": unset_reads(dump(kernel, "-sass")) if "wgmma.mma_async" in products else [],
         "asynchronous": "cp.async" in kernel.asm["ptx"],
     }
 
@@ -126,5 +136,5 @@ def report(kernel):
 if __name__ == "__main__":
     for argument in sys.argv[1:]:
         capability, name = argument.split(":")
-        for kernel in kernels(int(capability), CALLS[name]):
+        for kernel in kernels(int(capability), named(name)):
             print(json.dumps({"call": argument} | report(kernel)), flush=True)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from tests.gpu.offline import SHARED_KIB
 
@@ -20,16 +21,40 @@ MAIN = [
 ]
 # With what the main ones leave out. These may spill a little.
 OTHERS = ["86:float32-forward", "86:wide", "90:bias", "80:options", "90:int8"]
+SIZES = [(64, 32), (64, 16), (32, 64), (128, 64), (48, 48), (32, 32), (16, 16), (80, 24)]
+TWO_WIDTHS = [
+    *(f"90:forward/float32/{size}/{value_size}" for size, value_size in SIZES),
+    *(f"90:forward/bfloat16/{size}/{value_size}" for size, value_size in SIZES[::3]),
+    "90:train/float32/64/32",
+]
+# The tiles that ptxas 12.8 miscompiles, as if no rule kept the kernel from them.
+UNGUARDED = """
+from unittest import mock
+from tests.gpu import offline
+from tilewise.gpu import launch, setting, tiles
+
+def unset():
+    kernels = offline.kernels(90, offline.named("forward/float32/64/32"))
+    return sum(len(offline.report(kernel)["unset"]) for kernel in kernels)
+
+with mock.patch.object(setting.Setting, "tiles", lambda *_: tiles.FLOAT32["forward"][64]):
+    with mock.patch.object(launch.Launch, "usable", True):
+        print(unset())
+    print(unset())
+"""
+
+
+def without_interpreter(*arguments):
+    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
+    command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=root)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 @functools.cache
 def kernels():
-    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu.offline", *MAIN, *OTHERS]
-    root = Path(__file__).parents[2]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=root)
-    assert result.returncode == 0, result.stderr[-4000:]
-    return [json.loads(line) for line in result.stdout.splitlines()]
+    return without_interpreter("-m", "tests.gpu.offline", *MAIN, *OTHERS, *TWO_WIDTHS)
 
 
 def kernels_of(call):
@@ -67,3 +92,16 @@ def test_hopper_trains_with_its_own_kernels_whose_groups_release_slots_together(
     for call, count in ("90:train-64", 3), ("90:train-128", 3), ("90:bias", 4):
         assert [kernel["kernel"][:6] for kernel in working(call)] == ["hopper"] * count
         assert not any(kernel["unguarded"] for kernel in working(call))
+
+
+@pytest.mark.parametrize("call", [call for call in MAIN + OTHERS + TWO_WIDTHS if "90:" in call])
+def test_no_descriptor_is_built_from_registers_that_were_never_set(call):
+    assert working(call)
+    assert [kernel["unset"] for kernel in kernels_of(call) if kernel["unset"]] == []
+
+
+@pytest.mark.skipif(triton.__version__ != "3.6.0", reason="needs this fault of this assembler")
+def test_a_miscompiled_kernel_is_found_and_replaced():
+    unchecked, checked = without_interpreter("-c", UNGUARDED)
+    assert unchecked > 0
+    assert checked == 0

@@ -91,7 +91,7 @@ def twin(
         fixed = *general.fixed[:2], grid, structure
         own = Program(KERNELS[kernel], programs, fixed, aligned=general.aligned)
         launch = Launch(own, (*descriptors, *arrays, new_signals(sources.q)), setting.chip)
-        if launch.fits:
+        if launch.usable:
             return Twin(launch, descriptors)
     return None
 

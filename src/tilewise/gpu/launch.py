@@ -17,6 +17,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import mangle_type
 
+from tilewise.gpu.assembler import is_miscompiled
 from tilewise.gpu.chip import Chip
 
 ALIGNMENT = 16  # bytes: the widest load, and the only one that is asynchronous past L1
@@ -57,11 +58,9 @@ class Launch:
         self._loaded: tuple[Any, Any] | None = None
 
     @property
-    def fits(self) -> bool:
-        if self.compiled is None:
-            return True
-        needs = self.compiled.metadata
-        return bool(needs.shared <= self._chip.shared and (needs.tmem_size or 0) <= TENSOR_MEMORY)
+    def usable(self) -> bool:
+        """Whether the kernel fits the chip and was assembled correctly. If not, try other tiles."""
+        return self.compiled is None or _is_usable(self.compiled, self._chip)
 
     def __call__(self, *arrays: Any) -> None:
         """Launch on the current stream of the chip, which must be the current device."""
@@ -77,6 +76,13 @@ class Launch:
             run, function = self._loaded
             stream = triton.runtime.driver.active.get_current_stream(self._chip.device)
             run(*grid, stream, function, self.compiled.packed_metadata, *_NO_HOOKS, *arrays, *fixed)
+
+
+@functools.cache
+def _is_usable(compiled: Any, chip: Chip) -> bool:
+    needs = compiled.metadata
+    fits = needs.shared <= chip.shared and (needs.tmem_size or 0) <= TENSOR_MEMORY
+    return fits and not is_miscompiled(compiled)
 
 
 def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:

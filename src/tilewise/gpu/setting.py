@@ -108,9 +108,13 @@ class Setting:
             widest = triton.next_power_of_2(max(self.width, 64))
             warps = min(max(chosen.warps, queries * widest // 2048, queries // 16), 8)
             chosen = chosen._replace(queries=queries, warps=warps)
-        sizes = self.problem.head_size, self.problem.value_size
-        if self.itemsize == 4 and self.chip.capability >= 90 and any(n & (n - 1) for n in sizes):
-            # From 64 rows on, an H100 gets the second piece of a float32 product wrong.
+        head, value = self.problem.head_size, self.problem.value_size
+        uneven = head & (head - 1) or value & (value - 1)
+        capability = self.chip.capability
+        if self.itemsize == 4 and (
+            (uneven and capability >= 90) or (head != value and capability == 90)
+        ):
+            # From 64 rows on, ptxas 12.8 may miscompile products of two widths; see `assembler`.
             return tiles.SMALL._replace(queries=min(chosen.queries, tiles.SMALL.queries))
         return chosen
 

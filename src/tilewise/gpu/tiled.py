@@ -36,7 +36,7 @@ class Tiled:
             fixed = *general.fixed, *_paths(kernel, structure, chosen)
             general = general._replace(fixed=fixed, warps=chosen.warps)
             self._general = Launch(general, (*arrays, alarm), setting.chip)
-            if self._general.fits:
+            if self._general.usable:
                 break
         else:
             raise ValueError(f"no tile of the {kernel} kernel fits in this GPU's shared memory")

@@ -102,7 +102,7 @@ def choose_redo(kernel: Kernel, width: int) -> Tiles:
 
 
 def shrinking(tiles: Tiles) -> Iterator[Tiles]:
-    """`tiles`, then ever smaller ones, for when a mask or a bias leaves them no shared memory."""
+    """`tiles`, then ever smaller ones, for when a kernel does not fit or is miscompiled."""
     while True:
         yield tiles
         if tiles.stages > 2:
