@@ -25,6 +25,7 @@ The other operators are in `OPERATORS`, and follow IEEE 754 for every argument. 
 - `detach` returns its operand, and has no derivative.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -39,6 +40,9 @@ INPUTS: dict[str, Type] = {
     "score": "float",
     **dict.fromkeys(("b", "h", "q_idx", "kv_idx", "row", "column"), "int"),
     "softcap": "float",
+    "cotangent": "float",  # the gradient of the final score; see `derivative`
+    # The ends of a tile, both included; see `bounds`.
+    **dict.fromkeys(("q_first", "q_last", "kv_first", "kv_last", "h_first", "h_last"), "int"),
 }
 BROADCAST = ("mask", "bias", "alibi_slopes")
 FUNCTIONS = ("floor", "sqrt", "exp", "exp2", "log", "log2", "log1p", "tanh", "sin", "cos", "erf")
@@ -97,7 +101,9 @@ class Node:
         return apply("abs", self)
 
     def __invert__(self) -> "Node":
-        return apply("not", self) if self.type == "bool" else self ^ -1
+        if self.type == "int":
+            return self ^ -1
+        return constant(not self.key) if self.op == "constant" else apply("not", self)
 
     def __bool__(self) -> bool:
         raise TypeError("a node has no truth value; test it with `is None`, or use `where`")
@@ -128,7 +134,8 @@ def input_(name: str) -> Node:
     return _intern("input", INPUTS[name], key=name)
 
 
-SCORE, B, H, Q_IDX, KV_IDX, ROW, COLUMN, SOFTCAP = map(input_, INPUTS)
+SCORE, B, H, Q_IDX, KV_IDX = map(input_, ("score", "b", "h", "q_idx", "kv_idx"))
+ROW, COLUMN, SOFTCAP, COTANGENT = map(input_, ("row", "column", "softcap", "cotangent"))
 
 
 def type_of(value: Operand) -> Type:
@@ -177,7 +184,27 @@ def apply(op: str, *operands: Operand) -> Node:
 
 
 def where(condition: Operand, yes: Operand, no: Operand) -> Node:
-    return apply("where", condition, yes, no)
+    node = apply("where", condition, yes, no)
+    test, first, second = node.args
+    if test.op == "constant" or first is second:
+        return first if test.key else second
+    return node
+
+
+def all_of(*conditions: Node | None) -> Node:
+    """The conjunction of those that are given."""
+    return _join("and", conditions, neutral=constant(True))
+
+
+def any_of(*conditions: Node | None) -> Node:
+    return _join("or", conditions, neutral=constant(False))
+
+
+def _join(op: str, conditions: Iterable[Node | None], neutral: Node) -> Node:
+    terms = [x for x in dict.fromkeys(conditions) if x is not None and x is not neutral]
+    if any(term.op == "constant" for term in terms):
+        return constant(not neutral.key)
+    return functools.reduce(functools.partial(apply, op), terms) if terms else neutral
 
 
 def cast(node: Node, type: Type) -> Node:
