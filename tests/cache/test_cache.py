@@ -3,46 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-import tilewise
 from tests.behaviour.backend import as_numpy
-from tilewise import CacheFullError, KVCache
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SIZE = 16
-TOKEN_BYTES = 2 * 2 * SIZE * 4  # in one float32 layer
-
-
-def make(**changes):
-    arguments = {"layers": 2, "kv_heads": 2, "head_size": SIZE, "page_size": 4}
-    return KVCache(**arguments | {"dtype": torch.float32, "device": DEVICE} | changes)
-
-
-def draw(tokens, seed=0, dtype=torch.float32):
-    generator = torch.Generator().manual_seed(seed)
-    shapes = [(tokens, heads, SIZE) for heads in (4, 2, 2)]
-    return [torch.randn(shape, generator=generator).to(DEVICE, dtype) for shape in shapes]
-
-
-def run(cache, counts, arrays=None, layers=2, **options):
-    arrays = draw(sum(counts.values())) if arrays is None else arrays
-    with cache.step(counts) as step:
-        return [step.attend(layer, *arrays, **options) for layer in range(layers)]
-
-
-def with_prompt(tokens, **changes):
-    cache = make(**changes)
-    cache.add("a")
-    run(cache, {"a": tokens}, layers=changes.get("layers", 2))
-    return cache
-
-
-def dense(*arrays, **options):
-    rows = [x.double().cpu().numpy() for x in arrays]
-    return tilewise.reference.dense(*rows, layout="bshd", **{"causal": True} | options)
-
-
-def assert_near(actual, expected, atol=2e-5):
-    np.testing.assert_allclose(actual.double().cpu().numpy(), expected, atol=atol, rtol=0)
+from tests.cache.model import SIZE, TOKEN_BYTES, assert_near, dense, draw, make, run, with_prompt
+from tilewise import CacheFullError
 
 
 def test_token_by_token_equals_one_causal_call_with_every_option():
@@ -132,17 +95,6 @@ def quantised(x, dtype):
     return stored.float() * scale
 
 
-def test_sixteen_forks_hold_a_prompt_once():
-    cache = with_prompt(402)
-    page, prompt = 2 * 4 * TOKEN_BYTES, cache.bytes_used
-    assert prompt == 101 * page
-    for i in range(16):
-        cache.fork("a", i)
-    assert cache.bytes_used == prompt
-    run(cache, dict.fromkeys(range(16), 1))
-    assert cache.bytes_used == prompt + 16 * page  # each has copied the half-filled last page
-
-
 @pytest.mark.parametrize("length", [4, 5, 7])
 def test_a_fork_and_its_source_do_not_see_each_other(length):
     cache, control = with_prompt(7), with_prompt(7)
@@ -152,46 +104,6 @@ def test_a_fork_and_its_source_do_not_see_each_other(length):
     control.truncate("a", length)
     run(control, {"a": 2}, draw(2, seed=1))
     torch.testing.assert_close(run(cache, {"b": 1}), run(control, {"a": 1}))
-
-
-def test_a_window_keeps_an_endless_sequence_within_a_small_cap():
-    cache = with_prompt(1, window=6, max_bytes=2 * 12 * TOKEN_BYTES)
-    for _ in range(100):
-        run(cache, {"a": 1})
-    assert cache.length("a") == 101
-
-
-def test_pages_that_local_layers_release_serve_global_ones():
-    cache = with_prompt(32, window=[1, None], max_bytes=64 * TOKEN_BYTES)
-    for _ in range(7):
-        run(cache, {"a": 4})
-    assert cache.bytes_used == 60 * TOKEN_BYTES
-
-
-def test_growth_doubles_and_reserve_spares_it():
-    cache, sizes = with_prompt(4), set()
-    for _ in range(63):
-        run(cache, {"a": 4})
-        sizes.add(cache.bytes_allocated // (8 * TOKEN_BYTES))
-    assert sizes == {2, 4, 8, 16, 32, 64}
-    cache.reserve(1000 * TOKEN_BYTES + 1)
-    cache.reserve(0)
-    run(cache, {"a": 244})
-    assert cache.bytes_used == cache.bytes_allocated == 1000 * TOKEN_BYTES
-
-
-def test_a_failed_allocation_loses_nothing(monkeypatch):
-    cache, control = with_prompt(6, layers=3), with_prompt(6, layers=3)
-    slabs = iter([cache._pool._new_slab(50)])
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(cache._pool, "_new_slab", lambda _: next(slabs, None) or out_of_memory())
-        run(cache, {"a": 194}, layers=3)
-    for count in (1, 9):
-        torch.testing.assert_close(*(run(c, {"a": count}, layers=3) for c in (cache, control)))
-
-
-def out_of_memory():
-    raise MemoryError
 
 
 def test_a_cache_that_grew_in_inference_mode_works_outside_it():

@@ -1,6 +1,7 @@
 """`KVCache` against plain lists of arrays."""
 
 import contextlib
+import pickle
 
 import numpy as np
 import pytest
@@ -121,6 +122,10 @@ class Machine(RuleBasedStateMachine):
             self.attend(step, counts, range(len(self.windows))[:layers])
             raise Interrupted
 
+    @rule()
+    def go_on_with_a_pickle(self):
+        self.cache = pickle.loads(pickle.dumps(self.cache))
+
     @invariant()
     def lengths_agree(self):
         lengths = {name: self.cache.length(name) for name in self.cache.sequences}
@@ -128,13 +133,14 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_page_is_held_or_free(self):
-        pool = self.cache._pool
-        held = [page for h in self.cache._held.values() for t in h.tables for page in t.flat]
-        counts = np.bincount(np.array(held, int), minlength=pool.capacity)
-        assert counts.tolist() == pool.holders.tolist()
-        assert sorted(pool._free) == np.flatnonzero(counts == 0).tolist()
-        for slab in pool.slabs:  # so that reading a free page shows
-            slab.k[pool._free] = slab.v[pool._free] = np.nan
+        manager = self.cache._manager
+        held = np.frombuffer(b"".join(tables for *_, tables in self.tables().values()), np.int64)
+        references = manager._recover()
+        counts = np.bincount(held, minlength=len(references.holders))
+        assert counts.tolist() == references.holders.tolist()
+        assert sorted(references._free) == np.flatnonzero(counts == 0).tolist()
+        for x in manager.pool._arrays():  # so that reading a free page shows
+            x[references._free] = x[len(counts) :] = np.nan
 
     @invariant()
     def memory_follows_the_windows_and_the_cap(self):
@@ -184,8 +190,7 @@ class Machine(RuleBasedStateMachine):
         assert not condition or self.tables() == before
 
     def tables(self):
-        held = self.cache._held.items()
-        return {name: (h.length, h.floor, [t.tolist() for t in h.tables]) for name, h in held}
+        return {name: self.cache._manager.record(name) for name in self.cache.sequences}
 
 
 @pytest.mark.parametrize("kind", ["numpy", "cpu", *GPU])

@@ -1,18 +1,18 @@
-"""The memory of a `KVCache`: pages that count their holders."""
+"""The memory of a `KVCache`: numbered pages, all alike."""
 
 import contextlib
 import math
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.arrays import framework_of
-from tilewise.arrays.framework import Eager
+from tilewise.cache.tables import Integers
 from tilewise.problem.call import Array
 from tilewise.problem.dtypes import FLOATS, QUANTISED
-from tilewise.problem.sequences import Integers
-from tilewise.problem.shapes import Spec
+
+_COPY_BYTES = 2**22  # the most temporary memory that copying pages takes
 
 
 class CacheFullError(MemoryError):
@@ -27,126 +27,146 @@ class PageShape(NamedTuple):
     value_size: int
 
 
-class Slab(NamedTuple):
-    """One layer's part of every page, as `cached_attention` takes it."""
-
-    k: Array
-    v: Array
-    k_scale: Array = None
-    v_scale: Array = None
-
-
 class Pool:
+    """For each layer of a page a slab: arrays of `xp`, NumPy or torch, with a page in each row."""
+
     def __init__(self, shape: PageShape, dtype: Any, device: Any, max_bytes: int | None) -> None:
-        self._like = _empty_array(dtype, device)
-        framework = framework_of(self._like)
-        assert isinstance(framework, Eager)
-        self.framework, self.device = framework, framework.device(self._like)
-        stored = framework.spec(self._like).dtype
-        if stored not in (*FLOATS, *QUANTISED) or not framework.owns(self._like):
+        self.xp, like = _empty_array(dtype, device)
+        self.shape, self.dtype, self.device = shape, like.dtype, like.device
+        self.max_bytes = max_bytes
+        self._on_host = str(self.device) == "cpu"
+        stored = dtype_name(like)
+        if stored not in (*FLOATS, *QUANTISED):
             raise TypeError(f"dtype must be one of {', '.join((*FLOATS, *QUANTISED))}, got {dtype}")
 
-        rows, sizes = (shape.kv_heads, shape.tokens), (shape.head_size, shape.value_size)
-        self._parts = [Spec((*rows, size), stored) for size in sizes]
-        row_bytes = sum(sizes) * self._like.itemsize
+        rows = (shape.kv_heads, shape.tokens)
+        parts: list[tuple[tuple[int, ...], Any]] = [
+            ((*rows, size), self.dtype) for size in (shape.head_size, shape.value_size)
+        ]
         if stored in QUANTISED:
-            self._parts += [Spec(rows, "float32")] * 2
-            row_bytes += 2 * 4
-        self.page_size = shape.tokens
-        self.page_bytes: int = shape.layers * math.prod(rows) * row_bytes
-        self._max_bytes = max_bytes
-        self._max_pages = sys.maxsize if max_bytes is None else max_bytes // self.page_bytes
-
-        self.slabs = [self._new_slab(0) for _ in range(shape.layers)]
-        self.holders: Integers = np.zeros(0, np.int64)
-        self._free: list[int] = []  # taken from the end
-
-    @property
-    def capacity(self) -> int:
-        return len(self.holders)
+            parts += [(rows, self.xp.float32)] * 2
+        self._slabs = [
+            [self._allocate((0, *part), dtype) for part, dtype in parts]
+            for _ in range(shape.layers)
+        ]
+        self.capacity = 0  # in pages
+        self.page_bytes = sum(map(_page_bytes, self._arrays()))
+        self.max_pages = min(sys.maxsize, sys.maxsize if max_bytes is None else max_bytes)
+        self.max_pages //= self.page_bytes
 
     @property
-    def used(self) -> int:
-        return self.capacity - len(self._free)
+    def bytes_allocated(self) -> int:
+        return sum(x.nbytes for x in self._arrays())
 
-    def has_room(self, count: int) -> bool:
-        return self.used + count <= self._max_pages
+    def slab(self, index: int) -> list[Array]:
+        """The keys and the values, and then their scales if they are quantised."""
+        slab = self._slabs[index]
+        if slab[0].shape[0] == slab[-1].shape[0]:
+            return slab
+        return [x[: self.capacity] for x in slab]  # growth stopped within this slab
 
-    def make_room(self, count: int) -> None:
-        """See that `count` pages are free. Doubling keeps the copies to one a page, on average."""
-        if not self.has_room(count):
-            raise CacheFullError(
-                f"{count * self.page_bytes} more bytes are needed, with "
-                f"{self.used * self.page_bytes} in use and max_bytes={self._max_bytes}; "
-                "free a sequence or take fewer tokens"
-            )
-        if count > len(self._free):
-            self.grow(min(max(self.used + count, 2 * self.capacity), self._max_pages))
-
-    def grow(self, capacity: int) -> None:
-        """A slab at a time, to keep the peak low. One left larger by a failure does no harm."""
-        old = self.capacity
-        if capacity <= old:
+    def grow(self, least: int, wanted: int) -> None:
+        """Have `least` pages, and `wanted` if the memory is there."""
+        if least <= self.capacity:
             return
-        for i, slab in enumerate(self.slabs):
-            larger = self._new_slab(capacity)
-            for source, target in zip(self._bytes(slab), self._bytes(larger), strict=True):
-                target[:old] = source[:old]
-            self.slabs[i] = larger
-        self.holders = np.pad(self.holders, (0, capacity - old))
-        self._free[:0] = range(capacity - 1, old - 1, -1)
-
-    def take(self, rows: int, columns: int) -> Integers:
-        """A table of free pages, for which `make_room` has been called."""
-        pages = np.array([self._free.pop() for _ in range(rows * columns)], np.int64)
-        self.holders[pages] = 1
-        return pages.reshape(rows, columns)
-
-    def share(self, pages: Integers) -> None:
-        self.holders[pages] += 1
-
-    def release(self, pages: Integers) -> None:
-        if pages.size:
-            self.holders[pages] -= 1
-            self._free += pages[self.holders[pages] == 0][::-1].tolist()
+        # Growing needs old and new arrays at once, which would pass the cap. So a capped pool takes
+        # all its address space at the start; a CPU backs that with memory only as it is written.
+        if self.max_bytes is not None and not self.capacity and self._try_resize(self.max_pages):
+            return
+        spare = min(wanted, self.max_pages) - least
+        while spare > 0:
+            if self._try_resize(least + spare):
+                return
+            spare //= 2
+        self._resize(least)
 
     def copy(self, sources: Integers, targets: Integers) -> None:
-        sources, targets = self.index(sources), self.index(targets)
-        for slab in self.slabs:
-            for x in self._bytes(slab):
-                x[targets] = x[sources]
+        """Copy whole pages."""
+        batch = max(_COPY_BYTES // max(map(_page_bytes, self._arrays())), 1)
+        for i in range(0, len(sources), batch):
+            source, target = self.index(sources[i : i + batch]), self.index(targets[i : i + batch])
+            for x in map(self.bits, self._arrays()):
+                x[target] = x[source]
 
-    def array(self, x: Integers) -> Array:
+    def read(self, pages: Integers, filled: Integers) -> list[Array]:
+        """A copy of these pages from each array, with zeros after their `filled` tokens."""
+        stale, index = (
+            self.index(np.arange(self.shape.tokens) >= filled[:, None]),
+            self.index(pages),
+        )
+        copies = [self.bits(x)[index] for x in self._arrays()]
+        for x in copies:
+            x.swapaxes(1, 2)[stale] = 0
+        return copies
+
+    def fill(self, contents: Sequence[Array]) -> None:
+        """Make what `read` returned the first pages."""
+        count = len(contents[0])
+        self.grow(count, count)
+        for x, pages in zip(self._arrays(), contents, strict=True):
+            self.bits(x)[:count] = pages
+
+    def array(self, x: np.ndarray[Any, Any]) -> Array:
         """`x` in the pool's framework, on its device."""
-        return self.framework.adopt(x, self._like)
+        return self.xp.asarray(x, device=self.device)
 
-    def index(self, x: Integers) -> Array:
-        """`x` where the back end reads it, so that it moves once and not once a layer."""
-        return x if self.device == "cpu" else self.array(x)
+    def index(self, x: np.ndarray[Any, Any]) -> Array:
+        """`x` where the back end reads it, so that it moves once a step and not once a layer."""
+        return x if self._on_host else self.array(x)
 
-    def _new_slab(self, pages: int) -> Slab:
-        xp = self.framework.namespace
+    def bits(self, x: Array) -> Array:
+        """`x` as integers, which torch can index whatever the dtype."""
+        return x.view(getattr(self.xp, f"int{8 * x.itemsize}"))
+
+    def _arrays(self) -> Iterator[Array]:
+        return (x for slab in self._slabs for x in slab)
+
+    def _try_resize(self, capacity: int) -> bool:
+        """The extra memory is first asked for at once, so as not to stop half way and keep it."""
+        extra = capacity * self.page_bytes - self.bytes_allocated
+        outgoing = self.capacity * max(map(_page_bytes, self._arrays()))
+        try:
+            self._allocate((max(extra, 0) + outgoing,), self.xp.int8)
+            self._resize(capacity)
+        except (MemoryError, RuntimeError):  # torch raises the second
+            return False
+        return True
+
+    def _resize(self, capacity: int) -> None:
+        """One array at a time, to keep the peak low. It may be interrupted anywhere."""
+        for slab in self._slabs:
+            for i, old in enumerate(slab):
+                if len(old) < capacity:
+                    new = self._allocate((capacity, *old.shape[1:]), old.dtype)
+                    self.bits(new)[: self.capacity] = self.bits(old)[: self.capacity]
+                    slab[i] = new
+        self.capacity = capacity
+
+    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
         # A tensor made in inference mode could never be written outside it.
-        with contextlib.nullcontext() if xp is np else xp.inference_mode(False):
-            specs = (Spec((pages, *part), dtype) for part, dtype in self._parts)
-            return Slab(*[self.framework.allocator(spec, self._like)() for spec in specs])
-
-    def _bytes(self, slab: Slab) -> list[Array]:
-        """Views that can be copied and indexed whatever the dtype."""
-        return [x.view(self.framework.namespace.uint8) for x in slab if x is not None]
+        with contextlib.nullcontext() if self.xp is np else self.xp.inference_mode(False):
+            return self.xp.empty(shape, dtype=dtype, device=self.device)
 
 
-def _empty_array(dtype: Any, device: Any) -> Array:
+def dtype_name(x: Array) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def _page_bytes(x: Array) -> int:
+    return int(math.prod(x.shape[1:]) * x.itemsize)
+
+
+def _empty_array(dtype: Any, device: Any) -> tuple[Any, Array]:
+    """The framework that `dtype` belongs to, and an array that has it."""
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(dtype, torch.dtype):
-        return torch.empty(0, dtype=dtype, device=device)
+    if isinstance(dtype, getattr(torch, "dtype", ())):  # another thread may be importing torch
+        assert torch is not None
+        return torch, torch.empty(0, dtype=dtype, device=device)
     if device is not None and str(device) != "cpu":
         raise ValueError(f"device={device!r} needs a torch dtype, got {dtype!r}")
     import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and float8)
 
-    try:
-        if dtype is not None:  # which NumPy would take for float64
-            return np.empty(0, dtype)
-    except TypeError:
-        pass
+    if dtype is not None:  # which NumPy would take for float64
+        with contextlib.suppress(TypeError):
+            return np, np.empty(0, dtype)
     raise TypeError(f"dtype must be a NumPy or torch dtype, got {dtype!r}")

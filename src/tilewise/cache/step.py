@@ -2,57 +2,48 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Self
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
 from tilewise.api import cached_attention
-from tilewise.cache.tables import Held, Place, Tables
-from tilewise.problem.call import Array, flag, integer
-from tilewise.problem.sequences import enumerate_runs
+from tilewise.cache.manager import Lease, PageManager
+from tilewise.cache.tables import Integers, enumerate_runs
+from tilewise.problem.call import Array, flag, integer, within
+from tilewise.problem.shapes import MAX_LENGTH
 
 
 class Step:
-    """What `KVCache.step` yields. Its tokens are packed end to end, in the order of its sequences.
+    """What `KVCache.step` yields. Its sequences' new tokens are packed end to end, in order."""
 
-    Attributes:
-        rows: for each sequence, the slice of the packed arrays that holds its new tokens.
-    """
+    def __init__(self, manager: PageManager, lease: Lease, counts: Integers) -> None:
+        self._manager, self._lease, self._counts = manager, lease, counts
+        self._pool, self._places = manager.pool, manager.layout.places
+        self._array_type = np.ndarray if self._pool.xp is np else self._pool.xp.Tensor
+        self._pending = set(range(len(self._places)))  # the layers that have had no k and v
 
-    def __init__(
-        self,
-        tables: Tables,
-        places: Sequence[Place],
-        counts: Mapping[Hashable, int],
-        extended: Sequence[Held],
-    ) -> None:
-        self._pool, self._places = tables.pool, places
-        self._windows = [group.window for group in tables.groups]
-        self._counts = np.array(list(counts.values()), np.int64)
-        self._stored = np.array([held.length for held in extended], np.int64) - self._counts
-        offsets = np.concatenate([[0], self._counts.cumsum()])
-        bounds = offsets.tolist()
-        self.rows = dict(zip(counts, map(slice, bounds, bounds[1:]), strict=True))
-        self._tokens, self._offsets = bounds[-1], self._pool.index(offsets)
-        self._groups = [self._indices(tables, extended, i) for i in range(len(tables.groups))]
-        self._pending, self._open = set(range(len(places))), True
+        tables, index = lease.tables, self._pool.index
+        self._offsets = np.zeros(len(counts) + 1, np.int64)
+        counts.cumsum(out=self._offsets[1:])
+        self._tokens, self._cu_seqlens = int(self._offsets[-1]), index(self._offsets)
+        self._starts = tables.lengths - counts
+        # The kernels count from the first page that is still held. Only distances matter to them.
+        self._cache_lens = index(self._starts - tables.released.T * manager.layout.page_size)
+        self._block_tables = index(tables.block_tables())
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: object, *_: object) -> None:
-        self._open = False
-        if error is None and self._pending and self._tokens:
-            raise RuntimeError(
-                f"the step was undone, since the layers {sorted(self._pending)} had no k and v"
-            )
+    @functools.cached_property
+    def rows(self) -> dict[Hashable, slice]:
+        """For each sequence, the slice of the packed arrays that holds its new tokens."""
+        bounds = self._offsets.tolist()
+        return dict(zip(self._lease.names, map(slice, bounds, bounds[1:]), strict=True))
 
     @functools.cached_property
     def positions(self) -> Array:
         """`(tokens,)` int64: each new token's position in its sequence, as for rotary embedding."""
         sequence, rank = enumerate_runs(self._counts)
-        return self._pool.array(self._stored[sequence] + rank)
+        return self._pool.array(self._starts[sequence] + rank)
 
     def attend(
         self,
@@ -92,24 +83,27 @@ class Step:
         """
         layer = self._check_layer(layer, appending=k is not None or v is not None)
         self._check_queries(q)
-        group, row, slab = self._places[layer]
-        declared = self._windows[group]
-        window = declared if window is None else integer("window", window, "an int or None")
-        if declared is not None and window is not None and window > declared:
-            raise ValueError(f"window={window} is wider than the {declared} of layer {layer}")
+        group, slab, widest = self._places[layer]
+        if window is None:
+            window = widest
+        elif integer("window", window, "an int or None") > (widest or math.inf):
+            raise ValueError(f"window={window} is wider than the {widest} of layer {layer}")
         if window is not None and not flag("causal", causal):
             raise ValueError(f"layer {layer} has a window of {window}, so it needs causal=True")
-        block_tables, before, after = self._groups[group]
-        k_cache, v_cache, k_scale, v_scale = self._pool.slabs[slab]
+        k_cache, v_cache, *scales = self._pool.slab(slab)
+        k_scale, v_scale = scales or (None, None)
+        cache_lens = self._cache_lens[group]
+        if k is None:
+            cache_lens = cache_lens + self._cu_seqlens[1:] - self._cu_seqlens[:-1]
         result = cached_attention(
             q,
             k_cache,
             v_cache,
-            after if k is None else before,
+            cache_lens,
             k_new=k,
             v_new=v,
-            block_table=block_tables[row],
-            cu_seqlens_q=self._offsets,
+            block_table=self._block_tables[group],
+            cu_seqlens_q=self._cu_seqlens,
             k_scale=k_scale,
             v_scale=v_scale,
             causal=causal,
@@ -126,26 +120,21 @@ class Step:
         self._pending.discard(layer)
         return result
 
-    def _indices(
-        self, tables: Tables, extended: Sequence[Held], group: int
-    ) -> tuple[list[Array], Array, Array]:
-        """(a block table for each row, the lengths before the append, and after it).
+    def _commit(self) -> None:
+        self._check_open()
+        if self._pending and self._tokens:
+            raise RuntimeError(
+                f"the step was undone, since the layers {sorted(self._pending)} had no k and v"
+            )
+        self._manager.commit(self._lease)
 
-        They count from the first page that is still held, since only distances matter to a score.
-        """
-        own = [held.tables[group] for held in extended]
-        width = max((table.shape[1] for table in own), default=0)
-        batch = np.zeros((tables.groups[group].rows, len(own), width), np.int64)
-        for i, table in enumerate(own):
-            batch[:, i, : table.shape[1]] = table
-        released = np.array([tables.released(held, group) for held in extended], np.int64)
-        before, index = self._stored - released * self._pool.page_size, self._pool.index
-        return list(index(batch)), index(before), index(before + self._counts)
+    def _check_open(self) -> None:
+        if not self._lease.is_open():
+            raise RuntimeError("this step has ended; use it only inside its `with` block")
 
     def _check_layer(self, layer: Any, appending: bool) -> int:
-        if not self._open:
-            raise RuntimeError("this step has ended; attend only inside its `with` block")
-        index = integer("layer", layer)
+        self._check_open()
+        index = layer if type(layer) is int else integer("layer", layer)
         if not 0 <= index < len(self._places):
             raise ValueError(f"layer must be from 0 to {len(self._places) - 1}, got {index}")
         if appending and index not in self._pending:
@@ -155,13 +144,76 @@ class Step:
         return index
 
     def _check_queries(self, q: Array) -> None:
-        framework = self._pool.framework
-        if not framework.owns(q) and not (framework.namespace is np and isinstance(q, np.ndarray)):
+        if not isinstance(q, self._array_type):
             raise TypeError(
-                f"q must be a {framework.name} array like the cache, got {type(q).__name__}"
+                f"q must be a {self._pool.xp.__name__} array like the cache, got {type(q).__name__}"
             )
         if q.ndim != 3 or q.shape[0] != self._tokens:
             raise ValueError(
                 f"q must be ({self._tokens}, heads, head size), with a row for each new token, "
                 f"got shape {tuple(q.shape)}"
             )
+
+
+class _WatchedExit:
+    """An `__exit__` method that shows whether its `with` statement is still running.
+
+    An interrupt can strike before the first line of `__exit__`, and its traceback then keeps the
+    context manager alive. But the statement holds the only reference to the bound method, which it
+    looks up before it calls `__enter__`. So that object dies exactly when the statement ends.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, block: "StepBlock | None", owner: object = None) -> Callable[..., None]:
+        if block is None:
+            return self._method
+        bound = functools.partial(self._method, block)
+        block.statement = weakref.ref(bound)
+        return bound
+
+
+class StepBlock:
+    """The context manager that `KVCache.step` returns."""
+
+    def __init__(self, manager: PageManager, tokens: Mapping[Hashable, int]) -> None:
+        self._manager, self._tokens = manager, tokens
+        self._step: Step | None = None
+        self.statement: Callable[[], object] | None = None
+
+    def __enter__(self) -> Step:
+        if self._step is not None:
+            raise RuntimeError("a step can be entered only once; call cache.step again")
+        counts = check_counts(self._tokens)
+        # Without a `with` statement, as in an ExitStack, the step lasts as long as this object.
+        owner = self.statement if self.statement and self.statement() else weakref.ref(self)
+        lease = Lease(owner, dict(self._tokens))
+        try:
+            self._manager.begin(lease, counts)
+            self._step = Step(self._manager, lease, counts)
+            return self._step
+        except BaseException:
+            lease.ended = True
+            raise
+
+    @_WatchedExit
+    def __exit__(self, error: object, *_: object) -> None:
+        assert self._step is not None
+        try:
+            if error is None:
+                self._step._commit()
+        finally:
+            self._step._lease.ended = True
+
+
+def check_counts(tokens: Any) -> Integers:
+    """The values of the argument `tokens`."""
+    if not isinstance(tokens, Mapping):
+        raise TypeError(
+            f"tokens must map each sequence to a number of new tokens, got {type(tokens).__name__}"
+        )
+    counts = list(tokens.values())
+    if set(map(type, counts)) != {int} or min(counts) < 0 or max(counts) > MAX_LENGTH:
+        counts = [within(f"tokens[{name!r}]", n, 0, MAX_LENGTH) for name, n in tokens.items()]
+    return np.array(counts, np.int64)

@@ -1,134 +1,167 @@
-"""Which pages a sequence holds, and how that changes.
+"""Page tables, for many sequences at once. Nothing here changes any state.
 
-The layers that have the same window form a group, and drop their pages together. A page holds as
-many layers as divide every group, so all pages are alike and one pool serves the whole model. A
-sequence then has a table for each group, with a row for each page-load of the group's layers.
+A page holds a run of tokens for one group of layers. The layers of a group have the same window, so
+they release their pages together. All groups have as many layers, so all pages are alike and one
+pool serves the whole model. A sequence has a table for each group, which lists the pages that it
+still holds.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import mmap
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tilewise.cache.pool import Pool
-from tilewise.problem.sequences import Integers
+Integers = NDArray[np.int64]
 
+# One sequence: its length, its floor, and its tables end to end as int64. The floor is the least
+# length, apart from 0, from which the windows would reach no token that was released. A plain tuple
+# and bytes let a step gather and replace thousands of records without a Python call for each.
+Record = tuple[int, int, bytes]
+EMPTY: Record = (0, 0, b"")
 
-class Group(NamedTuple):
-    window: int | None
-    rows: int
+_NEVER = 2**60  # a window or rollback that no length reaches
+_HUGE_PAGES = 2**22  # the bytes from which NumPy asks for huge pages
 
 
 class Place(NamedTuple):
-    """Where a layer finds its pages."""
+    """Where a layer lies."""
 
     group: int
-    row: int
-    slab: int
+    slab: int  # its rank in the group
+    window: int | None
 
 
-class Held(NamedTuple):
-    """A sequence. It is replaced and never changed, so a step that fails has little to undo."""
+class Layout:
+    """How a model's layers share pages, and when their windows release them."""
 
-    length: int
-    floor: int  # from any shorter length but 0, a window would reach tokens that were given up
-    tables: tuple[Integers, ...]  # (rows, pages) for each group: the sequence's last pages
+    def __init__(self, windows: Sequence[int | None], page_size: int, rollback: int) -> None:
+        self.page_size, self.rollback = page_size, min(rollback, _NEVER)
+        self.depth = math.gcd(*map(windows.count, set(windows)))  # the layers in a group
+        groups: dict[tuple[int | None, int], int] = {}
+        self.places = []
+        for layer, window in enumerate(windows):
+            nth, slab = divmod(windows[:layer].count(window), self.depth)
+            self.places.append(Place(groups.setdefault((window, nth), len(groups)), slab, window))
+        self.windows = np.array([min(window or _NEVER, _NEVER) for window, _ in groups], np.int64)
+        self.narrowest = int(self.windows.min())
+        self.windowed = self.narrowest < _NEVER
 
+    def pages(self, tokens: Integers) -> Integers:
+        return (tokens + (self.page_size - 1)) // self.page_size
 
-class Demand(NamedTuple):
-    """What some more tokens need in each row of a sequence's tables."""
+    def released(self, floors: Integers) -> Integers:
+        """`(sequences, groups)`: the pages that a window has left behind."""
+        if not self.windowed:
+            return np.zeros((len(floors), len(self.windows)), np.int64)
+        return np.maximum((floors[:, None] + 1 - self.windows) // self.page_size, 0)
 
-    added: int
-    copies: list[bool]  # for each group, whether its last page is shared and must be copied first
-
-
-class Extension(NamedTuple):
-    """A sequence as it will be if its step succeeds."""
-
-    held: Held
-    taken: list[Integers]  # to give back if it fails
-    replaced: list[tuple[Integers, Integers]]  # shared pages, and the pages for their copies
-
-
-def arrange(windows: Sequence[int | None]) -> tuple[list[Group], list[Place], int]:
-    """(the groups, each layer's place, the layers in a page)."""
-    distinct = list(dict.fromkeys(windows))
-    depth = math.gcd(*map(windows.count, distinct))
-    groups = [Group(window, windows.count(window) // depth) for window in distinct]
-    places = [
-        Place(distinct.index(window), *divmod(windows[:layer].count(window), depth))
-        for layer, window in enumerate(windows)
-    ]
-    return groups, places, depth
+    def raise_floors(self, floors: Integers, lengths: Integers) -> Integers:
+        """The floors once the sequences have reached `lengths`."""
+        shortest = lengths - self.rollback
+        return np.where(shortest >= self.narrowest, np.maximum(floors, shortest), floors)
 
 
 class Tables:
-    """The operations on a `Held`, which keep the pool's counts in step."""
+    """The tables of some sequences.
 
-    def __init__(self, pool: Pool, groups: Sequence[Group], rollback: int) -> None:
-        self.pool, self.groups, self._rollback = pool, groups, rollback
-        self.empty = Held(0, 0, tuple(np.zeros((group.rows, 0), np.int64) for group in groups))
+    Attributes:
+        lengths, floors: `(sequences,)`, as in a `Record`.
+        pages: every table's entries end to end, by sequence and then by group.
+        released, widths: `(sequences, groups)`, the pages that a table has lost, and that it lists.
+    """
 
-    def prefix(self, held: Held, length: int) -> Held:
-        """A new holder of the first `length` tokens."""
-        if length == 0:
-            return self.empty
-        cut = self._pages(held.length) - self._pages(length)
-        tables = tuple(table[:, : table.shape[1] - cut] for table in held.tables)
-        for table in tables:
-            self.pool.share(table)
-        return Held(length, held.floor, tables)
+    def __init__(self, layout: Layout, lengths: Integers, floors: Integers, pages: Integers):
+        self.layout, self.lengths, self.floors, self.pages = layout, lengths, floors, pages
+        self.released = layout.released(floors)
+        self.widths = layout.pages(lengths)[:, None] - self.released
+        self._ends = self.widths.cumsum().reshape(self.widths.shape)  # in `pages`
 
-    def release(self, held: Held) -> None:
-        for table in held.tables:
-            self.pool.release(table)
+    @classmethod
+    def of(cls, layout: Layout, records: Sequence[Record]) -> Self:
+        pages = np.frombuffer(bytearray().join([record[2] for record in records]), np.int64)
+        lengths = np.array([record[0] for record in records], np.int64)
+        return cls(layout, lengths, np.array([record[1] for record in records], np.int64), pages)
 
-    def demand(self, held: Held, count: int) -> Demand:
-        added = self._pages(held.length + count) - self._pages(held.length)
-        partial = count > 0 and held.length % self.pool.page_size > 0
-        holders = self.pool.holders
-        return Demand(added, [partial and holders.item(t[0, -1]) > 1 for t in held.tables])
+    def records(self) -> Iterator[Record]:
+        data, bounds = self.pages.tobytes(), [0, *(self._ends[:, -1] * 8).tolist()]
+        tables = [data[start:stop] for start, stop in pairwise(bounds)]
+        return zip(self.lengths.tolist(), self.floors.tolist(), tables, strict=True)
 
-    def cost(self, demands: Sequence[Demand]) -> int:
-        """In pages of the pool."""
-        return sum(
-            group.rows * (added + copied)
-            for added, copies in demands
-            for group, copied in zip(self.groups, copies, strict=True)
+    def added(self, counts: Integers) -> Integers:
+        """The pages that each table of a sequence gains with `counts` more tokens."""
+        return self.layout.pages(self.lengths + counts) - self.layout.pages(self.lengths)
+
+    def must_copy(self, counts: Integers, holders: Integers) -> Integers:
+        """The entries of `pages` that more tokens would be written to, and that are shared."""
+        writing = np.logical_and(counts, self.lengths % self.layout.page_size)
+        last = self._ends[writing] - 1
+        shared = holders[self.pages[last]] > 1
+        entries: Integers = last[shared]
+        if not len(entries):
+            return entries
+        # If every holder of a page writes, one may keep it. That must be the longest, whose new
+        # tokens overwrite nothing that the others need should the step be undone.
+        entries = entries[np.argsort(-self.lengths[writing][shared.nonzero()[0]], kind="stable")]
+        pages, longest, writers = np.unique(
+            self.pages[entries], return_index=True, return_counts=True
         )
+        return np.delete(entries, longest[writers == holders[pages]])
 
-    def extend(self, held: Held, count: int, demand: Demand) -> Extension:
-        added, copies = demand
-        tables, taken, replaced = list(held.tables), [], []
-        for i, (table, copied) in enumerate(zip(held.tables, copies, strict=True)):
-            if added or copied:
-                fresh = self.pool.take(len(table), added + copied)
-                tables[i] = np.concatenate([table[:, :-1] if copied else table, fresh], axis=1)
-                taken.append(fresh)
-                if copied:
-                    replaced.append((table[:, -1], fresh[:, 0]))
-        return Extension(Held(held.length + count, held.floor, tuple(tables)), taken, replaced)
+    def extend(self, counts: Integers, copied: Integers, fresh: Integers) -> "Tables":
+        """With `counts` more tokens. `fresh` pages replace the entries `copied`, then are added."""
+        pages = self.pages
+        if len(fresh):
+            places = self._ends.ravel().repeat(self.added(counts).repeat(self.widths.shape[1]))
+            pages = pages.copy()
+            pages[copied] = fresh[: len(copied)]
+            pages = np.insert(pages, places, fresh[len(copied) :])
+        return Tables(self.layout, self.lengths + counts, self.floors, pages)
 
-    def settle(self, extension: Extension) -> Held:
-        """Let go of the pages that were copied, and of those that the windows have left behind."""
-        for source, _ in extension.replaced:
-            self.pool.release(source)
-        length, floor, tables = extension.held
-        kept, shortest = list(tables), length - self._rollback
-        for i, (window, _) in enumerate(self.groups):
-            if window is not None and shortest >= window:
-                floor = max(floor, shortest)
-                first = (shortest - window + 1) // self.pool.page_size
-                behind = first - self.released(extension.held, i)
-                if behind > 0:
-                    self.pool.release(tables[i][:, :behind])
-                    kept[i] = tables[i][:, behind:]
-        return Held(length, floor, tuple(kept))
+    def trim(self, lengths: Integers, floors: Integers) -> tuple["Tables", Integers]:
+        """The tables for lengths that are no longer and floors no lower, and the pages lost."""
+        trimmed = Tables(self.layout, lengths, floors, self.pages)
+        if (trimmed.widths == self.widths).all():
+            return trimmed, self.pages[:0]
+        table, number = self._numbers()
+        first, width = trimmed.released.ravel()[table], trimmed.widths.ravel()[table]
+        kept = (first <= number) & (number < first + width)
+        trimmed.pages = self.pages[kept]
+        return trimmed, self.pages[~kept]
 
-    def released(self, held: Held, group: int) -> int:
-        """The pages before a table's first."""
-        return self._pages(held.length) - int(held.tables[group].shape[1])
+    def filled(self) -> Integers:
+        """For each entry of `pages`, how many of its slots hold the sequence's tokens."""
+        table, number = self._numbers()
+        size = self.layout.page_size
+        rest: Integers = self.lengths[table // self.widths.shape[1]] - number * size
+        return np.minimum(rest, size)
 
-    def _pages(self, tokens: int) -> int:
-        return -(-tokens // self.pool.page_size)
+    def block_tables(self) -> Integers:
+        """`(groups, sequences, widest)`. The rest of a shorter row is neither set nor read."""
+        shape = (*self.widths.shape, int(self.widths.max(initial=0)))
+        if len(self.pages) == math.prod(shape):
+            return self.pages.reshape(shape).swapaxes(0, 1)
+        rows = _untouched(math.prod(shape)).reshape(-1, shape[2])
+        rows[enumerate_runs(self.widths.ravel())] = self.pages
+        return rows.reshape(shape).swapaxes(0, 1)
+
+    def _numbers(self) -> tuple[Integers, Integers]:
+        """For each entry of `pages`: its table, and which page of its sequence it is."""
+        table, column = enumerate_runs(self.widths.ravel())
+        return table, column + self.released.ravel()[table]
+
+
+def enumerate_runs(counts: Integers) -> tuple[Integers, Integers]:
+    """For runs of these lengths laid end to end: each element's run, and its rank in the run."""
+    run = np.arange(len(counts)).repeat(counts)
+    return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
+
+
+def _untouched(size: int) -> Integers:
+    """An array that costs only what is written to it, for one long table among many short ones."""
+    if 8 * size < _HUGE_PAGES:
+        return np.empty(size, np.int64)
+    return np.frombuffer(mmap.mmap(-1, 8 * size, access=mmap.ACCESS_COPY), np.int64)

@@ -1,0 +1,175 @@
+"""The public face of the cache, which checks its arguments."""
+
+from collections.abc import Hashable, KeysView, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from tilewise.cache.manager import PageManager
+from tilewise.cache.pool import PageShape, Pool
+from tilewise.cache.step import Step, StepBlock, check_counts
+from tilewise.cache.tables import Integers, Layout, Tables
+from tilewise.problem.call import within
+from tilewise.problem.shapes import MAX_HEAD_SIZE, MAX_LENGTH
+
+
+class KVCache:
+    """The keys and values of any number of sequences, each known by a name that you choose.
+
+    A method that raises an error leaves every sequence as it was. One that is interrupted, as by
+    Ctrl-C, takes effect wholly or not at all. Use a cache from one thread at a time.
+
+    Args:
+        layers, kv_heads, head_size: the model's.
+        dtype: a NumPy or torch dtype, which also decides the kind of array. An int8 or float8
+            (e4m3) cache keeps a scale for each token and head, and serves any floating q.
+        device: where a torch cache lies.
+        value_size: the values' head size, if it is not `head_size`.
+        window: how many keys a query sees, its own included, or None for all of them. One for the
+            model or one for each layer. Pages that fall out of a window are released.
+        rollback: how many tokens `truncate` and `fork` may go back in spite of a window.
+        page_size: the tokens in a page.
+        max_bytes: the cap on the cache's memory. The first step reserves all of it, which on a
+            CPU costs only address space until it is used.
+
+    >>> cache = KVCache(layers=2, kv_heads=1, head_size=8, dtype="float32")
+    >>> cache.add("prompt")
+    >>> q = k = v = np.ones((5, 1, 8), "float32")
+    >>> with cache.step({"prompt": 5}) as step:
+    ...     outs = [step.attend(layer, q, k, v) for layer in range(2)]
+    >>> cache.fork("prompt", "sample", length=3)
+    >>> cache.free("prompt")
+    >>> {name: cache.length(name) for name in cache.sequences}
+    {'sample': 3}
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_size: int,
+        dtype: Any,
+        device: Any = None,
+        value_size: int | None = None,
+        window: int | Sequence[int | None] | None = None,
+        rollback: int = 0,
+        page_size: int = 64,
+        max_bytes: int | None = None,
+    ) -> None:
+        layout = Layout(
+            _windows(window, within("layers", layers, 1)),
+            within("page_size", page_size, 1, MAX_LENGTH),
+            within("rollback", rollback, 0),
+        )
+        shape = PageShape(
+            layout.depth,
+            within("kv_heads", kv_heads, 1),
+            layout.page_size,
+            within("head_size", head_size, 1, MAX_HEAD_SIZE),
+            within("value_size", head_size if value_size is None else value_size, 1, MAX_HEAD_SIZE),
+        )
+        max_bytes = None if max_bytes is None else within("max_bytes", max_bytes, 0)
+        self._manager = PageManager(layout, Pool(shape, dtype, device, max_bytes))
+
+    @property
+    def sequences(self) -> KeysView[Hashable]:
+        """The names, as a live view."""
+        return self._manager.names
+
+    @property
+    def bytes_used(self) -> int:
+        """The size of the pages that some sequence holds."""
+        return self._manager.used * self._manager.pool.page_bytes
+
+    @property
+    def bytes_allocated(self) -> int:
+        """The size of all pages, free ones included. It never falls."""
+        return self._manager.pool.bytes_allocated
+
+    def length(self, sequence: Hashable) -> int:
+        """The tokens of a sequence, counting those that a window has left behind."""
+        return self._manager.record(sequence)[0]
+
+    def add(self, sequence: Hashable) -> None:
+        """Start an empty sequence."""
+        self._check_new(sequence)
+        self._manager.add(sequence)
+
+    def fork(self, source: Hashable, sequence: Hashable, length: int | None = None) -> None:
+        """Start a sequence from `source`, or from its first `length` tokens, sharing the pages."""
+        self._check_new(sequence)
+        prefix, rest = self._split(source, self.length(source) if length is None else length)
+        self._manager.put(sequence, prefix, gained=prefix.pages, lost=rest[:0])
+
+    def truncate(self, sequence: Hashable, length: int) -> None:
+        """Keep the first `length` tokens."""
+        prefix, rest = self._split(sequence, length)
+        self._manager.put(sequence, prefix, gained=rest[:0], lost=rest)
+
+    def free(self, sequence: Hashable) -> None:
+        """Forget a sequence. Its forks are not affected."""
+        self._manager.free(sequence)
+
+    def reserve(self, size: int) -> None:
+        """Grow to at least `size` bytes now, in whole pages, so that no step below that has to."""
+        pool = self._manager.pool
+        pages = within("size", size, 0, pool.max_bytes) // pool.page_bytes
+        pool.grow(pages, pages)
+
+    def fits(self, tokens: Mapping[Hashable, int]) -> bool:
+        """Whether `step(tokens)` would stay within `max_bytes`."""
+        return self._manager.fits(tokens, check_counts(tokens))
+
+    def step(self, tokens: Mapping[Hashable, int]) -> AbstractContextManager[Step]:
+        """A forward pass that adds to each sequence the given number of tokens.
+
+        The tokens count once the block ends and every layer has had them. If it raises, none do.
+
+        Raises:
+            CacheFullError: on entry, if the pages would exceed `max_bytes`.
+            RuntimeError: on exit, if a layer was left out.
+        """
+        return StepBlock(self._manager, tokens)
+
+    def __repr__(self) -> str:
+        return (
+            f"<KVCache of {len(self.sequences)} sequences, "
+            f"using {self.bytes_used} of {self.bytes_allocated} bytes>"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle holds the live tokens only."""
+        return vars(self) | {"_manager": self._manager.snapshot()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _manager=PageManager.restore(state["_manager"]))
+
+    def _split(self, sequence: Hashable, length: int) -> tuple[Tables, Integers]:
+        """The tables of a sequence's first `length` tokens, and its other pages."""
+        tables = self._manager.idle_tables([sequence])
+        stored, floor, _ = self._manager.record(sequence)
+        length = within("length", length, 0, stored)
+        if 0 < length < floor:
+            raise ValueError(
+                f"length must be 0 or at least {floor}, got {length}: a window has released "
+                f"the earlier tokens of {sequence!r}; a larger rollback keeps more of them"
+            )
+        return tables.trim(np.array([length]), np.array([floor if length else 0]))
+
+    def _check_new(self, sequence: Hashable) -> None:
+        # A tensor hashes by identity, so `ids[0]` would name a new sequence each time.
+        if not isinstance(sequence, Hashable) or hasattr(sequence, "__dlpack__"):
+            raise TypeError(
+                f"sequence must be a name, such as a str or an int, got {type(sequence).__name__}"
+            )
+        if sequence in self.sequences:
+            raise ValueError(f"the cache already has a sequence {sequence!r}")
+
+
+def _windows(window: Any, layers: int) -> list[int | None]:
+    windows = window if isinstance(window, (list, tuple)) or np.ndim(window) else [window] * layers
+    if len(windows) != layers:
+        raise ValueError(f"window must have an entry for each of {layers} layers, got {window!r}")
+    return [None if size is None else within("window", size, 1) for size in windows]

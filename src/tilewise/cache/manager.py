@@ -1,0 +1,233 @@
+"""Who holds which page, kept right even if an interrupt strikes between any two instructions.
+
+The truth is each sequence's record, and the pages that open steps have taken. One assignment
+changes it. The pages' reference counts only follow from that truth. They are taken away while they
+are updated, so if an interrupt keeps them from being put back, the next operation counts again.
+Nothing is ever undone by hand.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator, KeysView, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tilewise.cache.pool import CacheFullError, Pool
+from tilewise.cache.tables import EMPTY, Integers, Layout, Record, Tables
+
+_NO_PAGES: Integers = np.zeros(0, np.int64)
+
+
+class ReferenceCounts:
+    """The number of holders of each page up to some number, and a list of those that have none."""
+
+    def __init__(self, held: Integers) -> None:
+        self.holders: Integers = np.bincount(held)
+        self._free: list[int] = np.flatnonzero(self.holders == 0)[::-1].tolist()  # the next is last
+
+    @property
+    def used(self) -> int:
+        return len(self.holders) - len(self._free)
+
+    def take(self, count: int, capacity: int) -> Integers:
+        """Pages that were used before come first, so a pool's memory is touched only as needed."""
+        if count > len(self._free):
+            old = len(self.holders)
+            new = min(max(self.used + count, 2 * old), capacity)
+            self.holders = np.pad(self.holders, (0, new - old))
+            self._free[:0] = range(new - 1, old - 1, -1)
+        left = len(self._free) - count
+        pages = np.array(self._free[left:][::-1], np.int64)
+        del self._free[left:]
+        self.holders[pages] = 1
+        return pages
+
+    def share(self, pages: Integers) -> None:
+        """`pages` are distinct."""
+        self.holders[pages] += 1
+
+    def release(self, pages: Integers) -> None:
+        if len(pages):
+            np.subtract.at(self.holders, pages, 1)
+            self._free += sorted(set(pages[self.holders[pages] == 0].tolist()), reverse=True)
+
+
+class Lease:
+    """What an open step holds. It lapses by itself, so no code has to run when a step fails.
+
+    Attributes:
+        owner: a weak reference to something that lives as long as the step's `with` block.
+        names: the sequences, which nothing else may change meanwhile.
+        tables: theirs, as they are with the step's tokens.
+        taken: the pages that only those tables list.
+        replaced: the shared pages that were copied.
+    """
+
+    tables: Tables
+
+    def __init__(self, owner: Callable[[], object], names: Collection[Hashable]) -> None:
+        self.owner, self.names = owner, names
+        self.taken = self.replaced = _NO_PAGES
+        self.ended = False
+
+    def is_open(self) -> bool:
+        return not self.ended and self.owner() is not None
+
+
+class Snapshot(NamedTuple):
+    """The live tokens of a cache and nothing else, for a copy or a pickle."""
+
+    layout: Layout
+    pool: tuple[Any, ...]  # the arguments of `Pool`, less the device
+    records: dict[Hashable, Record]
+    contents: list[Any]  # from `Pool.read`
+
+
+class PageManager:
+    """The sequences of a cache. `record`, `names` and `used` only read."""
+
+    def __init__(self, layout: Layout, pool: Pool) -> None:
+        self.layout, self.pool = layout, pool
+        self._records: dict[Hashable, Record] = {}
+        # Records that count but may not be in `_records` yet. Updating a dict is not atomic, since
+        # a name's `__hash__` or `__eq__` may be Python code.
+        self._journal: Mapping[Hashable, Record] = {}
+        self._leases: list[Lease] = []
+        self._counts: ReferenceCounts | None = None
+
+    @property
+    def names(self) -> KeysView[Hashable]:
+        return self._records.keys()
+
+    @property
+    def used(self) -> int:
+        """In pages."""
+        return (self._valid_counts() or self._count()).used
+
+    def record(self, name: Hashable) -> Record:
+        if name not in self._records:
+            raise ValueError(f"the cache has no sequence {name!r}")
+        return self._journal.get(name) or self._records[name]
+
+    def idle_tables(self, names: Collection[Hashable]) -> Tables:
+        """The tables of sequences that are about to be changed or shared."""
+        self._recover()
+        for lease in self._leases:
+            for name in filter(lease.names.__contains__, names):
+                raise RuntimeError(f"sequence {name!r} is part of a step that has not ended")
+        try:
+            return Tables.of(self.layout, list(map(self._records.__getitem__, names)))
+        except KeyError as error:
+            raise ValueError(f"the cache has no sequence {error.args[0]!r}") from None
+
+    def add(self, name: Hashable) -> None:
+        self._records[name] = EMPTY
+
+    def put(self, name: Hashable, tables: Tables, gained: Integers, lost: Integers) -> None:
+        """Give one sequence these tables."""
+        (record,) = tables.records()
+        with self._counting() as counts:
+            self._records[name] = record
+            counts.share(gained)
+            counts.release(lost)
+
+    def free(self, name: Hashable) -> None:
+        pages = self.idle_tables([name]).pages
+        with self._counting() as counts:
+            del self._records[name]
+            counts.release(pages)
+
+    def fits(self, names: Collection[Hashable], counts: Integers) -> bool:
+        needed, _ = self._demand(self.idle_tables(names), counts)
+        return self.used + needed <= self.pool.max_pages
+
+    def begin(self, lease: Lease, counts: Integers) -> None:
+        """Lock the lease's sequences, and give it pages for `counts` more tokens."""
+        tables = self.idle_tables(lease.names)
+        needed, copied = self._demand(tables, counts)
+        self._make_room(needed)
+        self._leases.append(lease)
+        if needed:
+            with self._counting() as references:
+                lease.taken = references.take(needed, self.pool.capacity)
+        if len(copied):
+            lease.replaced = tables.pages[copied]
+            self.pool.copy(lease.replaced, lease.taken[: len(copied)])
+        lease.tables = tables.extend(counts, copied, lease.taken)
+
+    def commit(self, lease: Lease) -> None:
+        """Make a step count, and release the pages that its windows have left behind."""
+        tables, lost = lease.tables, lease.replaced
+        if self.layout.windowed:
+            floors = self.layout.raise_floors(tables.floors, tables.lengths)
+            tables, behind = tables.trim(tables.lengths, floors)
+            lost = np.concatenate([lost, behind])
+        records = dict(zip(lease.names, tables.records(), strict=True))
+        with self._counting() as counts:
+            self._journal = records  # the commit: from here on, the step counts
+            self._leases.remove(lease)
+            self._apply_journal()
+            counts.release(lost)
+
+    def snapshot(self) -> Snapshot:
+        records, pool = {**self._records, **self._journal}, self.pool
+        tables = Tables.of(self.layout, list(records.values()))
+        pages, renumbered = np.unique(tables.pages, return_inverse=True)
+        filled = np.zeros(len(pages), np.int64)
+        np.maximum.at(filled, renumbered, tables.filled())
+        compact = Tables(self.layout, tables.lengths, tables.floors, renumbered)
+        records = dict(zip(records, compact.records(), strict=True))
+        settings = pool.shape, pool.dtype, pool.max_bytes
+        return Snapshot(self.layout, settings, records, pool.read(pages, filled))
+
+    @classmethod
+    def restore(cls, snapshot: Snapshot) -> Self:
+        layout, (shape, dtype, max_bytes), records, contents = snapshot
+        manager = cls(layout, Pool(shape, dtype, contents[0].device, max_bytes))
+        manager.pool.fill(contents)
+        manager._records = records
+        return manager
+
+    def _demand(self, tables: Tables, counts: Integers) -> tuple[int, Integers]:
+        """(the free pages that a step needs, the entries of `tables` that it must copy)."""
+        copied = tables.must_copy(counts, self._recover().holders)
+        return int(tables.added(counts).sum()) * len(self.layout.windows) + len(copied), copied
+
+    def _make_room(self, needed: int) -> None:
+        pool, used = self.pool, self.used
+        if used + needed > pool.max_pages:
+            raise CacheFullError(
+                f"{needed * pool.page_bytes} more bytes are needed, with {used * pool.page_bytes} "
+                f"in use and max_bytes={pool.max_bytes}; free a sequence or take fewer tokens"
+            )
+        pool.grow(used + needed, 2 * pool.capacity)  # doubling copies a page once, on average
+
+    @contextlib.contextmanager
+    def _counting(self) -> Iterator[ReferenceCounts]:
+        """Lends the counts, and takes them back only if the block reaches its end."""
+        counts, self._counts = self._recover(), None
+        yield counts
+        # A finaliser that freed a sequence meanwhile has counted for itself. Both are then stale.
+        self._counts = counts if self._counts is None else None
+
+    def _recover(self) -> ReferenceCounts:
+        """Finish a step that counts, and forget those that have lapsed."""
+        counts = self._valid_counts()
+        if counts is None:
+            self._counts = None
+            self._apply_journal()
+            self._leases = list(filter(Lease.is_open, self._leases))
+            self._counts = counts = self._count()
+        return counts
+
+    def _valid_counts(self) -> ReferenceCounts | None:
+        return self._counts if all(map(Lease.is_open, self._leases)) else None
+
+    def _count(self) -> ReferenceCounts:
+        tables = Tables.of(self.layout, list({**self._records, **self._journal}.values()))
+        taken = [lease.taken for lease in self._leases if lease.is_open()]
+        return ReferenceCounts(np.concatenate([tables.pages, *taken]))
+
+    def _apply_journal(self) -> None:
+        self._records.update(self._journal)
+        self._journal = {}
