@@ -3,6 +3,7 @@
 import copy
 from functools import cache
 
+import pytest
 import torch
 import transformers as hf
 
@@ -64,12 +65,23 @@ _CLASSES = dict.fromkeys([*DECODERS, "bloom"], hf.AutoModelForCausalLM) | {
 }
 
 
-def build(name, implementation, device="cpu", **changes):
+def _from_settings(kind, name, settings, implementation):
     """In evaluation mode, and with the same weights whatever the implementation."""
-    config = hf.AutoConfig.for_model(name, **copy.deepcopy(CONFIGS[name] | changes))
+    config = hf.AutoConfig.for_model(name, **copy.deepcopy(settings))
     torch.manual_seed(0)
-    model = _CLASSES.get(name, hf.AutoModel).from_config(config, attn_implementation=implementation)
-    return model.to(device).eval()
+    return kind.from_config(config, attn_implementation=implementation).eval()
+
+
+def build(name, implementation, device="cpu", **changes):
+    kind = _CLASSES.get(name, hf.AutoModel)
+    return _from_settings(kind, name, CONFIGS[name] | changes, implementation).to(device)
+
+
+def pair_of(kind, name, settings):
+    """A model that only one test needs, with tilewise and with eager attention."""
+    if name not in hf.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the model")
+    return [_from_settings(kind, name, settings, x) for x in ("tilewise", "eager")]
 
 
 @cache

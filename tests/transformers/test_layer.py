@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import tilewise.transformers
 from tilewise.transformers import attention_forward
 
 _random = torch.Generator().manual_seed(0)
@@ -56,7 +55,7 @@ CASES = {
         {"visible": TOGETHER & (AHEAD >= 0), "bias": BIAS},
     ),
     "indices": ({"indices": CHOSEN}, {"visible": (AHEAD <= 0) & (AHEAD > -2)}),
-    "unrelated": ({"input_ids": CHOSEN, "output_attentions": False, "unheard_of": None}, {}),
+    "unrelated": ({"input_ids": CHOSEN, "output_attentions": False, "unheard_of": 3}, {}),
 }
 
 
@@ -94,7 +93,13 @@ def test_the_inputs_that_models_pass_on_unread_are_accepted(name):
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"output_attentions": True}, {"block_indices": CHOSEN}, {"cu_seq_lens_k": OFFSETS}]
+    "keywords",
+    [
+        {"output_attentions": True},
+        {"block_indices": CHOSEN},
+        {"block_table": CHOSEN},
+        {"cu_seq_lens_k": OFFSETS},
+    ],
 )
 def test_what_cannot_be_served_is_refused_by_name(keywords):
     with pytest.raises(ValueError, match=next(iter(keywords))):
@@ -116,13 +121,3 @@ def test_offsets_that_leave_out_the_cached_keys_are_refused(batch, names):
     offsets["cu_seq_lens_k"] = 6 * torch.arange(batch + 1)
     out, _ = attention_forward(*inputs, is_causal=True, **offsets)
     assert_close(out, dense(AHEAD <= 0)[:batch, 4:])
-
-
-def test_an_unknown_keyword_is_an_error_until_it_is_declared_unrelated():
-    with pytest.raises(TypeError, match="temperature"):
-        attend(temperature=2.0)
-    tilewise.transformers.UNRELATED_KEYWORDS.add("temperature")
-    try:
-        assert_close(attend(temperature=2.0)[0], dense())
-    finally:
-        tilewise.transformers.UNRELATED_KEYWORDS.remove("temperature")

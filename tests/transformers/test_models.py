@@ -195,10 +195,13 @@ def test_torch_func_takes_the_gradients_of_a_padded_batch(device):
     assert_same(*map(gradients, pair("llama", device)))
 
 
-def test_a_configuration_that_asks_for_the_weights_is_refused(device):
-    model, given = build("llama", "tilewise", device, output_attentions=True), inputs("llama")
-    with pytest.raises(ValueError, match="output_attentions"):
-        model(given["input_ids"].to(device))
+@pytest.mark.parametrize("where", ["configuration", "call"])
+def test_the_weights_come_from_eager_attention(where, device):
+    asked, given = {"output_attentions": True}, inputs("gpt_oss", "right", device)
+    configured, called = (asked, {}) if where == "configuration" else ({}, asked)
+    got = build("gpt_oss", "tilewise", device, **configured)(**given, **called).attentions
+    assert len(got) == 2
+    assert_same(got, pair("gpt_oss", device)[1](**given, **asked).attentions)
 
 
 def test_autocast_is_as_accurate_as_eager(device):

@@ -3,16 +3,15 @@
 "tilewise_unpadded" is the same, but also skips the queries at padded positions.
 """
 
-from functools import partial
+from tilewise.requirements import require
 
-from transformers import AttentionInterface, AttentionMaskInterface
+require("transformers")
 
-from tilewise.transformers.cache import InPlaceCache
-from tilewise.transformers.layer import UNRELATED_KEYWORDS, attention_forward
-from tilewise.transformers.mask import build_mask
+from tilewise.transformers.cache import InPlaceCache  # noqa: E402
+from tilewise.transformers.keywords import UNRELATED_KEYWORDS  # noqa: E402
+from tilewise.transformers.layer import attention_forward  # noqa: E402
+from tilewise.transformers.registration import register  # noqa: E402
 
 __all__ = ["UNRELATED_KEYWORDS", "InPlaceCache", "attention_forward"]
 
-for _name, _unpadded in (("tilewise", False), ("tilewise_unpadded", True)):
-    AttentionInterface.register(_name, attention_forward)
-    AttentionMaskInterface.register(_name, partial(build_mask, unpadded=_unpadded))
+register()

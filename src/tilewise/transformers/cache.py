@@ -1,10 +1,13 @@
 """A cache for `generate` that appends in place, where `DynamicCache` copies itself every step."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.utils.import_utils import is_jit_tracing
 
 MIN_ROOM = 256  # tokens; a buffer has this much room to grow, or a quarter of what it holds
 
@@ -26,10 +29,7 @@ class InPlaceCache(DynamicCache):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.layer_class_to_replicate is DynamicLayer:
-            self.layer_class_to_replicate = _Layer
-        for layer in self.layers:
-            layer.__class__ = _IN_PLACE.get(type(layer), type(layer))
+        _change_layers(self, _IN_PLACE)
 
 
 class _Buffer:
@@ -73,7 +73,8 @@ class _Layer(DynamicLayer):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or key_states.ndim != 4:
+        traced = torch.compiler.is_compiling() or is_jit_tracing()
+        if traced or torch.is_grad_enabled() or key_states.ndim != 4:
             return super().update(key_states, value_states, *args, **kwargs)
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
@@ -107,3 +108,47 @@ class _SlidingLayer(_Layer, DynamicSlidingWindowLayer):  # type: ignore[no-untyp
 
 
 _IN_PLACE: dict[type, type] = {DynamicLayer: _Layer, DynamicSlidingWindowLayer: _SlidingLayer}
+_DYNAMIC = {ours: theirs for theirs, ours in _IN_PLACE.items()}
+
+
+def _change_layers(cache: Any, classes: dict[Any, type]) -> None:
+    replicated = cache.layer_class_to_replicate
+    cache.layer_class_to_replicate = classes.get(replicated, replicated)
+    for layer in cache.layers:
+        layer.__class__ = classes.get(type(layer), type(layer))
+
+
+def register_for_export() -> None:
+    """Makes torch take an `InPlaceCache` apart just when, and as, it does a `DynamicCache`."""
+    pytree.register_pytree_node(
+        InPlaceCache,
+        lambda cache: _flatten(cache, "flatten_fn"),
+        _unflatten,
+        serialized_type_name="tilewise.transformers.InPlaceCache",
+        flatten_with_keys_fn=lambda cache: _flatten(cache, "flatten_with_keys_fn"),
+    )
+
+
+def _flatten(cache: InPlaceCache, method: str) -> Any:
+    if DynamicCache not in pytree.SUPPORTED_NODES:
+        if torch.compiler.is_exporting():
+            raise TypeError(
+                "to export with an InPlaceCache, as with a DynamicCache, first call "
+                "transformers.integrations.executorch.register_dynamic_cache_export_support()"
+            )
+        return [], cache  # a copy, as a hook's `tree_map` would make, would lose the appends
+    dynamic: Any = copy.copy(cache)
+    dynamic.__class__, dynamic.layers = DynamicCache, [copy.copy(x) for x in cache.layers]
+    _change_layers(dynamic, _DYNAMIC)
+    for layer in dynamic.layers:
+        vars(layer).pop("_buffers", None)
+    return getattr(pytree.SUPPORTED_NODES[DynamicCache], method)(dynamic)
+
+
+def _unflatten(children: Any, context: Any) -> Any:
+    if isinstance(context, InPlaceCache):
+        return context
+    cache = pytree.SUPPORTED_NODES[DynamicCache].unflatten_fn(children, context)
+    cache.__class__ = InPlaceCache
+    _change_layers(cache, _IN_PLACE)
+    return cache

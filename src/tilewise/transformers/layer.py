@@ -7,19 +7,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 import tilewise
+from tilewise.problem.shapes import MAX_HEAD_SIZE
+from tilewise.torch.devices import why_unserved
+from tilewise.transformers.fallback import fall_back
+from tilewise.transformers.keywords import REFUSED, UNRELATED_KEYWORDS, LayerCode, code_of
 from tilewise.transformers.mask import LazyMask
+from tilewise.transformers.packing import Packing, packing_of
 from tilewise.transformers.structure import Structure
 
-# Models pass their own keywords down to every layer. These have no bearing on attention's result.
-UNRELATED_KEYWORDS = {
-    *("input_ids", "cache", "cache_position", "past_key_values", "use_cache"),
-    *("position_ids", "position_embeddings", "seq_idx", "token_type_ids", "mm_token_type_ids"),
-    *("encoder_hidden_states", "encoder_attention_mask", "interpolate_pos_encoding"),
-    *("inputs_embeds", "image_sizes", "grid_thw", "second_per_grid_ts"),
-    *("labels", "shift_labels", "logits_to_keep", "num_items_in_batch"),
-    *("output_hidden_states", "output_router_logits", "return_dict"),
-    *("deterministic", "max_length_q", "max_length_k"),  # tilewise always is, and needs neither
-}
 _VARLEN_OPTIONS = {"causal", "window", "scale", "softcap", "dropout", "sinks"}
 
 
@@ -41,11 +36,13 @@ def attention_forward(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     indices: Tensor | None = None,
-    block_indices: Tensor | None = None,
     output_attentions: bool | None = None,
     **others: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
     """Attention with the signature of transformers' `AttentionInterface`.
+
+    A call that tilewise cannot serve goes to `sdpa`, or to the model's eager attention if it has
+    an option that `sdpa` lacks.
 
     Args:
         module: the layer, for its `training`, `is_causal`, `is_decoder` and `config`.
@@ -56,86 +53,100 @@ def attention_forward(
             has the last word: `is_causal` and `sliding_window` count only without one.
         position_bias: added to the scores.
         s_aux, sinks: two names for the sinks: `(Hq,)`, or `(B, Hq, Sq, 1)` for one a query.
-        cu_seq_lens_q, cu_seq_lens_k: the offsets of packed sequences in the `B * S` rows.
+        cu_seq_lens_q, cu_seq_lens_k: the offsets of packed sequences in the `B * S` rows. In a
+            model, they apply only to the self-attention of the text whose rows they count.
         indices: `(B, Sq, n)` or `(B, Hq, Sq, n)`, the keys that each query may see; -1 is none.
-        block_indices, output_attentions: refused.
-        others: must be None, or be listed in `UNRELATED_KEYWORDS`.
+        output_attentions: sends the call to the model's eager attention.
+        others: ignored, unless the model's eager attention reads one, which then gets the call.
+            Those of paged and block-sparse kernels raise `ValueError`.
 
     Returns:
-        `out`, contiguous `(B, Sq, Hq, Dv)`, and None in place of the attention weights.
+        `out`, contiguous `(B, Sq, Hq, Dv)`, and the weights if eager attention ran, else None.
 
     >>> q = k = torch.zeros(1, 1, 3, 8)
     >>> v = torch.tensor([1.0, 2.0, 3.0]).view(1, 1, 3, 1)
     >>> attention_forward(torch.nn.Module(), q, k, v, None, is_causal=True)[0].flatten()
     tensor([1.0000, 1.5000, 2.0000])
     """
-    _check_servable(module, block_indices, output_attentions, others)
+    code = code_of(type(module))
+    sinks = sinks if code.has_sinks else None
+    dropout = dropout if dropout and module.training else 0.0
+    if output_attentions is None:
+        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
+    packing = selected = None
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        offsets = cu_seq_lens_q, cu_seq_lens_k
+        packing = packing_of(module, query, key, attention_mask, offsets, code.has_offsets)
+    if indices is not None and code.has_indices:
+        selected = _selected(indices, key.shape[2])
+    band: dict[str, Any] = {}
     if attention_mask is None:
-        if is_causal is None:  # eager never reads the flag, and BridgeTower sets it in an encoder
-            is_causal = getattr(module, "is_causal", False) and getattr(module, "is_decoder", True)
-        visibility, cu_seqlens = _band(bool(is_causal), sliding_window), None
-    else:
+        band = _band(module, is_causal, sliding_window)
+    elif not (attention_mask.dtype.is_floating_point or attention_mask.dtype is torch.bool):
+        raise TypeError(
+            f"a layer's attention_mask must hold booleans or floats, got {attention_mask.dtype}"
+        )
+
+    if reason := _why_unserved(code, query, key, value, output_attentions, others):
+        keywords = {x: y for x, y in others.items() if x not in UNRELATED_KEYWORDS}
+        keywords |= {"scaling": scaling, "dropout": dropout, "softcap": softcap}
+        keywords |= {"position_bias": position_bias, "s_aux": s_aux, "sinks": sinks}
+        keywords |= {
+            "sliding_window": sliding_window,
+            "output_attentions": output_attentions or None,
+        }
+        visible = _dense(query, key, band, packing, selected)
+        return fall_back(
+            reason, code, module, (query, key, value), attention_mask, visible, keywords
+        )
+
+    options = {"scale": scaling, "softcap": softcap, "dropout": dropout, **band}
+    if attention_mask is not None:
         visibility, cu_seqlens = _read(attention_mask, query.shape[2], key.shape[2])
-    options = {"scale": scaling, "softcap": softcap, **visibility}
-    if dropout and module.training:
-        options["dropout"] = dropout
+        options |= visibility
+        if cu_seqlens is not None and packing is None:
+            cu_seqlens = torch.as_tensor(cu_seqlens, device=query.device)
+            packing = Packing(cu_seqlens, cu_seqlens, exact=True)
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
-    if indices is not None:
-        _restrict(options, _selected(indices, key.shape[2]))
-    offsets = cu_seqlens, cu_seqlens
-    if cu_seq_lens_q is not None:
-        offsets = cu_seq_lens_q, cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k
-        _check_covered(offsets, query.shape, key.shape[2])
-    elif cu_seq_lens_k is not None:
-        raise ValueError("cu_seq_lens_k needs cu_seq_lens_q")
+    if selected is not None:
+        _restrict(options, selected)
 
-    # The result has the layout of the inputs, so these views save a copy of it.
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options["sinks"] = sinks = sinks if s_aux is None else s_aux
     if sinks is None or sinks.ndim < 4:
-        return _attend(q, k, v, offsets, options), None
+        return _attend(query, key, value, packing, options), None
     # A sink for each query is a second set of keys, whose lse is the sink and whose values are 0.
-    out, lse = _attend(q, k, v, offsets, options | {"sinks": None, "return_lse": True})
+    out, lse = _attend(query, key, value, packing, options | {"sinks": None, "return_lse": True})
     sink_lse = sinks.squeeze(3).transpose(1, 2).to(lse.dtype).expand_as(lse)
     return tilewise.merge([out, torch.zeros_like(out)], [lse, sink_lse])[0], None
 
 
-def _check_servable(
-    module: torch.nn.Module, block_indices: Any, output_attentions: Any, others: dict[str, Any]
-) -> None:
-    if output_attentions is None:
-        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
-    if output_attentions or block_indices is not None:
-        name = "output_attentions" if output_attentions else "block_indices"
-        raise ValueError(f"tilewise cannot serve {name}; use attn_implementation='eager'")
-    for name, value in others.items():
-        if name not in UNRELATED_KEYWORDS and value is not None:
-            raise TypeError(
-                f"tilewise does not know the attention keyword {name!r}. If it has no bearing on "
-                f"attention, call tilewise.transformers.UNRELATED_KEYWORDS.add({name!r})"
-            )
+def _why_unserved(
+    code: LayerCode,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output_attentions: Any,
+    others: dict[str, Any],
+) -> str | None:
+    for name in REFUSED + code.eager_only:
+        if others.get(name) is not None and name not in UNRELATED_KEYWORDS:
+            if name in code.eager_only:
+                return f"tilewise cannot serve {name}"
+            raise ValueError(f"tilewise cannot serve {name}; use attn_implementation='sdpa'")
+    if output_attentions:
+        return "tilewise cannot serve output_attentions"
+    if not (0 < query.shape[3] <= MAX_HEAD_SIZE and 0 < value.shape[3] <= MAX_HEAD_SIZE):
+        return f"tilewise serves head sizes from 1 to {MAX_HEAD_SIZE}"
+    return why_unserved(query)
 
 
-def _check_covered(offsets: tuple[Any, Any], q_shape: torch.Size, k_len: int) -> None:
-    """Offsets that skip a batch's padding, or a cache's keys, would cut in the wrong places."""
-    batch, _, q_len, _ = q_shape
-    if batch > 1 and not is_compiling() and (last := int(offsets[0][-1])) != batch * q_len:
-        raise ValueError(
-            f"cu_seq_lens_q must count all {batch} x {q_len} rows, padding included, "
-            f"but ends at {last}"
-        )
-    if k_len != q_len and not is_compiling() and (last := int(offsets[1][-1])) != batch * k_len:
-        raise ValueError(
-            f"cu_seq_lens_k must count all {batch} x {k_len} rows, cached keys included, "
-            f"but the offsets given end at {last}"
-        )
-
-
-def _band(causal: bool, sliding_window: int | None) -> dict[str, Any]:
-    if sliding_window is None:
-        return {"causal": causal}
-    return {"causal": causal, "window": (sliding_window - 1, sliding_window - 1)}
+def _band(module: torch.nn.Module, causal: bool | None, window: int | None) -> dict[str, Any]:
+    if causal is None:  # eager never reads the flag, and BridgeTower sets it in an encoder
+        causal = getattr(module, "is_causal", False) and getattr(module, "is_decoder", True)
+    if window is None:
+        return {"causal": bool(causal)}
+    return {"causal": bool(causal), "window": (window - 1, window - 1)}
 
 
 def _read(mask: Tensor, q_len: int, k_len: int) -> Structure:
@@ -146,29 +157,50 @@ def _read(mask: Tensor, q_len: int, k_len: int) -> Structure:
             if contents.untouched and request.q_length == q_len and request.kv_length == k_len:
                 return contents.structure
         mask = mask.view(mask.shape)  # any operator gives a plain tensor
-    if mask.is_floating_point():
-        return Structure({"bias": mask})
-    if mask.dtype is not torch.bool:
-        raise TypeError(f"a layer's attention_mask must hold booleans or floats, got {mask.dtype}")
-    return Structure({"mask": mask})
+    return Structure({"bias" if mask.is_floating_point() else "mask": mask})
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Any, Any], options: dict[str, Any]
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing | None, options: dict[str, Any]
 ) -> Any:
-    """Attention on `(B, S, H, D)`, within the packed sequences if there are `offsets`."""
-    if offsets[0] is not None:
-        if all(name in _VARLEN_OPTIONS for name in options):
+    """Attention from `(B, H, S, D)` to `(B, S, H, D)`, within the packed sequences if any."""
+    # The result has the layout of the inputs, so these views save a copy of it.
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if packing is not None:
+        if packing.exact and all(name in _VARLEN_OPTIONS for name in options):
             rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-            return tilewise.varlen_attention(*rows, *offsets, **options).unflatten(0, q.shape[:2])
+            out = tilewise.varlen_attention(*rows, *packing[:2], **options)
+            return out.unflatten(0, q.shape[:2])
         # A bias or a mask is indexed by the rows of the batch, so the sequences become a mask too.
-        q_ids, k_ids = _sequence_ids(q, offsets[0]), _sequence_ids(k, offsets[1])
-        _restrict(options, q_ids[:, None, :, None] == k_ids[:, None, None, :])
+        _restrict(options, _dense(query, key, {}, packing, None))
     return tilewise.attention(q, k, v, layout="bshd", **options)
 
 
-def _restrict(options: dict[str, Any], visible: Tensor) -> None:
+def _restrict(options: dict[str, Any], visible: Tensor | None) -> None:
     options["mask"] = visible & options["mask"] if "mask" in options else visible
+
+
+def _dense(
+    query: Tensor,
+    key: Tensor,
+    band: dict[str, Any],
+    packing: Packing | None,
+    selected: Tensor | None,
+) -> Tensor | None:
+    """The booleans `(B or 1, H or 1, Sq, Sk)` that these three allow; None for every key."""
+    batch, q_len, k_len = query.shape[0], query.shape[2], key.shape[2]
+    options = {} if selected is None else {"mask": selected}
+    if packing is not None:
+        q_ids, k_ids = packing.sequence_ids(batch, q_len, k_len)
+        _restrict(options, q_ids[:, None, :, None] == k_ids[:, None, None, :])
+    if band.get("causal") or "window" in band:
+        positions = torch.arange(q_len, device=query.device).view(1, 1, -1, 1) + (k_len - q_len)
+        ahead = torch.arange(k_len, device=query.device) - positions
+        if band["causal"]:
+            _restrict(options, ahead <= 0)
+        if "window" in band:
+            _restrict(options, ahead.abs() <= band["window"][0])
+    return options.get("mask")
 
 
 def _selected(indices: Tensor, k_len: int) -> Tensor:
@@ -176,8 +208,3 @@ def _selected(indices: Tensor, k_len: int) -> Tensor:
     slots = indices.new_zeros((*indices.shape[:-1], k_len + 2), dtype=torch.bool)
     chosen = slots.scatter_(-1, indices.long().clamp(-1, k_len) + 1, True)[..., 1:-1]
     return chosen[:, None] if indices.ndim == 3 else chosen
-
-
-def _sequence_ids(x: Tensor, cu_seqlens: Any) -> Tensor:
-    rows = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
-    return torch.bucketize(rows, torch.as_tensor(cu_seqlens, device=x.device), right=True)

@@ -23,6 +23,7 @@ from tilewise.transformers.structure import Request, Structure, structure_of
 
 # These take any mask for booleans, so an additive one would hide just the keys that it should show.
 _NEED_BOOLEANS = {"nemotron_asr_streaming_encoder"}
+_CROSSING = ("is_encoder_decoder", "is_decoder", "add_cross_attention")
 
 
 class Contents:
@@ -122,18 +123,25 @@ def build_mask(
     everything = mask_function is bidirectional_mask_function
     # Without a mask, a decoder that has been made bidirectional may go by its layers' `is_causal`.
     skippable = allow_is_bidirectional_skip and getattr(config, "is_causal", True)
-    if everything and attention_mask is None and skippable:
-        return None
+    valueless = is_tracing(attention_mask) or torch.device(device).type == "meta"
+    valueless = valueless or torch._C._are_functorch_transforms_active()
+    # This may be cross-attention, whose padding is not the queries'.
+    crossing = everything and any(getattr(config, x, False) for x in _CROSSING)
+    if everything and skippable:
+        if attention_mask is None:
+            return None
+        # A prefill in chunks cuts the encoder's mask short, which eager survives by dropping it.
+        if crossing and not valueless and attention_mask.all():
+            return None
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache advances it in place
-    if unpadded and everything:  # this may be cross-attention, whose padding is not the queries'
-        crossing = ("is_encoder_decoder", "is_decoder", "add_cross_attention")
-        unpadded = q_length == kv_length and not any(getattr(config, x, False) for x in crossing)
+    if unpadded and everything:
+        unpadded = q_length == kv_length and not crossing
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
     request = Request(*sizes, mask_function, attention_mask, use_vmap, device, unpadded)
     if getattr(config, "model_type", None) in _NEED_BOOLEANS:
         return request.evaluate(sdpa_mask)
-    if is_tracing(attention_mask) or torch._C._are_functorch_transforms_active():
+    if valueless:
         return request.evaluate(eager_mask, dtype=dtype)
     if use_vmap:  # which fails inside `__torch_dispatch__`, where the values may be asked for
         request = request.without_vmap()
