@@ -7,7 +7,7 @@ import pytest
 
 import tilewise
 from tilewise.cli import main
-from tilewise.cli.check import kernels, tiled
+from tilewise.cli.check import tiled, variants
 
 
 def strict(text):
@@ -16,7 +16,7 @@ def strict(text):
 
 @pytest.fixture
 def one_variant(monkeypatch):
-    monkeypatch.setattr(kernels, "VARIANTS", {"full": kernels.VARIANTS["full"]})
+    monkeypatch.setattr(variants, "VARIANTS", {"full": variants.VARIANTS["full"]})
 
 
 def test_every_variant_passes_in_every_dtype_without_torch():
@@ -28,7 +28,7 @@ sys.exit(main() or "torch" in sys.modules)
     command = [sys.executable, "-c", script, "check", "--json", "--seed", "7"]
     report = strict(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     assert (report["seed"], report["ok"]) == (7, True)
-    assert len(report["kernels"]) == len(kernels.VARIANTS) * 4
+    assert len(report["kernels"]) == len(variants.VARIANTS) * 4
     assert all(0 < row["error"] <= row["tolerance"] for row in report["kernels"])
     assert report["kernels"][0]["shapes"]["q"] == [2, 4, 150, 64]
     future = report["tiled"][-1]

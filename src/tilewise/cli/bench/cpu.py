@@ -1,94 +1,99 @@
-"""The CPU suite's clock, peers, limits and target."""
+"""The CPU suite's clock, peers and limits."""
 
-import math
 import platform
 import time
-from collections.abc import Iterator, Sequence
-from importlib import import_module
+from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
-from itertools import cycle
+from itertools import islice
 
-from tilewise.cli.bench.contenders import Contender, ort
-from tilewise.cli.bench.frameworks import Step, Torch
-from tilewise.cli.bench.race import Turn
-from tilewise.cli.bench.results import READ, Limits, Machine, Result
-from tilewise.cli.bench.workload import Workload
+import llvmlite.binding as llvm
 
-TURN = 0.06  # seconds
-PLAIN = "SDPA"
+from tilewise.cli.bench.arrays import Step
+from tilewise.cli.bench.contenders import ort
+from tilewise.cli.bench.contenders.contender import Contender
+from tilewise.cli.bench.results import READ, Machine, Peers
+from tilewise.cli.bench.timing import MOST_ROUNDS, Turn
+from tilewise.cli.bench.workload import ITEM_BYTES, Workload
+from tilewise.cpu import limits
+from tilewise.cpu.simd.targets import current_target
+
+TURN = 0.04  # seconds
+FEWEST_CALLS = 6  # in a turn with changing lengths; the first finds the threads asleep
 
 
 def machine(threads: int) -> Machine:
-    cpu = import_module("llvmlite.binding").get_host_cpu_name()
+    cpu = f"{llvm.get_host_cpu_name()}, {current_target().name}"
     description = f"{platform.machine()} CPU ({cpu}), threads: {threads}"
-    return Machine(description, clock, peers, measure_limits, target)
+    return Machine(description, clock, peers, measure_limits)
 
 
 def sweep_machine(threads: int) -> Machine:
-    """Only the plain SDPA call as a peer, and no limits: the cases differ in their threads."""
-    return Machine(machine(threads).description, clock, plain_peer, lambda _: {}, sweep_target)
+    """Only SDPA as a peer, and no limits, since the cases differ in their threads."""
+    return replace(machine(threads), peers=sdpa_peers, measure_limits=lambda _: {})
 
 
-def clock(w: Workload, steps: Sequence[Step]) -> Turn:
-    rotation = cycle(steps)
+def clock(w: Workload, steps: Iterator[Step]) -> Turn:
+    """A turn repeats the call for a fixed time, or takes the next calls of a schedule."""
 
-    def turn() -> float:
-        best, deadline = math.inf, time.perf_counter() + TURN
-        while (start := time.perf_counter()) < deadline or best == math.inf:
-            next(rotation)()
-            best = min(best, time.perf_counter() - start)
-        _settle()
-        return best
+    def repeated() -> list[float]:
+        deadline, samples = time.perf_counter() + TURN, [_seconds(next(steps))]
+        while time.perf_counter() < deadline:
+            samples.append(_seconds(next(steps)))
+        _wait_for_idle_threads()
+        return samples
 
-    return turn
+    def changing() -> list[float]:
+        count = max(len(w.schedule) // (MOST_ROUNDS + 1), FEWEST_CALLS)  # one turn only warms
+        prepared = list(islice(steps, count))
+        samples = [_seconds(step) for step in prepared]
+        _wait_for_idle_threads()
+        return samples
+
+    return changing if w.schedule else repeated
 
 
-def _settle() -> None:
-    """Waits until this process's idle threads stop spinning, which would slow the next turn."""
-    for _ in range(30):
+def _seconds(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def _wait_for_idle_threads() -> None:
+    """A thread pool spins for a while after its last call, which would slow the next contender."""
+    for _ in range(60):
         before = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - before < 0.002:
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
             return
 
 
-def plain_peer(w: Workload) -> Iterator[Contender]:
-    if find_spec("torch"):
-        from tilewise.cli.bench.contenders import sdpa
-
-        yield Contender(PLAIN, *sdpa.plain_form(w), Torch())
-
-
 def peers(w: Workload) -> Iterator[Contender]:
-    yield from plain_peer(w)
+    yield from sdpa_peers(w)
+    if w.schedule:  # the others would bind buffers or build a block mask for every call
+        return
+    if find_spec("onnxruntime") and find_spec("onnx"):
+        yield from _in_both_dtypes(ort.contenders, w)
+    if find_spec("torch"):
+        from tilewise.cli.bench.contenders import flex
+
+        yield from _in_both_dtypes(flex.contenders, w)
+
+
+def sdpa_peers(w: Workload) -> Iterator[Contender]:
     if find_spec("torch"):
         from tilewise.cli.bench.contenders import sdpa
 
-        yield from (Contender("torch, rewritten", *form, Torch()) for form in sdpa.rewrites(w))
-    if find_spec("onnxruntime") and find_spec("onnx"):
-        yield from ort.contenders(w)
+        yield from _in_both_dtypes(sdpa.contenders, w)
+
+
+def _in_both_dtypes(contenders: Peers, w: Workload) -> Iterator[Contender]:
+    """A peer may be faster in float32 than in half precision. The conversion is not timed."""
+    yield from contenders(w)
+    if ITEM_BYTES[w.dtype] == 2:
+        for widened in contenders(replace(w, dtype="float32")):
+            yield replace(widened, form=f"{widened.form}, in float32")
 
 
 def measure_limits(dtype: str) -> dict[str, float]:
-    limits = import_module("tilewise.cpu.limits")
-    rates = {name: limits.flop_rate(name) for name in {dtype, "float32"}}
-    return rates | {READ: limits.read_rate()}
-
-
-def target(result: Result, limits: Limits) -> float:
-    """2x the fastest peer or 85% of the limit, and never under 40% of the float32 limit.
-
-    A tiny call only has to match SDPA.
-    """
-    w = result.workload
-    if w.tiny:
-        return result.best(PLAIN).seconds
-    if result.fastest_peer == math.inf:
-        return math.inf
-    easier = max(result.fastest_peer / 2, limits.seconds(w) / 0.85)
-    return min(easier, limits.seconds(w, "float32") / 0.4)
-
-
-def sweep_target(result: Result, limits: Limits) -> float:
-    """At most 10% or 10 µs behind SDPA."""
-    return max(result.fastest_peer * 1.1, result.fastest_peer + 10e-6)
+    return {dtype: limits.flop_rate(dtype), READ: limits.read_rate()}

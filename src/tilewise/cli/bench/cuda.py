@@ -1,17 +1,19 @@
-"""The GPU suite's clock, peers, limits and targets."""
+"""The GPU suite's clock, peers and limits."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tilewise.cli.bench.contenders import Build, Contender, Put, flex, sdpa
-from tilewise.cli.bench.frameworks import Attend, Step, Torch
-from tilewise.cli.bench.inputs import Array, Inputs
-from tilewise.cli.bench.race import Turn
-from tilewise.cli.bench.results import READ, Limits, Machine, Result
+from tilewise.cli.bench.arrays import Array, Attend, Put, Step
+from tilewise.cli.bench.contenders import flex, sdpa
+from tilewise.cli.bench.contenders.contender import Build, Contender, SingleCall
+from tilewise.cli.bench.frameworks import Torch
+from tilewise.cli.bench.inputs import Inputs
+from tilewise.cli.bench.results import READ, Machine
+from tilewise.cli.bench.timing import Turn
 from tilewise.cli.bench.workload import Workload
 
 CALLS = 10  # between two events, so that launches hide behind the kernels before them
@@ -21,24 +23,26 @@ READ_BYTES = 2 << 30
 
 def machine() -> Machine:
     description = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
-    return Machine(description, clock, peers, measure_limits, target)
+    return Machine(description, clock, peers, measure_limits)
 
 
-def clock(w: Workload, steps: Sequence[Step]) -> Turn:
+def clock(w: Workload, steps: Iterator[Step]) -> Turn:
     """Decode is replayed from a CUDA graph, as a server runs it."""
+    calls = list(islice(steps, CALLS))
 
     def run() -> None:
-        for n in range(CALLS):
-            steps[n % len(steps)]()
+        for call in calls:
+            call()
 
     if not w.cold:
-        return lambda: _seconds(run) / CALLS
+        return lambda: [_seconds(run) / CALLS]
+    run()  # nothing may compile while a graph is captured
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
 
-    def replay(_arrays: object = steps) -> float:  # a graph holds only their addresses
-        return _seconds(graph.replay) / CALLS
+    def replay(_arrays: object = calls) -> list[float]:  # a graph holds only their addresses
+        return [_seconds(graph.replay) / CALLS]
 
     return replay
 
@@ -54,7 +58,7 @@ def _seconds(step: Step) -> float:
 
 
 def peers(w: Workload) -> Iterator[Contender]:
-    peer = partial(Contender, framework=Torch("cuda"), compiles=True)
+    peer = partial(SingleCall, framework=Torch("cuda"), compiles=True)
     masked = w.bias or (w.cached and w.rows > 1)
     backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION}
     if masked:
@@ -68,7 +72,7 @@ def peers(w: Workload) -> Iterator[Contender]:
         eased = w.eased(None if w.layout == "packed" else "bshd")
         yield peer("flash", "called directly", eased, _flash_operator)
     if w.window or w.shortest or masked:  # each compiles for seconds, and cuDNN wins the rest
-        yield peer("flex", "compiled", w, flex.build)
+        yield peer(flex.COLUMN, "compiled", w, flex.build)
 
 
 def _through(backend: SDPBackend, build: Build, inputs: Inputs, put: Put) -> Attend:
@@ -97,15 +101,3 @@ def measure_limits(dtype: str) -> dict[str, float]:
         dtype: 2 * MATMUL**3 / _seconds(lambda: matrix @ matrix.T),
         READ: READ_BYTES / _seconds(buffer.sum),
     }
-
-
-def target(result: Result, limits: Limits) -> float:
-    w = result.workload
-    if w.cached and w.rows == 1:
-        return limits.seconds(w) / 0.85
-    if w.cached or (w.bias and w.train):
-        return result.fastest_peer / 2
-    if w.window or w.shortest or w.bias:
-        return result.best("flex").seconds
-    times = result.best("flash").seconds / 1.3, result.best("cuDNN").seconds / 0.75
-    return min(times) if max(times) < math.inf else math.inf

@@ -1,16 +1,11 @@
 """How NumPy, torch and JAX each take an array and run one step of a workload."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from tilewise.cli.bench.inputs import Array
-
-Attend = Callable[..., Array]  # (q, k, v, *, bias, sinks) -> out; the last two only if in use
-Step = Callable[[], Any]  # -> out, or in training (out, gradients by operand)
+from tilewise.cli.bench.arrays import Array, Attend, Step
 
 
 class NumPy:

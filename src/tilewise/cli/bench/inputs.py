@@ -1,14 +1,14 @@
 """Random NumPy arrays for a workload."""
 
+import copy
+import math
 from functools import cache
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from tilewise.cli.bench.arrays import Array
 from tilewise.cli.bench.workload import Workload
-
-Array = Any  # of NumPy, torch or JAX
 
 PAGE = 16  # tokens
 LINE = 64  # bytes; arrays start on a cache line, as those of torch and JAX do
@@ -20,7 +20,19 @@ QUANTISED_SPREAD = 24  # five standard deviations fit in an int8
 def _pool(dtype: str, spread: float) -> Array:
     """Normal values to repeat: drawing a gigabyte afresh takes longer than timing it."""
     values = np.random.default_rng(0).standard_normal(POOL).clip(-5, 5) * spread
-    return values.astype(getattr(ml_dtypes, dtype, dtype))
+    return np.tile(values.astype(getattr(ml_dtypes, dtype, dtype)), 2)  # a period from any start
+
+
+def _aligned(size: int, dtype: Array) -> Array:
+    spare = np.empty(size + LINE, dtype)
+    return spare[-spare.ctypes.data % LINE // spare.itemsize :][:size]
+
+
+def aligned_copy(x: Array) -> Array:
+    """A copy that starts on a cache line."""
+    result = _aligned(x.size, x.dtype).reshape(x.shape)
+    result[...] = x
+    return result
 
 
 class Inputs:
@@ -44,13 +56,17 @@ class Inputs:
         }
 
     def normal(self, shape: tuple[int, ...], dtype: str | None = None, spread: float = 1) -> Array:
-        pool, size = _pool(dtype or self.workload.dtype, spread), int(np.prod(shape))
-        spare = np.empty(size + LINE, pool.dtype)
-        x = spare[-spare.ctypes.data % LINE // pool.itemsize :][:size]
-        values = np.roll(pool, self.rng.integers(POOL))
+        pool, size = _pool(dtype or self.workload.dtype, spread), math.prod(shape)
+        x, values = _aligned(size, pool.dtype), pool[self.rng.integers(POOL) :][:POOL]
         for start in range(0, size, POOL):
             x[start : start + POOL] = values[: size - start]
         return x.reshape(shape)
+
+    def for_call(self, n: int) -> "Inputs":
+        """The same arrays, with the lengths that they have in step `n` of a decoding loop."""
+        inputs = copy.copy(self)
+        inputs.workload = self.workload.call(n)
+        return inputs
 
     def head(self, x: Array, sequence: int, head: int) -> Array:
         """A (rows, size) view of one head of an operand, output or gradient that is not paged."""
@@ -60,7 +76,7 @@ class Inputs:
         return x[sequence, :, head] if w.layout in ("bshd", "fused") else x[sequence, head]
 
     def kv_head(self, name: str, sequence: int, head: int) -> Array:
-        """(length, size): what one head of "k" or "v" stands for, in float64."""
+        """(length, size): one head of "k" or "v", gathered and dequantised, in float64."""
 
         def tokens(x: Array) -> Array:
             if self.block_table is None:

@@ -1,20 +1,18 @@
 """Checks a contender against `reference.dense`, on a few rows so that any size is quick."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 
 from tilewise import reference
-from tilewise.cli.bench.inputs import Array, Inputs
+from tilewise.cli.bench.arrays import Array, Get
+from tilewise.cli.bench.inputs import Inputs
 
 ROWS = 16
 STEP = 1e-5  # of the central differences, in float64
 
 # Relative to the size of the result. These catch a wrong formula; `tilewise check` measures error.
 TOLERANCE = {"float64": 1e-6, "float32": 2e-4, "float16": 1e-2, "bfloat16": 6e-2}
-
-Get = Callable[[Array], Array]  # a contender's array as NumPy float64
 
 
 class MismatchError(Exception):
@@ -57,6 +55,7 @@ class Sample:
             window=(w.window - 1, w.window - 1) if w.window else None,
             mask=w.visible(self.sequence)[self.rows, self.keys] if w.mask else None,
             q_offset=int(w.positions(self.sequence)[self.rows.start]),
+            scale=w.scales[-1],
             softcap=w.softcap,
             alibi_slopes=None if slopes is None else float(slopes[self.head]),
         )[0]

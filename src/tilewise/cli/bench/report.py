@@ -1,6 +1,7 @@
-"""A run's results as JSON data, and that data as a Markdown table."""
+"""A run's results as JSON data, and that data as Markdown tables."""
 
 import math
+from collections.abc import Iterable
 from importlib.metadata import version
 from importlib.util import find_spec
 from statistics import geometric_mean
@@ -13,53 +14,52 @@ from tilewise.cli.bench.results import READ, Limits, Machine, Result
 Data = dict[str, Any]
 
 FASTEST = "fastest peer"
+TITLES = {"fixed": "fixed lengths", "changing": "new lengths on every call", "rules": "rules"}
+TEXT_COLUMNS = ("workload", "dtype", "case")  # aligned to the left
 
 
 def summarise(machine: Machine, results: list[Result], limits: Limits) -> Data:
     """Strict JSON data: what is unknown is None, never NaN or infinite."""
-    rows = [_row(machine, result, limits) for result in results]
-    ratios: dict[str, list[float]] = {}
-    for row in rows:
-        for column, peer in row["peers"].items():
-            ratios.setdefault(column, []).append(peer["speedup"])
-    ratios[FASTEST] = [row["speedup"] for row in rows]
-    known = {column: [ratio for ratio in values if ratio] for column, values in ratios.items()}
+    rows = [_row(result, limits) for result in results]
     packages = filter(find_spec, ("torch", "onnxruntime"))
     return {
         "machine": machine.description,
         "versions": {"tilewise": __version__} | {name: version(name) for name in packages},
         "limits": limits.rates,
         "results": rows,
-        "geometric_mean": {c: geometric_mean(r) if r else None for c, r in known.items()},
+        "geometric_means": [
+            {"suite": suite, "dtype": dtype, "rows": len(group), "speedup": mean_speedup(group)}
+            for (suite, dtype), group in groups(rows).items()
+        ],
     }
 
 
-def _row(machine: Machine, result: Result, limits: Limits) -> Data:
-    w, seconds = result.workload, result.ours.seconds
-    target = _finite(machine.target(result, limits))
-    columns = dict.fromkeys(t.column for t in result.times if t.column != ours.COLUMN)
+def _row(result: Result, limits: Limits) -> Data:
+    w = result.workload
+    rated = limits.rates and not (w.tiny or w.schedule)
     return {
         "name": w.name,
+        "suite": w.suite,
         "workload": w.settings(),
-        "seconds": _finite(seconds),
+        "seconds": _finite(result.ours.seconds),
+        "samples": len(result.ours.samples),
         "error": result.ours.error,
         "flops": w.flops,
         "bytes": w.bytes_read,
-        "share_of_limit": result.speedup(limits.seconds(w)) if limits.rates else None,
+        "share_of_limit": result.speedup(limits.seconds(w)) if rated else None,
         "speedup": result.speedup(result.fastest_peer),
-        "target_seconds": target,
-        "target_met": None if target is None else seconds <= target,
-        "peers": {
-            best.column: {
-                "seconds": _finite(best.seconds),
-                "speedup": result.speedup(best.seconds),
-                "form": best.form,
-                "errors": {
-                    t.form: t.error for t in result.times if t.column == best.column and t.error
-                },
-            }
-            for best in map(result.best, columns)
-        },
+        "peers": {column: _peer(result, column) for column in result.columns[1:]},
+    }
+
+
+def _peer(result: Result, column: str) -> Data:
+    best = result.best(column)
+    return {
+        "seconds": _finite(best.seconds),
+        "samples": len(best.samples),
+        "speedup": result.speedup(best.seconds),
+        "form": best.form,
+        "errors": {t.form: t.error for t in result.timings if t.column == column and t.error},
     }
 
 
@@ -67,91 +67,128 @@ def _finite(seconds: float) -> float | None:
     return seconds if seconds < math.inf else None
 
 
-def markdown(data: Data, sweep: bool = False) -> str:
-    """The table, then what is needed to read it. A sweep starts with its worst case."""
-    rows, means = data["results"], dict(data["geometric_mean"])
-    if sweep:
-        rows = sorted(rows, key=lambda row: row["speedup"] or 0)
-    if len(means) <= 2:  # with one peer or none, the fastest needs no column
-        del means[FASTEST]
-    table = [_cells(row, [*means], sweep) for row in rows]
-    if means:
-        footer = {f"vs {column}": _ratio(mean) for column, mean in means.items()}
-        table.append(dict.fromkeys(table[0], "") | {"workload": "geometric mean"} | footer)
-    return "\n".join([*_aligned(table), "", *(f"- {note}" for note in _notes(data))])
-
-
-def progress(result: Result) -> str:
-    """Each column's time, for the line that is shown when a workload is done."""
-    columns = map(result.best, dict.fromkeys(time.column for time in result.times))
-    return ", ".join(f"{best.column} {best.error or _duration(best.seconds)}" for best in columns)
-
-
-def _cells(row: Data, columns: list[str], sweep: bool) -> dict[str, str]:
-    settings, seconds = row["workload"], row["seconds"]
-    cells = {"workload": row["name"], "dtype": settings["dtype"]}
-    cells["time"] = _duration(seconds) if seconds else "failed"
-    if not sweep:
-        work, unit = (row["bytes"], "GB/s") if "cold" in settings else (row["flops"], "GFLOP/s")
-        if work / (seconds or 1) > 1e13:
-            work, unit = work / 1e3, f"T{unit[1:]}"
-        rated = seconds and "tiny" not in settings
-        cells["rate"] = f"{work / seconds / 1e9:,.0f} {unit}" if rated else ""
-        cells["of limit"] = f"{row['share_of_limit']:.0%}" if rated else ""
-    peers = row["peers"] | {FASTEST: row}
-    cells |= {f"vs {column}": _ratio(peers.get(column, {}).get("speedup")) for column in columns}
-    cells["target"] = {True: "met", False: "missed", None: ""}[row["target_met"]]
-    if seconds and row["target_met"] is False:
-        cells["target"] += f" by {seconds / row['target_seconds'] - 1:.0%}"
-    if sweep:
-        shown = (k if v is True else f"{k}={v}" for k, v in settings.items() if k != "dtype")
-        cells["case"] = " ".join(shown)
-    return cells
-
-
-def _notes(data: Data) -> list[str]:
-    rows = data["results"]
-    versions = ", ".join(f"{name} {number}" for name, number in data["versions"].items())
-    notes = [f"{data['machine']}; {versions}."]
-    if limits := [
-        f"{name} {rate / 1e9:,.0f} {'GB/s' if name == READ else 'GFLOP/s'}"
-        for name, rate in sorted(data["limits"].items())
-    ]:
-        notes.append(f"Limits measured in this run: {', '.join(limits)}.")
-    if verdicts := [row["target_met"] for row in rows if row["target_met"] is not None]:
-        notes.append(f"Targets met: {sum(verdicts)} of {len(verdicts)}.")
-        notes.append(
-            "A ratio is the peer's time over tilewise's. Peers may do less: they read a "
-            "contiguous, unquantised cache, and all but FlexAttention skip sinks and softcap."
-        )
+def groups(rows: list[Data]) -> dict[tuple[str, str], list[Data]]:
+    """The rows by suite and dtype. No mean is taken over more than one such group."""
+    found: dict[tuple[str, str], list[Data]] = {}
     for row in rows:
+        found.setdefault((row["suite"], row["workload"]["dtype"]), []).append(row)
+    return found
+
+
+def mean_speedup(rows: Iterable[Data]) -> float | None:
+    """The geometric mean of the speed-ups that are known."""
+    known = [row["speedup"] for row in rows if row.get("speedup")]
+    return geometric_mean(known) if known else None
+
+
+def markdown(data: Data) -> str:
+    """A table for each suite and dtype, then what is needed to read them."""
+    tables = [
+        f"{dtype}, {TITLES[suite]}\n\n{table(rows)}"
+        for (suite, dtype), rows in groups(data["results"]).items()
+    ]
+    return "\n\n".join([*tables, _notes(data)])
+
+
+def sweep_markdown(data: Data) -> str:
+    """One table, which starts with the worst case."""
+    cases = []
+    for row in sorted(data["results"], key=lambda row: row["speedup"] or 0):
+        settings = dict(row["workload"])
+        cells = {"workload": row["name"], "dtype": settings.pop("dtype"), "time": _time(row)}
+        case = " ".join(k if v is True else f"{k}={v}" for k, v in settings.items())
+        cases.append(cells | {"vs SDPA": ratio(row["speedup"]), "case": case})
+    return f"{aligned(cases)}\n\n{_notes(data)}"
+
+
+def table(rows: list[Data]) -> str:
+    """The rows of one suite and dtype, and their geometric means."""
+    columns = list(dict.fromkeys(column for row in rows for column in row["peers"]))
+    peers = {column: [row["peers"].get(column, {}) for row in rows] for column in columns}
+    if len(peers) > 1:
+        peers[FASTEST] = rows
+    lines = [{"workload": row["name"], "time": _time(row)} | _rates(row) for row in rows]
+    lines.append({"workload": "geometric mean"})
+    for column, cells in peers.items():
+        speedups = [*(cell.get("speedup") for cell in cells), mean_speedup(cells)]
+        for line, speedup in zip(lines, speedups, strict=True):
+            line[f"vs {column}"] = ratio(speedup)
+    return aligned(lines if peers and len(rows) > 1 else lines[:-1])
+
+
+def _time(row: Data) -> str:
+    return duration(row["seconds"]) if row["seconds"] else "failed"
+
+
+def _rates(row: Data) -> dict[str, str]:
+    if not row["share_of_limit"]:
+        return {"rate": "", "of limit": ""}
+    work, unit = (row["bytes"], "B/s") if "cold" in row["workload"] else (row["flops"], "FLOP/s")
+    rate = work / row["seconds"]
+    shown = f"{rate / 1e12:,.0f} T{unit}" if rate > 1e13 else f"{rate / 1e9:,.0f} G{unit}"
+    return {"rate": shown, "of limit": f"{row['share_of_limit']:.0%}"}
+
+
+def describe_run(data: Data) -> str:
+    """The machine, the versions and the measured limits, as sentences."""
+    versions = ", ".join(f"{name} {number}" for name, number in data["versions"].items())
+    limits = ", ".join(
+        f"{rate / 1e9:,.0f} {'GB/s' if name == READ else f'GFLOP/s in {name}'}"
+        for name, rate in sorted(data["limits"].items())
+    )
+    return f"{data['machine']}; {versions}." + (f" Measured limits: {limits}." if limits else "")
+
+
+def _notes(data: Data) -> str:
+    notes = [describe_run(data)]
+    notes += [
+        f"{mean['dtype']}, {TITLES[mean['suite']]}: {ratio(mean['speedup'])} the {FASTEST} "
+        f"(the geometric mean of {mean['rows']})."
+        for mean in data["geometric_means"]
+        if mean["speedup"]
+    ]
+    if any(row["peers"] for row in data["results"]):
+        notes.append(
+            "Times are medians. A ratio is the time of the peer's fastest form over tilewise's. "
+            "Peers may do less: they skip sinks and softcap, and read a plain contiguous cache."
+        )
+    for row in data["results"]:
         errors = {ours.COLUMN: row["error"]}
         for column, peer in row["peers"].items():
             errors |= {f"{column} ({form})": error for form, error in peer["errors"].items()}
         where = f"{row['name']}, {row['workload']['dtype']}"
         notes += [f"{where}: {who} failed. {error}" for who, error in errors.items() if error]
-    return notes
+    return "\n".join(f"- {note}" for note in notes)
 
 
-def _aligned(table: list[dict[str, str]]) -> list[str]:
-    widths = {name: max(len(name), *(len(row[name]) for row in table)) for name in table[0]}
-    left = {name: name in ("workload", "dtype", "target", "case") for name in widths}
-    rule = {name: "-" * (n - 1) + ("-" if left[name] else ":") for name, n in widths.items()}
+def progress(result: Result) -> str:
+    """Each column's time, for the line that is shown when a workload is done."""
+    columns = map(result.best, result.columns)
+    return ", ".join(f"{best.column} {best.error or duration(best.seconds)}" for best in columns)
 
-    def line(row: dict[str, str]) -> str:
-        cells = (f"{row[name]:{'<' if left[name] else '>'}{n}}" for name, n in widths.items())
+
+def aligned(lines: list[dict[str, str]]) -> str:
+    """A Markdown table of the first line's columns, without those that are empty throughout."""
+    widths = {name: max(len(line.get(name, "")) for line in lines) for name in lines[0]}
+    widths = {name: max(width, len(name)) for name, width in widths.items() if width}
+    sides = {name: "<" if name in TEXT_COLUMNS else ">" for name in widths}
+    rule = {name: "-" * (n - 1) + {"<": "-", ">": ":"}[sides[name]] for name, n in widths.items()}
+
+    def text(line: dict[str, str]) -> str:
+        cells = (f"{line.get(name, ''):{sides[name]}{n}}" for name, n in widths.items())
         return f"| {' | '.join(cells)} |"
 
-    return [line({name: name for name in widths}), line(rule), *map(line, table)]
+    return "\n".join(map(text, [{name: name for name in widths}, rule, *lines]))
 
 
-def _duration(seconds: float) -> str:
-    """
-    >>> _duration(0.01234), _duration(8e-6)
+def duration(seconds: float) -> str:
+    """A time in the unit that suits it.
+
+    >>> duration(0.01234), duration(8e-6)
     ('12.34 ms', '8.0 µs')
     """
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:,.2f} ms"
+    return f"{seconds * 1e6:.1f} µs" if abs(seconds) < 1e-3 else f"{seconds * 1e3:,.2f} ms"
 
 
-def _ratio(ratio: float | None) -> str:
-    return f"{ratio:.2f}x" if ratio else ""
+def ratio(value: float | None) -> str:
+    return f"{value:.2f}x" if value else ""

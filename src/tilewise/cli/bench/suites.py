@@ -1,4 +1,4 @@
-"""The fixed workloads. The positional fields are name, batch, heads, keys and head size."""
+"""The named workloads. The positional fields are name, batch, heads, keys and head size."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ _DROPOUT = replace(_ENCODER, name="dropout", dropout=0.1)
 _DECODE = _decode("decode", 4, (32, 8), 8192, 128)
 _PAGED = replace(_decode("decode-paged", 32, (32, 8), 4000, 128), shortest=100, layout="paged")
 
-CPU = (
+FIXED = (
     _ENCODER,
     Workload("vision", 16, (12, 12), 197, 64, layout="fused"),
     _PREFILL,
@@ -45,8 +45,32 @@ CPU = (
     replace(_decode("decode-tiny", 1, (9, 3), 256, 64), cold=False, tiny=True),
 )
 
+_LOOP = Workload("", 1, (9, 3), 200, 64, queries=1, layout="cache", causal=True, layers=12)
+_KV_CACHE = replace(_LOOP, append="KVCache")
+_SMALL = Workload("", 8, (4, 4), 60, 64, shortest=5)  # 1 to 8 sequences of 5 to 60 tokens
+
+CHANGING = tuple(
+    replace(workload, name=f"changing-{name}")
+    for name, workload in {
+        "decode-1": replace(_LOOP, layers=1).growing(400),
+        "decode-12": _LOOP.growing(400),
+        "append-1": replace(_LOOP, layers=1, append="arrays").growing(400),
+        "append-12": replace(_LOOP, append="arrays").growing(400),
+        "scales-12": replace(_LOOP, layer_scales=True).growing(400),
+        "padded": replace(_SMALL, mask="keys").shuffled(400),
+        "packed": replace(_SMALL, layout="packed", causal=True).shuffled(400),
+        "train": replace(_SMALL, causal=True, train=True).shuffled(400),
+        "kvcache-1": _KV_CACHE.growing(400),
+        "kvcache-32": replace(_KV_CACHE, batch=32, shortest=200, keys=540).growing(60),
+        "kvcache-256": replace(_KV_CACHE, batch=256, shortest=5, keys=60).growing(30),
+    }.items()
+)
+
+CPU = (*FIXED, *CHANGING)
+
 QUICK = (  # patterns, for both suites
     *("encoder", "prefill", "window", "packed", "documents", "tiny", "train-encoder", "decode"),
+    *("changing-decode-12", "changing-packed"),
     *("*causal-4k-d128", "decode-q1-d128"),
 )
 

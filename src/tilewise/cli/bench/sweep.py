@@ -48,6 +48,8 @@ ENTRY_POINTS: dict[str, tuple[list[Layout], set[str]]] = {  # its layouts and it
     "jax.nn": (["bshd"], {"causal", "bias", "train"}),
     "transformers": (["bshd"], {"causal", "window", "bias", "sinks", "softcap", "dim_v", "train"}),
 }
+# This share of the cases gains a key on every call, except in JAX, which compiles for each shape.
+GROWING_CHANCE, GROWING_CALLS = 0.6, 24
 WEIGHTS = {"numpy": 3, "torch": 5, "jax": 2, "sdpa": 2}  # of the entry points; the others have 1
 
 
@@ -70,10 +72,12 @@ def draw(seed: int, index: int, threads: int, missing: Collection[str] = ()) -> 
     base = Workload(f"case-{index}", 1, (1, 1), 1, 8, layout=layout, via=via)
     base = replace(base, dtype=rng.choice(dtypes), threads=rng.choice((1, threads)))
     long = layout in ("bhsd", "bshd") and rng.random() < LONG_CHANCE
+    growing = not long and "jax" not in via and rng.random() < GROWING_CHANCE
     while True:
         base = replace(base, keys=_log_uniform(rng, LONG_TOKENS if long else 1, 32_768))
-        for _ in range(100):  # the other sizes give way first, or long cases would be rare
+        for _ in range(100):  # the other sizes are drawn again first, or long cases would be rare
             case = _sized(rng, base, on & LONG_OPTIONS if long else on)
+            case = case.growing(GROWING_CALLS) if growing else case
             if _affordable(case := replace(case, queries=None) if long else case, long):
                 return case
 

@@ -1,4 +1,4 @@
-"""One attention call to be timed, described as data, and the useful work in it."""
+"""The attention calls to be timed, described as data, and the useful work in them."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -7,11 +7,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewise.cli.bench.rules import document_lengths
+
 Layout = Literal["bhsd", "bshd", "fused", "packed", "cache", "paged"]
 Indices = NDArray[np.int64]
+Lengths = tuple[int, ...]  # the keys of each sequence
 
 ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
-DOCUMENTS = 8
 BACKWARD_COST = 3.5  # seven matrix products, against the forward pass's two
 
 
@@ -34,6 +36,8 @@ class Workload:
     queries: int | None = None  # default: as many as keys
     dim_v: int | None = None  # default: dim
     shortest: int | None = None  # key lengths spread log-uniformly from here to `keys`
+    lengths: Lengths = ()  # or, with `shortest`, are exactly these
+    schedule: tuple[Lengths, ...] = ()  # each call's lengths, if no call may repeat another's
     layout: Layout = "bhsd"
     causal: bool = False
     window: int | None = None  # keys on each side, the query's own included
@@ -46,11 +50,18 @@ class Workload:
     lse: bool = False
     quantised: Literal["int8", "float8_e4m3fn"] | None = None  # with a scale for each token
     train: bool = False  # forward and backward
+    layers: int = 0  # if any, a call is one step of a decoding loop over this many layers
+    append: Literal["arrays", "KVCache"] | None = None  # where that loop stores each new token
+    layer_scales: bool = False  # each layer has a scale of its own, as GPT-2 can
     cold: bool = False  # keys and values must come from memory, not from a cache level
     tiny: bool = False  # measures the cost of a call, not a rate
     dtype: str = "float32"
     via: str = "numpy"  # the entry point: a kind of array, or a drop-in
     threads: int = 1
+
+    @property
+    def suite(self) -> str:
+        return "changing" if self.schedule else "fixed"
 
     @property
     def cached(self) -> bool:
@@ -70,8 +81,47 @@ class Workload:
     def value_dim(self) -> int:
         return self.dim_v or self.dim
 
+    @property
+    def scales(self) -> list[float | None]:
+        """The scale of each layer. None is the default scale."""
+        layers = range(self.layers or 1)
+        return [self.dim**-0.5 / (layer + 1) if self.layer_scales else None for layer in layers]
+
+    def call(self, n: int) -> "Workload":
+        """Call `n` of the schedule. Without a schedule, all calls are the same."""
+        if not self.schedule:
+            return self
+        lengths = self.schedule[n]
+        ragged = lengths if self.shortest else ()
+        return replace(self, batch=len(lengths), keys=max(lengths), lengths=ragged, schedule=())
+
+    def growing(self, calls: int) -> "Workload":
+        """A schedule in which each call has one more key in every sequence than the one before.
+
+        >>> Workload("loop", 2, (1, 1), 9, 8, shortest=4).growing(3).schedule
+        ((9, 4), (10, 5), (11, 6))
+        """
+        schedule = tuple(tuple((self.k_lens + n).tolist()) for n in range(calls))
+        return replace(self, keys=self.keys + calls - 1, schedule=schedule)
+
+    def shuffled(self, calls: int) -> "Workload":
+        """A schedule of different random batches, each of up to `batch` sequences.
+
+        Their lengths lie from `shortest` to `keys`. Those of one batch are equal, unless it is
+        packed or has a mask.
+        """
+        rng, ragged = np.random.default_rng(0), self.layout == "packed" or self.mask
+        drawn: dict[Lengths, None] = {}
+        while len(drawn) < calls:
+            batch = int(rng.integers(self.batch)) + 1
+            lengths = rng.integers(self.shortest or 1, self.keys + 1, batch if ragged else 1)
+            drawn[tuple(np.broadcast_to(lengths, batch).tolist())] = None
+        return replace(self, shortest=self.shortest if ragged else None, schedule=tuple(drawn))
+
     @cached_property
     def k_lens(self) -> Indices:
+        if self.shortest and self.lengths:
+            return np.array(self.lengths, np.int64)
         lengths = np.geomspace(self.keys, self.shortest or self.keys, self.batch)
         return np.random.default_rng(0).permutation(lengths.round().astype(np.int64))
 
@@ -84,7 +134,7 @@ class Workload:
         return np.cumsum([0, *self.k_lens], dtype=np.int32)
 
     def positions(self, sequence: int) -> Indices:
-        """Where each query stands. Padding, unlike a shorter sequence, moves no position."""
+        """Each query's position. A shorter sequence has earlier ones, but padding moves none."""
         end = self.k_lens[sequence] if self.cached or self.layout == "packed" else self.keys
         return np.arange(end - self.q_lens[sequence], end, dtype=np.int64)
 
@@ -94,7 +144,11 @@ class Workload:
         reach = self.window or self.keys + self.rows
         first, stop = p - reach + 1, p + (1 if self.causal else reach)
         if self.mask == "documents":
-            first, stop = np.maximum(first, p - p % -(-self.keys // DOCUMENTS)), p + 1
+            lengths = document_lengths(self.keys)
+            first, stop = (
+                np.maximum(first, np.repeat(lengths.cumsum() - lengths, lengths)[p]),
+                p + 1,
+            )
         length = self.k_lens[sequence]
         return first.clip(0, length), stop.clip(0, length)
 
@@ -125,6 +179,23 @@ class Workload:
         layout = layout or ("cache" if self.cached else self.layout)
         return replace(self, sinks=False, softcap=None, lse=False, quantised=None, layout=layout)
 
+    def documents_packed(self) -> "Workload":
+        """The same attention as a mask of documents, with each document as a packed sequence."""
+
+        def pieces(keys: int) -> Lengths:
+            return (
+                tuple(length for length in document_lengths(keys).tolist() if length) * self.batch
+            )
+
+        lengths = pieces(self.keys)
+        packed = replace(self, layout="packed", mask=None, causal=True, queries=None, shortest=1)
+        schedule = tuple(pieces(max(call)) for call in self.schedule)
+        return replace(
+            packed, batch=len(lengths), keys=max(lengths), lengths=lengths, schedule=schedule
+        )
+
     def settings(self) -> dict[str, object]:
-        """The fields that define the call: all but the name and the options that are off."""
-        return {f.name: value for f in fields(self)[1:] if (value := getattr(self, f.name))}
+        """The fields that define the calls: all but the name and the options that are off."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        values["calls"] = len(values.pop("schedule"))
+        return {name: value for name, value in values.items() if value}

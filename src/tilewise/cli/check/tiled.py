@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.cli.check.kernels import TOLERANCES, Array, Record, largest_error
+from tilewise.cli.check.variants import TOLERANCES, Array, Record, largest_error
 from tilewise.reference import dense, tiled
 
 QUERIES, KEYS, HEAD_SIZE = 50, 70, 16

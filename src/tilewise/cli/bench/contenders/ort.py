@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.cli.bench.contenders import Contender, Put
-from tilewise.cli.bench.frameworks import Attend, NumPy
-from tilewise.cli.bench.inputs import Array, Inputs
+from tilewise.cli.bench.arrays import Array, Attend, Put
+from tilewise.cli.bench.contenders.contender import Contender, SingleCall
+from tilewise.cli.bench.frameworks import NumPy
+from tilewise.cli.bench.inputs import Inputs
 from tilewise.cli.bench.workload import Workload
 
 COLUMN = "onnxruntime"
@@ -23,10 +24,13 @@ def contenders(w: Workload) -> Iterator[Contender]:
     if w.train or w.dtype not in ("float32", "float16"):  # it has no such kernels for a CPU
         return
     w = w.eased("bhsd" if w.layout in ("bshd", "fused") else None)
-    form = partial(Contender, COLUMN, framework=NumPy(), isolated=True)
-    if w.layout == "packed" or (w.batch > 1 and 1 < w.rows < w.keys):  # refused as one batch
+    if w.mask == "documents":
+        w = w.documents_packed()
+    form = partial(SingleCall, COLUMN, framework=NumPy(), isolated=True)
+    refused_as_batch = w.layout == "packed" or (w.batch > 1 and 1 < w.rows < w.keys)
+    if refused_as_batch or w.mask == "keys":
         yield form("loop over sequences", w, partial(_build, batched=False))
-    else:
+    if not refused_as_batch:
         yield form("one call", w, _build)
     if w.cached and w.rows == 1 and not w.shortest:
         folded = replace(w, heads=(w.heads[1],) * 2, queries=w.group, causal=False)
@@ -43,6 +47,10 @@ def _build(inputs: Inputs, put: Put, batched: bool = True) -> Attend:
     else:
         out = np.zeros((w.batch, w.rows, w.heads[0], w.value_dim), w.dtype).swapaxes(1, 2)
         pieces = [np.split(x, 1 if batched else w.batch) for x in (*qkv, out)]
+        if w.mask == "keys" and not batched:  # each call then takes only its own keys
+            pieces[1:3] = (
+                [x[:, :, :n] for x, n in zip(p, w.k_lens, strict=True)] for p in pieces[1:3]
+            )
     node = _grouped if w.causal and w.value_dim == w.dim else _multi_head
     lengths = np.split(w.k_lens.astype(np.int32), len(pieces[0]))
     runs = [
@@ -64,16 +72,14 @@ def _tokens(x: Array) -> Array:
 
 
 def _multi_head(inputs: Inputs, q: Array, k: Array, v: Array, k_lens: Array) -> Node:
-    w, bias = inputs.workload, inputs.operands.get("bias")
-    if w.mask == "documents":
-        bias = np.where(w.visible(0), 0, -np.inf).astype(w.dtype)[None, None]
+    w = inputs.workload
     feeds = {
         "query": _tokens(q),
         "key": k if w.cached else _tokens(k),
         "value": v if w.cached else _tokens(v),
         "projection_bias": None,
-        "key_lengths": k_lens if w.mask == "keys" else None,
-        "attention_bias": bias,
+        "key_lengths": k_lens if (k_lens < k.shape[2]).any() and w.mask == "keys" else None,
+        "attention_bias": inputs.operands.get("bias"),
     }
     return "MultiHeadAttention", feeds, {"num_heads": w.heads[0], "unidirectional": int(w.causal)}
 
@@ -81,15 +87,15 @@ def _multi_head(inputs: Inputs, q: Array, k: Array, v: Array, k_lens: Array) -> 
 def _grouped(inputs: Inputs, q: Array, k: Array, v: Array, k_lens: Array) -> Node:
     w = inputs.workload
 
-    def newest(x: Array) -> Array:  # the operator appends these, over their own copies
-        return _tokens(np.stack([x[b, :, n - w.rows : n] for b, n in enumerate(k_lens)]))
+    def newest(x: Array) -> Array:  # the operator appends these over the same values
+        return _tokens(np.stack([x[b, :, n - q.shape[2] : n] for b, n in enumerate(k_lens)]))
 
     feeds = {
         "query": _tokens(q),
         "key": newest(k),
         "value": newest(v),
-        "past_key": k,
-        "past_value": v,
+        "past_key": np.ascontiguousarray(k),
+        "past_value": np.ascontiguousarray(v),
         "last_keys": k_lens - 1,
         "longest": np.array([k_lens.max()]),
     }
@@ -127,7 +133,7 @@ def _bind(node: Node, out: Array, threads: int) -> Attend:
     return partial(session.run_with_iobinding, binding)
 
 
-@lru_cache(maxsize=1)  # the calls of one turn share a session, and so a thread pool
+@lru_cache(maxsize=2)  # the calls of one turn share a session, and so a thread pool
 def _session(model: bytes, threads: int) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime

@@ -7,9 +7,17 @@ from typing import Any
 import numpy as np
 
 import tilewise
-from tilewise.cli.bench.contenders import Build, Contender, Put
-from tilewise.cli.bench.frameworks import Attend, Jax, NumPy, Torch
-from tilewise.cli.bench.inputs import Array, Inputs
+from tilewise.cli.bench.arrays import Array, Attend, Put
+from tilewise.cli.bench.contenders import decoding
+from tilewise.cli.bench.contenders.contender import (
+    Build,
+    BuildLoop,
+    Contender,
+    DecodeLoop,
+    SingleCall,
+)
+from tilewise.cli.bench.frameworks import Jax, NumPy, Torch
+from tilewise.cli.bench.inputs import Inputs
 from tilewise.cli.bench.workload import Workload
 
 COLUMN = "tilewise"
@@ -25,7 +33,15 @@ def contender(w: Workload, device: str = "cpu") -> Contender:
         "jax.nn": (_jax_nn, Jax()),
         "transformers": (_transformers, Torch(device)),
     }
-    return Contender(COLUMN, w.via, w, *entry_points[w.via], compiles=True)
+    build, framework = entry_points[w.via]
+    if not w.layers:
+        return SingleCall(COLUMN, w.via, w, build, framework=framework, compiles=True)
+    loops: dict[str | None, BuildLoop] = {
+        None: partial(decoding.views, partial(tilewise.attention, causal=True)),
+        "arrays": decoding.cached_attention,
+        "KVCache": decoding.kv_cache,
+    }
+    return DecodeLoop(COLUMN, w.via, w, loops[w.append], framework=framework, compiles=True)
 
 
 def _native(inputs: Inputs, put: Put) -> Attend:
@@ -81,9 +97,9 @@ def _flash_attn(inputs: Inputs, put: Put) -> Attend:
 
 
 def _transformers(inputs: Inputs, put: Put) -> Attend:
-    w, layer = inputs.workload, import_module("tilewise.transformers.layer")
+    w, drop_in = inputs.workload, import_module("tilewise.transformers")
     options = {"is_causal": w.causal, "sliding_window": w.window, "softcap": w.softcap}
-    forward = partial(layer.attention_forward, import_module("torch").nn.Module(), **options)
+    forward = partial(drop_in.attention_forward, import_module("torch").nn.Module(), **options)
 
     def attend(*qkv: Array, bias: Array = None, sinks: Array = None) -> Array:
         q, k, v = (x.transpose(1, 2) for x in qkv)

@@ -8,14 +8,39 @@ import numpy as np
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tilewise.cli.bench.contenders import Build, Put
-from tilewise.cli.bench.frameworks import Attend
-from tilewise.cli.bench.inputs import Array, Inputs
-from tilewise.cli.bench.workload import Workload
+from tilewise.cli.bench.arrays import Array, Attend, Put
+from tilewise.cli.bench.contenders import decoding
+from tilewise.cli.bench.contenders.contender import (
+    Build,
+    BuildLoop,
+    Contender,
+    DecodeLoop,
+    SingleCall,
+)
+from tilewise.cli.bench.frameworks import Torch
+from tilewise.cli.bench.inputs import Inputs
+from tilewise.cli.bench.workload import Lengths, Workload
 
+COLUMN = "SDPA"
 BLOCK = 32  # queries in a block of the windowed form
+# A large plain call is not timed if it computes this many times the work of a rewrite.
+WASTE, LARGE_FLOPS = 5, 1e9
 
 Form = tuple[str, Workload, Build]
+
+
+def contenders(w: Workload) -> Iterator[Contender]:
+    """Every form that may be the fastest on a CPU."""
+    if w.layers:
+        for name, loop in _decode_loops(w):
+            yield DecodeLoop(COLUMN, name, w, loop, framework=Torch())
+        return
+    forms = list(rewrites(w))
+    dense = replace(w, causal=False, window=None, mask=None, shortest=None)
+    skips_work = any(build in (_loop, _blocks) for *_, build in forms)
+    if not (skips_work and w.flops > LARGE_FLOPS and dense.flops > WASTE * w.flops):
+        forms.insert(0, plain_form(w))
+    yield from (SingleCall(COLUMN, *form, framework=Torch()) for form in forms)
 
 
 def plain_form(w: Workload) -> Form:
@@ -29,16 +54,38 @@ def plain_form(w: Workload) -> Form:
 def rewrites(w: Workload) -> Iterator[Form]:
     """The forms that may beat the plain call on this workload."""
     w = w.eased()
+    if w.value_dim < w.dim:  # the fused kernel needs equal head sizes
+        name, padded, _ = plain_form(replace(w, dim_v=None))
+        yield f"{name}, values padded", padded, plain
+    if w.bias or w.alibi:
+        return
     if w.group > 1 and w.rows < w.keys:
         yield "groups folded into rows", w, partial(plain, sdpa=_folded)
-    if w.shortest and (w.cached or w.layout == "packed"):
+    if w.window:
+        if w.causal and w.rows == w.keys and not (w.shortest or w.mask) and not w.cached:
+            w = w.eased("bhsd")
+            yield "overlapping blocks", w, _blocks
+            if w.group > 1:
+                yield "overlapping blocks, folded", w, partial(_blocks, sdpa=_folded)
+    elif w.mask == "documents":
+        if w.rows == w.keys:
+            yield "loop over documents", w.documents_packed(), _loop
+    elif w.layout == "packed":
         yield "loop over sequences", w, _loop
-    if w.window and w.causal and w.rows == w.keys and w.keys % BLOCK == 0:
-        yield "overlapping blocks", w, _blocks
-        if w.group > 1:
-            yield "overlapping blocks, folded", w, partial(_blocks, sdpa=_folded)
-    if w.value_dim < w.dim:  # the fused kernel needs equal head sizes
-        yield "values padded", replace(w, dim_v=None), plain
+    elif w.shortest and (not w.causal or (w.cached and w.rows == 1)):
+        yield "loop over sequences", w.eased(None if w.cached else "bhsd"), _loop
+
+
+def _decode_loops(w: Workload) -> Iterator[tuple[str, BuildLoop]]:
+    for name, sdpa in ("plain", _grouped), ("groups folded into rows", _folded):
+        if not w.append:
+            yield name, partial(decoding.views, sdpa)
+        elif w.batch == 1:
+            yield name, partial(decoding.torch_single, sdpa)
+        else:
+            yield name, partial(decoding.torch_batch, partial(_masked, sdpa))
+    if w.batch > 1:
+        yield "loop over sequences", partial(decoding.torch_batch, lambda n, _: _one_by_one(n))
 
 
 def plain(inputs: Inputs, put: Put, sdpa: Attend = scaled_dot_product_attention) -> Attend:
@@ -77,46 +124,83 @@ def _additive_mask(inputs: Inputs, put: Put) -> Array:
     return sum(terms[1:], terms[0]) if terms else None
 
 
-def _folded(q: Array, k: Array, v: Array, attn_mask: Array = None, **_: object) -> Array:
+_grouped = partial(scaled_dot_product_attention, enable_gqa=True)
+
+
+def _folded(
+    q: Array,
+    k: Array,
+    v: Array,
+    attn_mask: Array = None,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    **_: object,
+) -> Array:
     """SDPA with the query heads of a group as rows of one head, so that K and V are read once."""
-    batch, heads, rows, dim = q.shape
+    (batch, heads, rows, dim), kv_heads = q.shape, k.shape[1]
     if attn_mask is not None and attn_mask.shape[2] > 1:
-        attn_mask = attn_mask.repeat(1, 1, heads // k.shape[1], 1)
-    out = scaled_dot_product_attention(q.reshape(batch, k.shape[1], -1, dim), k, v, attn_mask)
+        attn_mask = attn_mask.repeat(1, 1, heads // kv_heads, 1)
+    q = q.reshape(batch, kv_heads, -1, dim)
+    out = scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, scale=scale)
     return out.reshape(batch, heads, rows, -1)
 
 
+def _masked(sdpa: Attend, lengths: Lengths, q: Array) -> Attend:
+    """One call over the keys up to the longest length. The mask is built outside the timing."""
+    longest = max(lengths)
+    visible = torch.arange(longest) < torch.tensor(lengths)[:, None, None, None]
+    mask = torch.where(visible, 0.0, -torch.inf).to(q.dtype)
+
+    def attend(q: Array, k: Array, v: Array, scale: float | None) -> Array:
+        return sdpa(q, k.narrow(2, 0, longest), v.narrow(2, 0, longest), mask, scale=scale)
+
+    return attend
+
+
+def _one_by_one(lengths: Lengths, sdpa: Attend = _folded) -> Attend:
+    """One call for each sequence of a batch, over its own keys."""
+
+    def attend(*qkv: Array, **options: object) -> Array:
+        sequences = zip(*(x.split(1) for x in qkv), lengths, strict=True)
+        return torch.cat(
+            [sdpa(q, k.narrow(2, 0, n), v.narrow(2, 0, n), **options) for q, k, v, n in sequences]
+        )
+
+    return attend
+
+
 def _loop(inputs: Inputs, put: Put) -> Attend:
-    """A packed batch, or single-token decode over caches of different lengths."""
+    """One call for each sequence of a pack, or of a batch whose queries see all their keys."""
     w, lengths = inputs.workload, inputs.workload.k_lens.tolist()
-    sdpa = partial(scaled_dot_product_attention, is_causal=w.causal, enable_gqa=w.group > 1)
+    if w.layout != "packed":
+        sdpa = _folded if w.group > 1 else scaled_dot_product_attention
+        return partial(_one_by_one(lengths, sdpa), dropout_p=w.dropout)
+    sdpa = partial(_grouped, is_causal=w.causal, dropout_p=w.dropout)
 
     def packed(*qkv: Array) -> Array:
         sequences = zip(*(x[None].transpose(1, 2).split(lengths, 2) for x in qkv), strict=True)
         return torch.cat([sdpa(*sequence)[0].transpose(0, 1) for sequence in sequences])
 
-    def cached(*qkv: Array) -> Array:
-        sequences = zip(*(x.split(1) for x in qkv), lengths, strict=True)
-        return torch.cat([_folded(q, k[:, :, :n], v[:, :, :n]) for q, k, v, n in sequences])
-
-    return cached if w.cached else packed
+    return packed
 
 
 def _blocks(inputs: Inputs, put: Put, sdpa: Attend = scaled_dot_product_attention) -> Attend:
     """A causal window as a batch of query blocks, each over a view of the keys that it sees."""
     w, window = inputs.workload, inputs.workload.window or 0
-    p = np.arange(w.keys).reshape(-1, 1, BLOCK, 1)
+    spare = -w.keys % BLOCK  # rows that fill up the last block
+    p = np.arange(w.keys + spare).reshape(-1, 1, BLOCK, 1)
     t = p[:, :, :1] - window + np.arange(window + BLOCK)
     visible = (t >= 0) & (p - window < t) & (t <= p)
     mask = put(np.where(visible, 0, -np.inf).astype(inputs.operands["q"].dtype))
 
     def overlapping(x: Array) -> Array:  # -> (blocks, batch * heads, window + BLOCK, size)
-        x = pad(x.flatten(0, 1), (0, 0, window, 0))
+        x = pad(x.flatten(0, 1), (0, 0, window, spare))
         return x.unfold(1, window + BLOCK, BLOCK).permute(1, 0, 3, 2)
 
     def attend(q: Array, k: Array, v: Array) -> Array:
+        q = pad(q, (0, 0, 0, spare)) if spare else q
         blocks = q.flatten(0, 1).unflatten(1, (-1, BLOCK)).transpose(0, 1)
-        out = sdpa(blocks, overlapping(k), overlapping(v), mask, enable_gqa=w.group > 1)
-        return out.transpose(0, 1).reshape(inputs.out_shape)
+        out = sdpa(blocks, overlapping(k), overlapping(v), mask, w.dropout, enable_gqa=w.group > 1)
+        return out.transpose(0, 1).reshape(*q.shape[:3], -1)[:, :, : w.keys]
 
     return attend
