@@ -2,9 +2,10 @@
 
     python benchmarks/tune_gpu.py CANDIDATES.json
 
-The file lists trials such as `{"size": 128, "loads": ["full-4k", "causal-1k"], "TWINS": {"forward":
-[128, 128, 4, 2]}}`. A trial's `TWINS` (null turns the Hopper kernels off) and `GENERAL` replace the
-tiles of the kernels that they name. Results are held to those of the first trial with that load.
+The file lists trials such as `{"size": 128, "loads": ["full-4k", "causal-1k"], "HOPPER":
+{"forward": [128, 128, 4, 2]}}`. A trial's `HOPPER` (null turns the Hopper kernels off) and
+`GENERAL` replace the tiles of the kernels that they name. Results are compared with the first
+trial's.
 """
 
 import json
@@ -81,7 +82,7 @@ def applied(trial):
     """A context in which plans are built with the trial's tiles."""
     stack = ExitStack()
     stack.enter_context(mock.patch("tilewise.arrays.plans._plans", {}))
-    for key, name in ("GENERAL", "choose"), ("TWINS", "choose_twin"):
+    for key, name in ("GENERAL", "choose"), ("HOPPER", "choose_hopper"):
         given, default = trial.get(key, {}), getattr(tiles, name)
 
         def choose(kernel, *rest, given=given, default=default):

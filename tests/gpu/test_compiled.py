@@ -31,13 +31,13 @@ TWO_WIDTHS = [
 UNGUARDED = """
 from unittest import mock
 from tests.gpu import offline
-from tilewise.gpu import launch, setting, tiles
+from tilewise.gpu import geometry, launch, tiles
 
 def unset():
     kernels = offline.kernels(90, offline.named("forward/float32/64/32"))
     return sum(len(offline.report(kernel)["unset"]) for kernel in kernels)
 
-with mock.patch.object(setting.Setting, "tiles", lambda *_: tiles.FLOAT32["forward"][64]):
+with mock.patch.object(geometry.Geometry, "tiles", lambda *_: tiles.FLOAT32["forward"][64]):
     with mock.patch.object(launch.Launch, "usable", True):
         print(unset())
     print(unset())

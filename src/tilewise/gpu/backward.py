@@ -8,17 +8,16 @@ import torch
 import triton
 
 from tilewise.gpu import hopper
+from tilewise.gpu.geometry import Geometry
 from tilewise.gpu.kernels import terms
-from tilewise.gpu.kernels.arguments import Sources
+from tilewise.gpu.kernels.arguments import Gradients, Outputs, Sources
 from tilewise.gpu.kernels.backward import key_gradients, query_gradients
 from tilewise.gpu.kernels.bias import Broadcast, bias_gradient
-from tilewise.gpu.kernels.terms import Upstream, UpstreamLayout
-from tilewise.gpu.launch import ALIGNMENT, Launch, Long, Program, multiple
-from tilewise.gpu.masks import Survey
-from tilewise.gpu.setting import Setting
-from tilewise.gpu.tiled import Tiled
+from tilewise.gpu.kernels.terms import Upstream, UpstreamParams
+from tilewise.gpu.launch import ALIGNMENT, Launch, LaunchSpec, Long, multiple
+from tilewise.gpu.masks import MaskExtents
+from tilewise.gpu.tiled import TiledKernel
 from tilewise.gpu.tiles import Kernel, Tiles
-from tilewise.problem.call import Gradients, Outputs
 
 WAVES = 4  # programs for each multiprocessor, which shares of the bias's gradient make up
 TOGETHER = 256  # bytes of the widest head whose dk and dv both fit in the registers
@@ -29,27 +28,29 @@ SHARED_BIAS = 2**20  # elements, whose tiles give most multiprocessors one witho
 class Backward:
     """The launches for one choice of gradients, built from the arrays of its first call."""
 
-    def __init__(self, setting: Setting, sources: Sources, d_out: torch.Tensor) -> None:
-        problem = self._problem = setting.problem
-        self._setting = setting
-        self._lanes = (1 if problem.packed else setting.count) * problem.q_heads
-        regular = setting.regular and setting.is_regular("out", d_out)
-        self._aligned = setting.aligned | {"d_out"} if regular else setting.aligned
+    def __init__(self, geometry: Geometry, sources: Sources, d_out: torch.Tensor) -> None:
+        problem = self._problem = geometry.problem
+        self._geometry = geometry
+        self._batch_heads = (1 if problem.packed else geometry.count) * problem.q_heads
+        regular = geometry.regular and geometry.is_regular("out", d_out)
+        self._aligned = geometry.aligned | {"d_out"} if regular else geometry.aligned
         pitch = multiple(Long, VECTOR)(triton.cdiv(problem.q_len, VECTOR) * VECTOR)
-        self._up = UpstreamLayout(setting.strides("out", d_out, regular), pitch)
-        self._apart = setting.width * setting.itemsize > TOGETHER and not setting.structure.slab
-        self._surveys = {side: Survey(setting, sources, side == "dkv") for side in ("dq", "dkv")}
+        self._up = UpstreamParams(geometry.strides("out", d_out, regular), pitch)
+        self._apart = geometry.width * geometry.itemsize > TOGETHER and not geometry.config.slab
+        self._extents = {
+            side: MaskExtents(geometry, sources, side == "dkv") for side in ("dq", "dkv")
+        }
         self._terms: Launch | None = None
         self._heads: Launch | None = None
-        self._tiled: dict[tuple[Kernel, bool], Tiled] = {}
+        self._tiled: dict[tuple[Kernel, bool], TiledKernel] = {}
 
     def __call__(
         self, sources: Sources, saved: Outputs, d_out: torch.Tensor, d_lse: Any, wanted: Gradients
     ) -> None:
-        shape = self._lanes, terms.PLANES.value, self._up.pitch
+        shape = self._batch_heads, terms.PLANES.value, self._up.pitch
         upstream = Upstream(d_out, d_out.new_empty(shape, dtype=torch.float32))
         self._row_terms(upstream, Outputs(None, None, *saved[2:]), d_lse)
-        signals = hopper.new_signals(d_out) if self._setting.chip.capability == 90 else None
+        signals = hopper.new_signals(d_out) if self._geometry.chip.capability == 90 else None
         if wanted.q is not None or wanted.alibi_slopes is not None:
             dq = self._or_scratch(wanted, "q", d_out)
             gradients = Gradients(dq, alibi_slopes=wanted.alibi_slopes)
@@ -73,50 +74,54 @@ class Backward:
 
     def _row_terms(self, *arrays: Any) -> None:
         if self._terms is None:
-            setting, problem = self._setting, self._problem
-            grid = self._lanes * triton.cdiv(problem.q_len, terms.ROWS.value), 1, 1
+            geometry, problem = self._geometry, self._problem
+            grid = self._batch_heads * triton.cdiv(problem.q_len, terms.ROWS.value), 1, 1
             sizes = problem.q_len, problem.value_size
-            fixed = setting.layout, self._up, *sizes, setting.structure.fused
-            program = Program(terms.row_terms, grid, fixed, aligned=self._aligned)
-            self._terms = Launch(program, arrays, setting.chip)
+            fixed = geometry.params, self._up, *sizes, geometry.config.fused
+            spec = LaunchSpec(terms.row_terms, grid, fixed, aligned=self._aligned)
+            self._terms = Launch(spec, arrays, geometry.chip)
         self._terms(*arrays)
 
     def _head_gradients(self, *arrays: Any) -> None:
         if self._heads is None:
-            setting, problem = self._setting, self._problem
-            grid = setting.count * problem.q_heads, 1, 1
-            fixed = setting.layout, self._up, problem.packed
-            self._heads = Launch(Program(terms.head_gradients, grid, fixed), arrays, setting.chip)
+            geometry, problem = self._geometry, self._problem
+            grid = geometry.count * problem.q_heads, 1, 1
+            fixed = geometry.params, self._up, problem.packed
+            self._heads = Launch(
+                LaunchSpec(terms.head_gradients, grid, fixed), arrays, geometry.chip
+            )
         self._heads(*arrays)
 
     def _sweep(
         self, side: Kernel, sources: Sources, upstream: Upstream, gradients: Gradients, signals: Any
     ) -> None:
         arrays, key = (
-            (self._surveys[side](sources), upstream, gradients),
+            (self._extents[side](sources), upstream, gradients),
             (side, gradients.k is None),
         )
         if key not in self._tiled:
-            program = self._query_program if side == "dq" else self._key_program
-            twin = gradients.alibi_slopes is None
-            self._tiled[key] = Tiled(side, self._setting, arrays, program, twin)
+            spec = self._query_spec if side == "dq" else self._key_spec
+            may_specialise = gradients.alibi_slopes is None
+            self._tiled[key] = TiledKernel(side, self._geometry, arrays, spec, may_specialise)
         self._tiled[key](arrays, signals)
 
     def _bias_gradient(
         self, sources: Sources, upstream: Upstream, gradient: torch.Tensor, signals: Any
     ) -> None:
         problem, arrays = self._problem, (sources, upstream, gradient)
-        if self._lanes * problem.q_len * problem.k_len == 0:
+        if self._batch_heads * problem.q_len * problem.k_len == 0:
             gradient.zero_()
             return
         if (tiled := self._tiled.get(("dbias", False))) is None:
             # The Hopper kernel sums over the batch and nothing else, where all sequences are alike.
             matrices = problem.q_heads, problem.q_len, problem.k_len
-            twin = gradient.shape[-3:] == matrices and gradient.numel() == math.prod(matrices)
-            twin &= sources.sequences is None and gradient.numel() >= SHARED_BIAS
-            program = partial(self._bias_program, divided=not twin)
-            tiled = self._tiled["dbias", False] = Tiled(
-                "dbias", self._setting, arrays, program, twin
+            may_specialise = gradient.shape[-3:] == matrices and gradient.numel() == math.prod(
+                matrices
+            )
+            may_specialise &= sources.sequences is None and gradient.numel() >= SHARED_BIAS
+            spec = partial(self._bias_spec, divided=not may_specialise)
+            tiled = self._tiled["dbias", False] = TiledKernel(
+                "dbias", self._geometry, arrays, spec, may_specialise
             )
         if tiled.shares == 1:
             tiled(arrays, signals)
@@ -125,34 +130,36 @@ class Backward:
             tiled((sources, upstream, shares), None)
             torch.sum(shares, 0, out=gradient)
 
-    def _query_program(self, tiles: Tiles) -> Program:
-        setting, problem = self._setting, self._problem
+    def _query_spec(self, tiles: Tiles) -> LaunchSpec:
+        geometry, problem = self._geometry, self._problem
         streamed = problem.k_len // max(problem.group, 1)  # for each of the heads that share them
-        grid = setting.grid(problem.q_heads, problem.q_len, tiles.queries, streamed)
-        programs = grid.lanes * grid.tiles, setting.slabs(problem.head_size), 1
-        fixed = self._surveys["dq"].layout, self._up, grid
-        return Program(query_gradients, programs, fixed, aligned=self._aligned)
+        grid = geometry.grid(problem.q_heads, problem.q_len, tiles.queries, streamed)
+        programs = grid.batch_heads * grid.tiles, geometry.slabs(problem.head_size), 1
+        fixed = self._extents["dq"].params, self._up, grid
+        return LaunchSpec(query_gradients, programs, fixed, aligned=self._aligned)
 
-    def _key_program(self, tiles: Tiles) -> Program:
-        setting, problem = self._setting, self._problem
+    def _key_spec(self, tiles: Tiles) -> LaunchSpec:
+        geometry, problem = self._geometry, self._problem
         streamed = problem.q_len * problem.group
-        grid = setting.grid(problem.kv_heads, problem.k_len, tiles.keys, streamed)
-        programs = grid.lanes * grid.tiles, setting.slabs(setting.width), 1
-        fixed = self._surveys["dkv"].layout, self._up, grid
-        return Program(key_gradients, programs, fixed, aligned=self._aligned)
+        grid = geometry.grid(problem.kv_heads, problem.k_len, tiles.keys, streamed)
+        programs = grid.batch_heads * grid.tiles, geometry.slabs(geometry.width), 1
+        fixed = self._extents["dkv"].params, self._up, grid
+        return LaunchSpec(key_gradients, programs, fixed, aligned=self._aligned)
 
-    def _bias_program(self, tiles: Tiles, divided: bool) -> Program:
-        setting, problem, layout = self._setting, self._problem, self._setting.layout
+    def _bias_spec(self, tiles: Tiles, divided: bool) -> LaunchSpec:
+        geometry, problem, params = self._geometry, self._problem, self._geometry.params
         counts = triton.cdiv(problem.q_len, tiles.queries), triton.cdiv(problem.k_len, tiles.keys)
-        sizes = *layout.batch, layout.heads, *counts
+        sizes = *params.batch, params.heads, *counts
         shape = problem.specs["bias"].shape
         shape = (1,) * (len(sizes) - len(shape)) + shape
         owned = tuple(1 if own == 1 else size for own, size in zip(shape, sizes, strict=True))
         summed = tuple(size if own == 1 else 1 for own, size in zip(shape, sizes, strict=True))
         programs, members = math.prod(owned), math.prod(summed)
-        shares = min(max(WAVES * setting.chip.processors // programs, 1), members) if divided else 1
+        shares = (
+            min(max(WAVES * geometry.chip.processors // programs, 1), members) if divided else 1
+        )
         divisor = VECTOR if shape[-1] % VECTOR == 0 else 1
         columns, size = multiple(int, divisor)(shape[-1]), multiple(Long, divisor)(math.prod(shape))
         broadcast = Broadcast(owned, summed, programs, members, shape[-2], columns, size)
-        fixed = layout, self._up, broadcast, shape[-2] == 1, shape[-1] == 1
-        return Program(bias_gradient, (programs, 1, shares), fixed, aligned=self._aligned)
+        fixed = params, self._up, broadcast, shape[-2] == 1, shape[-1] == 1
+        return LaunchSpec(bias_gradient, (programs, 1, shares), fixed, aligned=self._aligned)

@@ -5,16 +5,15 @@ import math
 import torch
 import triton
 
+from tilewise.gpu.geometry import Geometry
 from tilewise.gpu.kernels import join
 from tilewise.gpu.kernels.append import append
-from tilewise.gpu.kernels.arguments import Sources, Writes
+from tilewise.gpu.kernels.arguments import Outputs, Sources, Writes
 from tilewise.gpu.kernels.forward import forward
-from tilewise.gpu.launch import Launch, Long, Program
-from tilewise.gpu.masks import Survey
-from tilewise.gpu.setting import Setting
-from tilewise.gpu.tiled import Tiled
+from tilewise.gpu.launch import Launch, LaunchSpec, Long
+from tilewise.gpu.masks import MaskExtents
+from tilewise.gpu.tiled import TiledKernel
 from tilewise.gpu.tiles import DECODE_ROWS, Kernel, Tiles
-from tilewise.problem.call import Outputs
 
 SPLIT_KEYS = 256  # the fewest keys that repay a split's start and its partial result
 ENOUGH_WARPS = 3.6  # on each multiprocessor, to take the whole bandwidth without splits
@@ -26,22 +25,24 @@ _PARTIAL = Writes(out=0, lse=0, row_max=1, row_sum=1, unrounded=1)
 
 
 class Forward:
-    def __init__(self, setting: Setting, sources: Sources, outputs: Outputs) -> None:
-        problem = self._problem = setting.problem
-        self._setting, self._rows = setting, math.prod(problem.out_shape[:-1])
+    def __init__(self, geometry: Geometry, sources: Sources, outputs: Outputs) -> None:
+        problem = self._problem = geometry.problem
+        self._geometry, self._rows = geometry, math.prod(problem.out_shape[:-1])
         self._unused = sources.q.new_empty(0, dtype=torch.float32)
         self._writes = Writes(*[int(x is not None) for x in outputs])
-        self._survey = Survey(setting, sources, by_key=False)
+        self._extents = MaskExtents(geometry, sources, by_key=False)
         outputs = self._complete(outputs)
 
-        decodes = setting.rows <= DECODE_ROWS
+        decodes = geometry.rows <= DECODE_ROWS
         # Keys are split only where they far outnumber the queries. The Hopper kernel has no splits.
-        scarce = self._rows < DECODE_ROWS * setting.chip.processors
+        scarce = self._rows < DECODE_ROWS * geometry.chip.processors
         self._may_split = decodes or (scarce and problem.k_len >= 8 * problem.q_len)
-        twin = not self._may_split and problem.q_len > DECODE_ROWS // 2
-        arrays = self._survey(sources), outputs
+        may_specialise = not self._may_split and problem.q_len > DECODE_ROWS // 2
+        arrays = self._extents(sources), outputs
         kernel: Kernel = "decode" if sources.k.itemsize > 1 else "quantised"
-        self._attend = Tiled(kernel if decodes else "forward", setting, arrays, self._program, twin)
+        self._attend = TiledKernel(
+            kernel if decodes else "forward", geometry, arrays, self._spec, may_specialise
+        )
         if self._may_split:  # also if these keys are too few, so that more of them compile nothing
             rows = join.rows_at_once(self._attend.shares)
             grid = (
@@ -50,11 +51,11 @@ class Forward:
                 1,
             )
             fixed = (self._writes, self._attend.shares, self._rows, rows, problem.value_size)
-            program = Program(join.join, grid, fixed, aligned=setting.aligned)
-            self._join = Launch(program, (outputs, outputs), setting.chip)
+            spec = LaunchSpec(join.join, grid, fixed, aligned=geometry.aligned)
+            self._join = Launch(spec, (outputs, outputs), geometry.chip)
 
     def __call__(self, sources: Sources, outputs: Outputs) -> None:
-        sources, outputs = self._survey(sources), self._complete(outputs)
+        sources, outputs = self._extents(sources), self._complete(outputs)
         if self._attend.shares == 1:
             self._attend((sources, outputs), self._attend.new_signals(sources.q))
             return
@@ -67,37 +68,39 @@ class Forward:
     def _complete(self, outputs: Outputs) -> Outputs:
         return Outputs(*[self._unused if x is None else x for x in outputs])
 
-    def _program(self, tiles: Tiles) -> Program:
-        setting, problem = self._setting, self._problem
+    def _spec(self, tiles: Tiles) -> LaunchSpec:
+        geometry, problem = self._geometry, self._problem
         rows = problem.q_len * problem.group
-        grid = setting.grid(problem.kv_heads, rows, tiles.queries, problem.k_len)
-        programs = grid.lanes * grid.tiles
+        grid = geometry.grid(problem.kv_heads, rows, tiles.queries, problem.k_len)
+        programs = grid.batch_heads * grid.tiles
         splits = self._splits(programs, tiles) if self._may_split and programs else 1
         writes = self._writes if splits == 1 else _PARTIAL
-        fixed = self._survey.layout, writes, Long(self._rows), grid
-        shape = programs, setting.slabs(problem.value_size), splits
-        return Program(forward, shape, fixed, aligned=setting.aligned)
+        fixed = self._extents.params, writes, Long(self._rows), grid
+        shape = programs, geometry.slabs(problem.value_size), splits
+        return LaunchSpec(forward, shape, fixed, aligned=geometry.aligned)
 
     def _splits(self, programs: int, tiles: Tiles) -> int:
         """From the capacity, since the lengths may lie on the device."""
-        problem, processors = self._problem, self._setting.chip.processors
+        problem, processors = self._problem, self._geometry.chip.processors
         # A program that looks up pages has too few loads in flight to go it alone.
         if programs * tiles.warps >= ENOUGH_WARPS * processors and not problem.page_size:
             return 1
         keys = problem.k_len // (
-            max(self._setting.count, 1) if problem.options.kind == "packed" else 1
+            max(self._geometry.count, 1) if problem.options.kind == "packed" else 1
         )
         keys = min(keys, problem.options.left + problem.options.right + tiles.queries)
         wanted = WARPS * processors // (programs * tiles.warps)
         return max(min(wanted, keys // SPLIT_KEYS, MAX_SPLITS), 1)
 
 
-def append_launch(setting: Setting, sources: Sources, new: tuple[torch.Tensor, ...]) -> Launch:
-    problem = setting.problem
-    strides = setting.strides("k_new", new[0]), setting.strides("v_new", new[1])
+def append_launch(geometry: Geometry, sources: Sources, new: tuple[torch.Tensor, ...]) -> Launch:
+    problem = geometry.problem
+    strides = geometry.strides("k_new", new[0]), geometry.strides("v_new", new[1])
     axes = problem.axes["k_new"]
-    grid = setting.grid(problem.kv_heads, new[0].shape[axes.index("s") - len(axes)], APPENDED, 0)
+    grid = geometry.grid(problem.kv_heads, new[0].shape[axes.index("s") - len(axes)], APPENDED, 0)
     fills = ["s" in problem.axes.get(name, "") for name in ("k_scale", "v_scale")]
-    fixed = setting.layout, grid, strides, *fills, setting.structure._replace(keys=APPENDED)
-    program = Program(append, (grid.lanes * grid.tiles, 1, 1), fixed, aligned=setting.aligned)
-    return Launch(program, (sources, new), setting.chip)
+    fixed = geometry.params, grid, strides, *fills, geometry.config._replace(keys=APPENDED)
+    spec = LaunchSpec(
+        append, (grid.batch_heads * grid.tiles, 1, 1), fixed, aligned=geometry.aligned
+    )
+    return Launch(spec, (sources, new), geometry.chip)

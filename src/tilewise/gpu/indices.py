@@ -10,7 +10,7 @@ import torch
 from tilewise.gpu.chip import Chip
 from tilewise.gpu.kernels.arguments import Sequence
 from tilewise.gpu.kernels.describe import Bounds, describe
-from tilewise.gpu.launch import Launch, Long, Program
+from tilewise.gpu.launch import Launch, LaunchSpec, Long
 from tilewise.problem.call import Indices
 from tilewise.problem.sequences import Integers, Sequences, check_pages, check_sequences
 from tilewise.problem.shapes import Problem
@@ -62,11 +62,11 @@ class SequenceTable:
             self._rows, len(Sequence._fields), dtype=torch.int64, device=self._device
         )
         if self._describe is None:
-            self._describe = Launch(self._program(indices, arrays), (arrays, table), self._chip)
+            self._describe = Launch(self._spec(indices, arrays), (arrays, table), self._chip)
         self._describe(arrays, table)
         return arrays.block_table, table
 
-    def _program(self, indices: Indices, arrays: Indices) -> Program:
+    def _spec(self, indices: Indices, arrays: Indices) -> LaunchSpec:
         problem = self._problem
         steps: list[Any] = []
         for name, x, array, default in zip(
@@ -88,7 +88,7 @@ class SequenceTable:
         band = Long(problem.options.left), Long(problem.options.right)
         bounds = Bounds(*sizes, appended, *pages, *band)
         fixed = Indices(*steps), bounds, problem.options.kind == "cached"
-        return Program(describe, (self._rows, 1, 1), fixed)
+        return LaunchSpec(describe, (self._rows, 1, 1), fixed)
 
     def _array(self, x: Any) -> torch.Tensor | None:
         if isinstance(x, np.ndarray):

@@ -40,7 +40,7 @@ def multiple(kind: type[int], divisor: int) -> type[int]:
     return type("Multiple", (kind,), {"divisor": divisor})
 
 
-class Program(NamedTuple):
+class LaunchSpec(NamedTuple):
     """A launch but for its arrays, which are the kernel's first arguments."""
 
     kernel: Any
@@ -51,10 +51,10 @@ class Program(NamedTuple):
 
 
 class Launch:
-    def __init__(self, program: Program, arrays: tuple[Any, ...], chip: Chip) -> None:
+    def __init__(self, spec: LaunchSpec, arrays: tuple[Any, ...], chip: Chip) -> None:
         """`arrays` are examples: later ones have the same dtypes, and None in the same places."""
-        self.program, self._chip = program, chip
-        self.compiled: Any = None if chip.interpreted else _compile_for(program, arrays, chip)
+        self.spec, self._chip = spec, chip
+        self.compiled: Any = None if chip.interpreted else _compile_for(spec, arrays, chip)
         self._loaded: tuple[Any, Any] | None = None
 
     @property
@@ -64,7 +64,7 @@ class Launch:
 
     def __call__(self, *arrays: Any) -> None:
         """Launch on the current stream of the chip, which must be the current device."""
-        kernel, grid, fixed, *_ = self.program
+        kernel, grid, fixed, *_ = self.spec
         if 0 in grid:
             return
         if self.compiled is None:
@@ -85,7 +85,7 @@ def _is_usable(compiled: Any, chip: Chip) -> bool:
     return fits and not is_miscompiled(compiled)
 
 
-def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:
+def _compile_for(spec: LaunchSpec, arrays: tuple[Any, ...], chip: Chip) -> Any:
     constants: list[tuple[Path, Any]] = []
     divisors: list[tuple[Path, int]] = []
 
@@ -103,18 +103,16 @@ def _compile_for(program: Program, arrays: tuple[Any, ...], chip: Chip) -> Any:
             if (divisor := getattr(x, "divisor", 1)) > 1:
                 divisors.append((path, divisor))
             return "i64" if isinstance(x, Long) else "i32"
-        if isinstance(x, torch.Tensor) and name in program.aligned:
+        if isinstance(x, torch.Tensor) and name in spec.aligned:
             divisors.append((path, ALIGNMENT))
         return mangle_type(x)
 
     types = tuple(
         type_of(x, parameter.name, (parameter.num,), parameter.is_constexpr)
-        for parameter, x in zip(program.kernel.params, arrays + program.fixed, strict=True)
+        for parameter, x in zip(spec.kernel.params, arrays + spec.fixed, strict=True)
     )
     with _lock:
-        return _compile(
-            program.kernel, types, tuple(constants), tuple(divisors), program.warps, chip
-        )
+        return _compile(spec.kernel, types, tuple(constants), tuple(divisors), spec.warps, chip)
 
 
 @functools.cache

@@ -7,10 +7,10 @@ import torch
 from tilewise.gpu.backward import Backward
 from tilewise.gpu.chip import chip_of
 from tilewise.gpu.forward import Forward, append_launch
+from tilewise.gpu.geometry import Geometry
 from tilewise.gpu.indices import SequenceTable
 from tilewise.gpu.kernels.arguments import Sources
 from tilewise.gpu.launch import ALIGNMENT, Launch
-from tilewise.gpu.setting import Setting
 from tilewise.problem.backend import Memory
 from tilewise.problem.call import Array, Call, Gradients, Outputs
 from tilewise.problem.shapes import Problem
@@ -42,9 +42,9 @@ class GpuPlan:
             aligned = _alignment(sources, outputs.out, outputs.unrounded)
             key = aligned, outputs.lse is None, outputs.row_max is None, outputs.unrounded is None
             if key not in self._forwards:
-                setting = self._setting(sources, aligned)
-                append = None if new[0] is None else append_launch(setting, sources, new)
-                self._forwards[key] = append, Forward(setting, sources, outputs)
+                geometry = self._geometry(sources, aligned)
+                append = None if new[0] is None else append_launch(geometry, sources, new)
+                self._forwards[key] = append, Forward(geometry, sources, outputs)
             append, forward = self._forwards[key]
             if append is not None:
                 append(sources, new)
@@ -61,7 +61,7 @@ class GpuPlan:
             ]
             key = aligned, d_out.stride(), *dtypes
             if key not in self._backwards:
-                self._backwards[key] = Backward(self._setting(sources, aligned), sources, d_out)
+                self._backwards[key] = Backward(self._geometry(sources, aligned), sources, d_out)
             self._backwards[key](sources, saved, d_out, d_lse, gradients)
 
     def _sources(self, call: Call) -> Sources:
@@ -73,8 +73,8 @@ class GpuPlan:
         tables = self._table(call.indices)
         return Sources(q, k, v, mask, bias, sinks, slopes, seed, k_scale, v_scale, *tables)
 
-    def _setting(self, sources: Sources, aligned: tuple[bool, ...]) -> Setting:
-        return Setting(self._problem, sources, self._table.common, self._chip, aligned[0])
+    def _geometry(self, sources: Sources, aligned: tuple[bool, ...]) -> Geometry:
+        return Geometry(self._problem, sources, self._table.common, self._chip, aligned[0])
 
 
 def _alignment(sources: Sources, *others: torch.Tensor | None) -> tuple[bool, ...]:

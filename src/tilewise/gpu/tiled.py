@@ -6,36 +6,38 @@ from typing import Any
 import torch
 
 from tilewise.gpu import hopper, tiles
-from tilewise.gpu.kernels.arguments import Structure
-from tilewise.gpu.launch import Launch, Program
-from tilewise.gpu.setting import Setting
+from tilewise.gpu.geometry import Geometry
+from tilewise.gpu.kernels.arguments import Config
+from tilewise.gpu.launch import Launch, LaunchSpec
 from tilewise.gpu.tiles import Kernel, Tiles
 
 
-class Tiled:
+class TiledKernel:
     def __init__(
         self,
         kernel: Kernel,
-        setting: Setting,
+        geometry: Geometry,
         arrays: tuple[Any, ...],
-        program: Callable[[Tiles], Program],
-        twin: bool,
+        spec: Callable[[Tiles], LaunchSpec],
+        may_specialise: bool,
     ) -> None:
-        """`program` leaves out the structures. `twin` says whether the Hopper kernel may serve."""
-        structure, first = setting.structure, setting.tiles(kernel)
-        self._twin = hopper.twin(kernel, setting, arrays, program) if twin else None
-        alarm = None
-        if self._twin is not None:
-            structure, first = structure.careful(), tiles.choose_redo(kernel, setting.width)
-            alarm = hopper.new_signals(arrays[0].q)
+        """`spec` leaves out the structures. `twin` says whether the Hopper kernel may serve."""
+        config, first = geometry.config, geometry.tiles(kernel)
+        self._hopper = (
+            hopper.hopper_kernel(kernel, geometry, arrays, spec) if may_specialise else None
+        )
+        redo = None
+        if self._hopper is not None:
+            config, first = config.safe(), tiles.choose_redo(kernel, geometry.width)
+            redo = hopper.new_signals(arrays[0].q)
         for chosen in tiles.shrinking(first):
-            general = program(chosen)
-            if self._twin is not None:  # its few programs nearly always find no alarm, and end
-                programs = min(general.grid[0], 2 * setting.chip.processors)
+            general = spec(chosen)
+            if self._hopper is not None:  # its few programs nearly always find no alarm, and end
+                programs = min(general.grid[0], 2 * geometry.chip.processors)
                 general = general._replace(grid=(programs, 1, 1))
-            fixed = *general.fixed, *_paths(kernel, structure, chosen)
+            fixed = *general.fixed, *_paths(kernel, config, chosen)
             general = general._replace(fixed=fixed, warps=chosen.warps)
-            self._general = Launch(general, (*arrays, alarm), setting.chip)
+            self._general = Launch(general, (*arrays, redo), geometry.chip)
             if self._general.usable:
                 break
         else:
@@ -43,22 +45,22 @@ class Tiled:
         self.shares = general.grid[2]  # of the sum, which the caller has to join
 
     def new_signals(self, like: torch.Tensor) -> torch.Tensor | None:
-        return None if self._twin is None else hopper.new_signals(like)
+        return None if self._hopper is None else hopper.new_signals(like)
 
     def __call__(self, arrays: tuple[Any, ...], signals: torch.Tensor | None) -> None:
         """The different kernels of a pass may share their `signals`."""
-        if self._twin is None:
+        if self._hopper is None:
             self._general(*arrays, None)
         else:
-            self._twin(*arrays, signals)
+            self._hopper(*arrays, signals)
             self._general(*arrays, signals)
 
 
-def _paths(kernel: Kernel, structure: Structure, chosen: Tiles) -> tuple[Structure, Structure]:
-    """Beside a quick path the careful one takes short steps, so as to need no more registers."""
-    structure = structure._replace(queries=chosen.queries, keys=chosen.keys, stages=chosen.stages)
-    if not structure.quick or kernel == "dbias":
-        return structure, structure.careful()
+def _paths(kernel: Kernel, config: Config, chosen: Tiles) -> tuple[Config, Config]:
+    """Beside a fast path the safe one takes short steps, so as to need no more registers."""
+    config = config._replace(queries=chosen.queries, keys=chosen.keys, stages=chosen.stages)
+    if not config.fast or kernel == "dbias":
+        return config, config.safe()
     if kernel == "dkv":
-        return structure, structure.careful()._replace(queries=tiles.SMALLEST, stages=1)
-    return structure, structure.careful()._replace(keys=tiles.SMALLEST, stages=1)
+        return config, config.safe()._replace(queries=tiles.SMALLEST, stages=1)
+    return config, config.safe()._replace(keys=tiles.SMALLEST, stages=1)

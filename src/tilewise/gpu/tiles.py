@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from tilewise.gpu.chip import Chip
 
 Kernel = Literal["forward", "decode", "quantised", "dq", "dkv", "dbias"]
-Scoring = Literal["plain", "bias", "busy"]  # "busy" has a softcap, ALiBi or dropout
+ScoreCost = Literal["plain", "bias", "costly"]  # "costly" has a softcap, ALiBi or dropout
 
 
 class Tiles(NamedTuple):
@@ -58,19 +58,19 @@ INTERPRETED = Tiles(64, 64, 4, 1)
 
 # The Hopper kernels, as (rows streamed at a time, stages). Each job owns `JOB_ROWS` of the others.
 JOB_ROWS = 128
-TWINS: dict[Kernel, dict[int, dict[Scoring, tuple[int, int]]]] = {
+WARP_SPECIALISED: dict[Kernel, dict[int, dict[ScoreCost, tuple[int, int]]]] = {
     "forward": {
-        64: {"plain": (128, 4), "bias": (128, 3), "busy": (64, 4)},
-        128: {"plain": (128, 2), "bias": (64, 3), "busy": (64, 4)},
-        256: {"plain": (64, 2), "busy": (64, 2)},
+        64: {"plain": (128, 4), "bias": (128, 3), "costly": (64, 4)},
+        128: {"plain": (128, 2), "bias": (64, 3), "costly": (64, 4)},
+        256: {"plain": (64, 2), "costly": (64, 2)},
     },
     "dq": {
-        64: {"plain": (128, 4), "bias": (128, 3), "busy": (64, 4)},
-        128: {"plain": (64, 4), "bias": (64, 2), "busy": (64, 3)},
+        64: {"plain": (128, 4), "bias": (128, 3), "costly": (64, 4)},
+        128: {"plain": (64, 4), "bias": (64, 2), "costly": (64, 3)},
     },
     "dkv": {
-        64: {"plain": (64, 4), "bias": (64, 4), "busy": (64, 4)},
-        128: {"plain": (64, 4), "bias": (64, 2), "busy": (32, 4)},
+        64: {"plain": (64, 4), "bias": (64, 4), "costly": (64, 4)},
+        128: {"plain": (64, 4), "bias": (64, 2), "costly": (32, 4)},
     },
     "dbias": {64: {"bias": (128, 3)}, 128: {"bias": (128, 2)}},
 }
@@ -87,17 +87,17 @@ def choose(kernel: Kernel, chip: Chip, width: int, itemsize: int) -> Tiles:
     )
 
 
-def choose_twin(kernel: Kernel, chip: Chip, width: int, scoring: Scoring) -> Tiles | None:
-    entries = next((x for widest, x in TWINS[kernel].items() if width <= widest), {})
-    if chip.capability != 90 or scoring not in entries:
+def choose_hopper(kernel: Kernel, chip: Chip, width: int, cost: ScoreCost) -> Tiles | None:
+    entries = next((x for widest, x in WARP_SPECIALISED[kernel].items() if width <= widest), {})
+    if chip.capability != 90 or cost not in entries:
         return None
-    streamed, stages = entries[scoring]
+    streamed, stages = entries[cost]
     sides = (streamed, JOB_ROWS) if kernel == "dkv" else (JOB_ROWS, streamed)
     return Tiles(*sides, 4, stages)
 
 
 def choose_redo(kernel: Kernel, width: int) -> Tiles:
-    """For a general kernel behind its twin, which seldom works and should be quick to compile."""
+    """For a general kernel behind a Hopper kernel. It seldom runs, so it should compile fast."""
     return Tiles(16, 64, 4, 1) if kernel == "dkv" else Tiles(64 if width <= 128 else 32, 32, 4, 1)
 
 

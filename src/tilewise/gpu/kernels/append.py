@@ -5,8 +5,8 @@
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import float8, places, rows, rules
-from tilewise.gpu.kernels.arguments import Grid, Layout, Sources
+from tilewise.gpu.kernels import float8, formulas, rows, schedule
+from tilewise.gpu.kernels.arguments import Grid, Params, Sources
 from tilewise.problem.dtypes import QUANTISED
 
 INT8_LIMIT = tl.constexpr(QUANTISED["int8"])
@@ -17,41 +17,41 @@ FLOAT8_LIMIT = tl.constexpr(QUANTISED["float8_e4m3fn"])
 def append(
     sources: Sources,
     new: tl.tuple,
-    layout: Layout,
+    params: Params,
     grid: Grid,
     new_strides: tl.tuple,
     fills_k_scale: tl.constexpr,
     fills_v_scale: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    place, head, start = places.locate(
-        sources, layout, grid, tl.program_id(0), 1, C.keys, False, C.packed
+    entry, head, start = schedule.locate(
+        sources, params, grid, tl.program_id(0), 1, C.keys, False, C.packed
     )
     i = start + tl.arange(0, C.keys)
-    valid = i < place.sequence.appended
-    j = place.sequence.k_len - place.sequence.appended + i
-    slots = rows.key_slots(sources, layout, place, j, valid, C)
+    valid = i < entry.sequence.appended
+    j = entry.sequence.k_len - entry.sequence.appended + i
+    slots = rows.key_slots(sources, params, entry, j, valid, C)
 
-    caches, strides = (sources.k, sources.v), (layout.strides.k, layout.strides.v)
+    caches, strides = (sources.k, sources.v), (params.strides.k, params.strides.v)
     for n in tl.static_range(2):
         columns = _columns(C.value_size if n else C.head_size)
         inside = valid[:, None] & (columns < (C.value_size if n else C.head_size))
-        starts = rows.query_starts(new[n], new_strides[n], layout, place, head, i)
+        starts = rows.query_starts(new[n], new_strides[n], params, entry, head, i)
         x = tl.load(starts[:, None] + columns * new_strides[n].column, inside, 0.0)
         if caches[n].dtype.element_ty.is_int():
             x = x.to(tl.float32)
             scales = sources.v_scale if n else sources.k_scale
             if scales is not None:
-                steps = layout.strides.v_scale if n else layout.strides.k_scale
-                scales = rows.key_starts(scales, steps, layout, place, head, slots, C)
+                steps = params.strides.v_scale if n else params.strides.k_scale
+                scales = rows.key_starts(scales, steps, params, entry, head, slots, C)
             fills = fills_v_scale if n else fills_k_scale
             if not (fills_v_scale if n else fills_k_scale):  # noqa: SIM102 (decided when compiling)
                 if caches[n].dtype.element_ty == tl.int8:
-                    seen = rules.visible(j, place.sequence.k_start, place.sequence.k_stop)
-                    places.mark_bad(sources, place, rows.any_row((x != x) & seen[:, None]))
+                    seen = formulas.visible(j, entry.sequence.k_start, entry.sequence.k_stop)
+                    schedule.mark_bad(sources, entry, rows.any_row((x != x) & seen[:, None]))
             x = _codes(x, scales, valid, fills, caches[n].dtype.element_ty)
-        starts = rows.key_starts(caches[n], strides[n], layout, place, head, slots, C)
-        tl.store(starts[:, None] + columns * places.step(strides[n].column), x, inside)
+        starts = rows.key_starts(caches[n], strides[n], params, entry, head, slots, C)
+        tl.store(starts[:, None] + columns * schedule.step(strides[n].column), x, inside)
 
 
 @triton.jit
@@ -68,9 +68,9 @@ def _codes(
         scale = tl.full(valid.shape, 1.0, tl.float32)
     elif fills:
         largest = tl.where(rows.any_of(x != x, 1), float("nan"), tl.max(tl.abs(x), 1))
-        scale = rules.token_scale(largest, limit).to(scales.dtype.element_ty)
+        scale = formulas.token_scale(largest, limit).to(scales.dtype.element_ty)
         tl.store(scales, scale, valid)
     else:
         scale = tl.load(scales, valid, 1.0)
-    x = rules.quantised(x, scale.to(tl.float32)[:, None], limit, rules.where)
+    x = formulas.quantised(x, scale.to(tl.float32)[:, None], limit, formulas.where)
     return float8.nearest(x).to(tl.int8) if dtype == tl.int8 else float8.encode(x)

@@ -17,8 +17,44 @@ class Sources(NamedTuple):
     k_scale: Any
     v_scale: Any
     block_table: Any
-    sequences: Any  # a row of int64 for each `Sequence`; None where all are `Layout.sequence`
-    extents: Any = None  # the mask's, from `survey`
+    sequences: Any  # a row of int64 for each `Sequence`; None where all are `Params.sequence`
+    extents: Any = None  # the mask's, from `mask_extents`
+
+
+class Outputs(NamedTuple):
+    """What a forward pass writes, each contiguous. All but `out` are float32."""
+
+    out: Any
+    lse: Any = None
+    row_max: Any = None  # this and `row_sum` include the sink
+    row_sum: Any = None
+    unrounded: Any = None  # `out` before its rounding
+
+
+class Gradients(NamedTuple):
+    """A gradient for each input of the same name; None where none is wanted."""
+
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    bias: Any = None
+    sinks: Any = None
+    alibi_slopes: Any = None
+
+
+class Indices(NamedTuple):
+    """Where the sequences lie. Each is None or an integer array on the device."""
+
+    q_offset: Any = None
+    k_offset: Any = None
+    q_start: Any = None
+    q_stop: Any = None
+    k_start: Any = None
+    k_stop: Any = None
+    cu_seqlens_q: Any = None
+    cu_seqlens_k: Any = None
+    cache_lens: Any = None
+    block_table: Any = None
 
 
 class Sequence(NamedTuple):
@@ -40,7 +76,7 @@ class Sequence(NamedTuple):
     bad: Any
 
 
-class Layout(NamedTuple):
+class Params(NamedTuple):
     """The numbers of a problem. No kernel is compiled for their values."""
 
     strides: Sources
@@ -62,10 +98,10 @@ class Grid(NamedTuple):
     """How the first axis of a launch divides into lanes (a head of a sequence) and tiles."""
 
     heads: int
-    lanes: int
+    batch_heads: int
     tiles: int
     by_head: int  # 1 if the lanes of one head follow each other, since they share a bias
-    bundle: int  # lanes that run together, few enough for what they stream to stay in L2
+    l2_group: int  # lanes that run together, few enough for what they stream to stay in L2
 
 
 class Writes(NamedTuple):
@@ -78,18 +114,18 @@ class Writes(NamedTuple):
     unrounded: int
 
 
-class Structure(NamedTuple):
+class Config(NamedTuple):
     """What a kernel is compiled for, besides the dtypes and which arrays are present."""
 
     head_size: int
     value_size: int
     slab: int  # where heads are too wide to hold, the columns that a program owns; else 0
     precision: str  # of a product of float32
-    quick: bool  # the path
+    fast: bool  # the path
     fused: bool  # whether an exponent is one multiply-add, which a huge bias would overflow
     deferred: bool  # whether that multiply-add also applies the scale
     softcap: bool
-    rough: bool  # whether tanh is the chip's own, which has the precision of float16
+    approximate_tanh: bool  # whether tanh is the chip's own, which has the precision of float16
     packed: bool
     paged: bool
     page_size: int  # if a small power of two, by which a division is a shift; else 0
@@ -97,7 +133,7 @@ class Structure(NamedTuple):
     queries: int = 0  # in a tile
     keys: int = 0
     stages: int = 1
-    held: bool = False  # whether the tiles that stay for a job move to registers
+    in_registers: bool = False  # whether the tiles that stay for a job move to registers
 
-    def careful(self) -> "Structure":
-        return self._replace(quick=False, fused=False, deferred=False)
+    def safe(self) -> "Config":
+        return self._replace(fast=False, fused=False, deferred=False)

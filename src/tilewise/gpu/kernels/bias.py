@@ -11,12 +11,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import places, rows, rules
-from tilewise.gpu.kernels.arguments import Layout, Sources
+from tilewise.gpu.kernels import formulas, rows, schedule
+from tilewise.gpu.kernels.arguments import Params, Sources
 from tilewise.gpu.kernels.backward import derivatives, load_queries, pairs_of
 from tilewise.gpu.kernels.rows import load_keys
 from tilewise.gpu.kernels.scores import Pairs, load_pairs
-from tilewise.gpu.kernels.terms import Upstream, UpstreamLayout
+from tilewise.gpu.kernels.terms import Upstream, UpstreamParams
 
 
 class Broadcast(NamedTuple):
@@ -36,46 +36,46 @@ def bias_gradient(
     sources: Sources,
     upstream: Upstream,
     shares: tl.tensor,
-    alarm: tl.tensor,
-    layout: Layout,
-    up: UpstreamLayout,
+    redo: tl.tensor,
+    params: Params,
+    up: UpstreamParams,
     broadcast: Broadcast,
     sums_rows: tl.constexpr,
     sums_columns: tl.constexpr,
     C: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    SAFE: tl.constexpr,
 ) -> None:
     """Axis 2 of the launch divides the sum into `shares`, each of the bias's shape."""
-    if alarm is None:
+    if redo is None:
         _work(
             tl.program_id(0),
             sources,
             upstream,
             shares,
-            layout,
+            params,
             up,
             broadcast,
             sums_rows,
             sums_columns,
             C,
-            CAREFUL,
+            SAFE,
         )
     else:
         for work in range(
-            tl.program_id(0), places.to_redo(broadcast.tiles, alarm), tl.num_programs(0)
+            tl.program_id(0), schedule.to_redo(broadcast.tiles, redo), tl.num_programs(0)
         ):
             _work(
                 work,
                 sources,
                 upstream,
                 shares,
-                layout,
+                params,
                 up,
                 broadcast,
                 sums_rows,
                 sums_columns,
                 C,
-                CAREFUL,
+                SAFE,
             )
 
 
@@ -85,46 +85,52 @@ def _work(
     sources: Sources,
     upstream: Upstream,
     shares: tl.tensor,
-    layout: Layout,
-    up: UpstreamLayout,
+    params: Params,
+    up: UpstreamParams,
     broadcast: Broadcast,
     sums_rows: tl.constexpr,
     sums_columns: tl.constexpr,
     C: tl.constexpr,
-    CAREFUL: tl.constexpr,
+    SAFE: tl.constexpr,
 ) -> None:
     own = _unravel(work, broadcast.owned)
-    index, head, q_start, k_start = _member(own, own, 0, layout, C)
+    index, head, q_start, k_start = _member(own, own, 0, params, C)
     i, j = q_start + tl.arange(0, C.queries)[:, None], k_start + tl.arange(0, C.keys)[None, :]
     rows_inside, columns_inside = i < broadcast.rows, j < broadcast.columns
-    place = places.place_of(sources, layout, index)
-    pairs = Pairs(place, head, i, j, (rows_inside | sums_rows) & (columns_inside | sums_columns))
-    bias = load_pairs(sources.bias, layout.strides.bias, layout, pairs)
+    entry = schedule.entry_of(sources, params, index)
+    pairs = Pairs(entry, head, i, j, (rows_inside | sums_rows) & (columns_inside | sums_columns))
+    bias = load_pairs(sources.bias, params.strides.bias, params, pairs)
 
     each = tl.cdiv(broadcast.members, tl.num_programs(2))
     first = tl.program_id(2) * each
     last = tl.minimum(first + each, broadcast.members)
     total = tl.zeros((C.queries, C.keys), tl.float32)
     if sources.sequences is None and not sums_rows and not sums_columns:  # all members see alike
-        sequence, tile = place.sequence, k_start // C.keys
-        sweep = places.key_sweep(sequence, q_start, q_start + C.queries, C.keys)
-        last = tl.where(rules.visible(tile, sweep.start, sweep.stop), last, first)
-        if C.quick:
+        sequence, tile = entry.sequence, k_start // C.keys
+        sweep = schedule.key_sweep(sequence, q_start, q_start + C.queries, C.keys)
+        last = tl.where(formulas.visible(tile, sweep.start, sweep.stop), last, first)
+        if C.fast:
             padded = (q_start < sequence.q_start) | (q_start + C.queries > sequence.q_stop)
-            stop = tl.where(padded | places.on_edge(sweep, tile), first, last)
+            stop = tl.where(padded | schedule.on_edge(sweep, tile), first, last)
             for n in tl.range(first, stop, num_stages=C.stages):
-                lane = _member(own, _unravel(n, broadcast.summed), 1, layout, C)
+                batch_head = _member(own, _unravel(n, broadcast.summed), 1, params, C)
                 total += _d_scores(
-                    lane[0], lane[1], (q_start, k_start), bias, sources, upstream, layout, up, C
+                    batch_head[0],
+                    batch_head[1],
+                    (q_start, k_start),
+                    bias,
+                    sources,
+                    upstream,
+                    params,
+                    up,
+                    C,
                 )
-            spoiled = rows.any_row(rows.has_nan((total,)))
-            total, first = tl.where(spoiled, 0.0, total), tl.where(spoiled, first, stop)
+            suspect = rows.any_row(rows.has_nan((total,)))
+            total, first = tl.where(suspect, 0.0, total), tl.where(suspect, first, stop)
     for n in tl.range(first, last, num_stages=C.stages):
-        member = _member(own, _unravel(n, broadcast.summed), 1, layout, C)
+        member = _member(own, _unravel(n, broadcast.summed), 1, params, C)
         starts = (member[2] if sums_rows else q_start, member[3] if sums_columns else k_start)
-        total += _d_scores(
-            member[0], member[1], starts, bias, sources, upstream, layout, up, CAREFUL
-        )
+        total += _d_scores(member[0], member[1], starts, bias, sources, upstream, params, up, SAFE)
 
     if sums_rows:
         total = tl.sum(total, 0, keep_dims=True)
@@ -144,15 +150,15 @@ def _d_scores(
     bias: tl.tensor,
     sources: Sources,
     upstream: Upstream,
-    layout: Layout,
-    up: UpstreamLayout,
+    params: Params,
+    up: UpstreamParams,
     C: tl.constexpr,
 ) -> tl.tensor:
-    place = places.place_of(sources, layout, index)
-    queries = load_queries(sources, upstream, layout, up, place, head, starts[0], not C.quick, C)
-    keys = load_keys(sources, layout, place, head // layout.group, starts[1], not C.quick, C)
+    entry = schedule.entry_of(sources, params, index)
+    queries = load_queries(sources, upstream, params, up, entry, head, starts[0], not C.fast, C)
+    keys = load_keys(sources, params, entry, head // params.group, starts[1], not C.fast, C)
     pairs = pairs_of(queries, keys, False)
-    return derivatives(queries, keys, pairs, bias, sources, layout, not C.quick, False, C).d_scores
+    return derivatives(queries, keys, pairs, bias, sources, params, not C.fast, False, C).d_scores
 
 
 @triton.jit
@@ -166,13 +172,13 @@ def _unravel(n: tl.tensor, shape: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _member(
-    own: tl.tuple, other: tl.tuple, weight: tl.constexpr, layout: Layout, C: tl.constexpr
+    own: tl.tuple, other: tl.tuple, weight: tl.constexpr, params: Params, C: tl.constexpr
 ) -> tl.tuple:
     """(sequence, head, first query, first key) at the position `own + weight * other`."""
     position: tl.tuple = ()
     for axis in tl.static_range(len(own)):
         position += (own[axis] + weight * other[axis],)
     index = position[0]
-    for axis in tl.static_range(1, len(layout.batch)):
-        index = index * layout.batch[axis] + position[axis]
+    for axis in tl.static_range(1, len(params.batch)):
+        index = index * params.batch[axis] + position[axis]
     return index, position[-3], position[-2] * C.queries, position[-1] * C.keys

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import rules
-from tilewise.gpu.kernels.arguments import Sequence
-from tilewise.gpu.kernels.places import FIELDS, batch_offset
+from tilewise.gpu.kernels import formulas
+from tilewise.gpu.kernels.arguments import Indices, Sequence
+from tilewise.gpu.kernels.schedule import FIELDS, batch_offset
 from tilewise.problem import visibility
-from tilewise.problem.call import Indices
 
 BLOCK = tl.constexpr(1024)
 MAX_OFFSET = tl.constexpr(visibility.MAX_OFFSET)
@@ -68,8 +67,14 @@ def describe(
         q_offset = _read(indices.q_offset, steps.q_offset, bounds)
         bad |= tl.maximum(q_offset, k_offset) > MAX_OFFSET
         bad |= tl.minimum(q_offset, k_offset) < -MAX_OFFSET
-    lower, upper = rules.band(
-        q_offset - k_offset, bounds.left, bounds.right, q_len, k_len, rules.minimum, rules.maximum
+    lower, upper = formulas.band(
+        q_offset - k_offset,
+        bounds.left,
+        bounds.right,
+        q_len,
+        k_len,
+        formulas.minimum,
+        formulas.maximum,
     )
 
     queries = (
@@ -134,8 +139,10 @@ def _unpack(
 
 @triton.jit
 def _reach(sources: tl.tuple, lower: tl.tensor, upper: tl.tensor, targets: tl.tuple) -> tl.tuple:
-    start, _ = rules.span(sources[0], lower, upper, *targets, rules.minimum, rules.maximum)
-    _, stop = rules.span(sources[1] - 1, lower, upper, *targets, rules.minimum, rules.maximum)
+    start, _ = formulas.span(sources[0], lower, upper, *targets, formulas.minimum, formulas.maximum)
+    _, stop = formulas.span(
+        sources[1] - 1, lower, upper, *targets, formulas.minimum, formulas.maximum
+    )
     some = (sources[0] < sources[1]) & (lower < upper) & (start < stop)
     return tl.where(some, start, 0), tl.where(some, stop, 0)
 

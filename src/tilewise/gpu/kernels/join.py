@@ -5,11 +5,10 @@
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import rules, softmax
-from tilewise.gpu.kernels.arguments import Writes
-from tilewise.gpu.kernels.rules import INF
+from tilewise.gpu.kernels import formulas, softmax
+from tilewise.gpu.kernels.arguments import Outputs, Writes
+from tilewise.gpu.kernels.formulas import INF
 from tilewise.gpu.kernels.softmax import Statistics
-from tilewise.problem.call import Outputs
 
 COLUMNS = tl.constexpr(64)
 PARTS = tl.constexpr(64)  # that a program reads at once: many splits of a row, or a few of many
@@ -56,12 +55,14 @@ def _join(
         maxima = tl.load(parts.row_max + at, present, -INF)
         sums = tl.load(parts.row_sum + at, present, 0.0)
         top = tl.max(maxima, 1, keep_dims=True)
-        row_max, base, rescale = rules.advance(row_max, top, rules.maximum, rules.where, rules.exp)
-        weights = sums * rules.exp(maxima - base)
+        row_max, base, rescale = formulas.advance(
+            row_max, top, formulas.maximum, formulas.where, formulas.exp
+        )
+        weights = sums * formulas.exp(maxima - base)
         row_sum = row_sum * rescale + tl.sum(weights, 1, keep_dims=True)
         total = total * rescale + tl.sum(outs * weights, 1, keep_dims=True)
 
-    factor, lse = rules.normalise(row_max, row_sum, rules.where, rules.log)
+    factor, lse = formulas.normalise(row_max, row_sum, formulas.where, formulas.log)
     inside = (row < count) & (column < size)
     tl.store(outputs.out + row * size + column, total * factor, inside)
     tl.store(

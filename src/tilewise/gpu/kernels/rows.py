@@ -12,15 +12,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import float8, places, rules
-from tilewise.gpu.kernels.arguments import Layout, Sources
-from tilewise.gpu.kernels.places import Place, offset
+from tilewise.gpu.kernels import float8, formulas, schedule
+from tilewise.gpu.kernels.arguments import Params, Sources
+from tilewise.gpu.kernels.schedule import Entry, offset
 from tilewise.problem.shapes import Strides
 
 STREAMED = tl.constexpr(64)  # columns at a time
 
 
-class Tile(NamedTuple):
+class Rows(NamedTuple):
     starts: tl.tensor  # a pointer for each row
     valid: tl.tensor  # the other rows are not read, and count as zeros
     step: tl.tensor  # between columns
@@ -30,8 +30,8 @@ class Tile(NamedTuple):
 class Keys(NamedTuple):
     j: tl.tensor
     slots: tl.tuple
-    k: Tile
-    v: Tile
+    k: Rows
+    v: Rows
 
 
 @triton.constexpr_function
@@ -61,18 +61,18 @@ def zeros(rows: tl.constexpr, size: tl.constexpr, C: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def query_starts(
-    x: tl.tensor, strides: Strides, layout: Layout, place: Place, head: tl.tensor, i: tl.tensor
+    x: tl.tensor, strides: Strides, params: Params, entry: Entry, head: tl.tensor, i: tl.tensor
 ) -> tl.tensor:
-    x += offset(strides, layout, place.index, head)
-    return x + (place.sequence.q_first + i).to(tl.int64) * strides.row
+    x += offset(strides, params, entry.index, head)
+    return x + (entry.sequence.q_first + i).to(tl.int64) * strides.row
 
 
 @triton.jit
 def key_starts(
     x: tl.tensor,
     strides: Strides,
-    layout: Layout,
-    place: Place,
+    params: Params,
+    entry: Entry,
     head: tl.tensor,
     slots: tl.tuple,
     C: tl.constexpr,
@@ -81,21 +81,21 @@ def key_starts(
     if C.paged:
         x += head.to(tl.int64) * strides.head + page.to(tl.int64) * strides.batch[0]
     else:
-        x += offset(strides, layout, place.index, head)
+        x += offset(strides, params, entry.index, head)
     return x + row.to(tl.int64) * strides.row
 
 
 @triton.jit
 def key_slots(
-    sources: Sources, layout: Layout, place: Place, j: tl.tensor, valid: tl.tensor, C: tl.constexpr
+    sources: Sources, params: Params, entry: Entry, j: tl.tensor, valid: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each key's (page, row)."""
     if C.paged:
-        strides, size = layout.strides.block_table, C.page_size or layout.page_size
-        pages = sources.block_table + place.index.to(tl.int64) * strides.row
+        strides, size = params.strides.block_table, C.page_size or params.page_size
+        pages = sources.block_table + entry.index.to(tl.int64) * strides.row
         slots = tl.load(pages + j // size * strides.column, valid, 0), j % size
     else:
-        slots = j, place.sequence.k_first + j
+        slots = j, entry.sequence.k_first + j
     return slots
 
 
@@ -107,33 +107,33 @@ def load(
     size: tl.constexpr,
     dtype: tl.constexpr,
     C: tl.constexpr,
-) -> Tile:
+) -> Rows:
     pieces: tl.tuple = ()
-    step = places.step(stride)
+    step = schedule.step(stride)
     for n in tl.static_range(2 if piece_width(size, C.slab, 1) else 1):
         pieces += (_load(starts, valid, step, piece_columns(size, n, C), size, dtype, C),)
-    return Tile(starts, valid, step, pieces)
+    return Rows(starts, valid, step, pieces)
 
 
 @triton.jit
 def load_queries(
     sources: Sources,
-    layout: Layout,
-    place: Place,
+    params: Params,
+    entry: Entry,
     head: tl.tensor,
     i: tl.tensor,
     valid: tl.tensor,
     C: tl.constexpr,
-) -> Tile:
-    starts = query_starts(sources.q, layout.strides.q, layout, place, head, i)
-    return load(starts, valid, layout.strides.q.column, C.head_size, sources.q.dtype.element_ty, C)
+) -> Rows:
+    starts = query_starts(sources.q, params.strides.q, params, entry, head, i)
+    return load(starts, valid, params.strides.q.column, C.head_size, sources.q.dtype.element_ty, C)
 
 
 @triton.jit
 def load_keys(
     sources: Sources,
-    layout: Layout,
-    place: Place,
+    params: Params,
+    entry: Entry,
     head: tl.tensor,
     start: tl.tensor,
     edge: tl.constexpr,
@@ -141,15 +141,15 @@ def load_keys(
 ) -> Keys:
     """In the dtype of q. Those of a quantised cache are not yet scaled."""
     dtype: tl.constexpr = sources.q.dtype.element_ty
-    j, valid = run(start, place.sequence.k_start, place.sequence.k_stop, C.keys, edge)
-    slots = key_slots(sources, layout, place, j, valid, C)
-    k = key_starts(sources.k, layout.strides.k, layout, place, head, slots, C)
-    v = key_starts(sources.v, layout.strides.v, layout, place, head, slots, C)
+    j, valid = run(start, entry.sequence.k_start, entry.sequence.k_stop, C.keys, edge)
+    slots = key_slots(sources, params, entry, j, valid, C)
+    k = key_starts(sources.k, params.strides.k, params, entry, head, slots, C)
+    v = key_starts(sources.v, params.strides.v, params, entry, head, slots, C)
     return Keys(
         j,
         slots,
-        load(k, valid, layout.strides.k.column, C.head_size, dtype, C),
-        load(v, valid, layout.strides.v.column, C.value_size, dtype, C),
+        load(k, valid, params.strides.k.column, C.head_size, dtype, C),
+        load(v, valid, params.strides.v.column, C.value_size, dtype, C),
     )
 
 
@@ -159,7 +159,7 @@ def run(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The rows of a tile, and which lie in [first, last), as all do unless it is on an edge."""
     rows = start + tl.arange(0, size)
-    return rows, rules.visible(rows, first, last) if edge else tl.full((size,), True, tl.int1)
+    return rows, formulas.visible(rows, first, last) if edge else tl.full((size,), True, tl.int1)
 
 
 @triton.jit
@@ -195,7 +195,7 @@ def store(
 
 
 @triton.jit
-def products(a: Tile, b: Tile, size: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def products(a: Rows, b: Rows, size: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """The dot product of each row of `a` with each row of `b`."""
     dtype: tl.constexpr = a.pieces[0].dtype
     total = tl.zeros((a.valid.shape[0], b.valid.shape[0]), tl.float32)

@@ -7,15 +7,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import places, rules
-from tilewise.gpu.kernels.arguments import Layout, Sources, Writes
-from tilewise.gpu.kernels.places import Place
-from tilewise.gpu.kernels.rules import INF, LOG2E
+from tilewise.gpu.kernels import formulas, schedule
+from tilewise.gpu.kernels.arguments import Outputs, Params, Sources, Writes
+from tilewise.gpu.kernels.formulas import INF, LOG2E
+from tilewise.gpu.kernels.schedule import Entry
 from tilewise.gpu.kernels.scores import Pairs, Scores, survives
-from tilewise.problem.call import Outputs
 
 # Up to this score, a fused exponent is rounded less than a float16 weight is.
-QUICK_LIMIT = tl.constexpr(2048.0)
+FAST_LIMIT = tl.constexpr(2048.0)
 
 
 class Statistics(NamedTuple):
@@ -25,28 +24,30 @@ class Statistics(NamedTuple):
 
 @triton.jit
 def update(
-    old: Statistics, scores: Scores, pairs: Pairs, sources: Sources, layout: Layout, C: tl.constexpr
+    old: Statistics, scores: Scores, pairs: Pairs, sources: Sources, params: Params, C: tl.constexpr
 ) -> tuple[Statistics, tl.tensor, tl.tensor]:
     """(statistics, the weights that dropout keeps, rescale) with one more tile of keys."""
     top = tl.max(scores.scores, 1) * scores.gain
-    row_max, base, rescale = rules.advance(old.row_max, top, rules.maximum, rules.where, rules.exp)
+    row_max, base, rescale = formulas.advance(
+        old.row_max, top, formulas.maximum, formulas.where, formulas.exp
+    )
     if C.fused:
         weights = tl.exp2(tl.fma(scores.scores, scores.gain * LOG2E, (base * -LOG2E)[:, None]))
     else:
-        weights = rules.exp(scores.scores - base[:, None])
+        weights = formulas.exp(scores.scores - base[:, None])
     row_sum = tl.fma(old.row_sum, rescale, tl.sum(weights, 1))
     if sources.seed is not None:
-        weights = tl.where(survives(pairs, sources, layout), weights, 0.0)
+        weights = tl.where(survives(pairs, sources, params), weights, 0.0)
     return Statistics(row_max, row_sum), weights, rescale
 
 
 @triton.jit
-def unsound(statistics: Statistics, C: tl.constexpr) -> tl.tensor:
-    """The rows whose weights the quick path may have got wrong."""
+def inexact(statistics: Statistics, C: tl.constexpr) -> tl.tensor:
+    """The rows whose weights the fast path may have got wrong."""
     row_max, row_sum = statistics
     rows = row_sum != row_sum
     if C.fused:
-        rows |= (tl.abs(row_max) > QUICK_LIMIT) & (row_max != -INF)
+        rows |= (tl.abs(row_max) > FAST_LIMIT) & (row_max != -INF)
     return rows
 
 
@@ -58,20 +59,22 @@ def only(statistics: Statistics, kept: tl.tensor) -> Statistics:
 
 @triton.jit
 def conclude(
-    statistics: Statistics, place: Place, head: tl.tensor, sources: Sources, layout: Layout
+    statistics: Statistics, entry: Entry, head: tl.tensor, sources: Sources, params: Params
 ) -> tuple[Statistics, tl.tensor, tl.tensor]:
     """(statistics with the sink, the factor that turns the weighted values into `out`, lse)."""
     row_max, row_sum = statistics
-    gain = layout.kept_gain
+    gain = params.kept_gain
     if sources.sinks is not None:
-        sinks = sources.sinks + places.offset(layout.strides.sinks, layout, place.index, head)
-        owned = (tl.program_id(2) == 0) & (place.index < layout.sequences)  # by the first split
-        sink = rules.narrowed(tl.load(sinks, owned, -INF))
-        row_max, base, rescale = rules.advance(row_max, sink, rules.maximum, rules.where, rules.exp)
-        row_sum = row_sum * rescale + rules.exp(sink - base)
+        sinks = sources.sinks + schedule.offset(params.strides.sinks, params, entry.index, head)
+        owned = (tl.program_id(2) == 0) & (entry.index < params.sequences)  # by the first split
+        sink = formulas.narrowed(tl.load(sinks, owned, -INF))
+        row_max, base, rescale = formulas.advance(
+            row_max, sink, formulas.maximum, formulas.where, formulas.exp
+        )
+        row_sum = row_sum * rescale + formulas.exp(sink - base)
         gain *= rescale
-    row_sum = tl.where(place.sequence.bad != 0, float("nan"), row_sum)
-    factor, lse = rules.normalise(row_max, row_sum, rules.where, rules.log)
+    row_sum = tl.where(entry.sequence.bad != 0, float("nan"), row_sum)
+    factor, lse = formulas.normalise(row_max, row_sum, formulas.where, formulas.log)
     return Statistics(row_max, row_sum), factor * gain, lse
 
 
@@ -96,10 +99,10 @@ def rebuild(
     """The probabilities, from the planes of `terms`."""
     if C.fused:
         weights = tl.exp2(tl.fma(scores.scores, scores.gain * LOG2E, lse2 * -1.0))
-    elif C.quick:
+    elif C.fast:
         weights = tl.exp2(tl.fma(scores.scores - base, LOG2E, lse2 * -1.0))
     else:
-        weights = rules.exp(scores.scores - base) * factor
+        weights = formulas.exp(scores.scores - base) * factor
     return weights
 
 
@@ -111,18 +114,18 @@ def derivatives(
     scores: Scores,
     pairs: Pairs,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """(the weights that dropout keeps, d_scores, d_products but for the scale)."""
     kept = weights
     if sources.seed is not None:
-        survivors = survives(pairs, sources, layout)
+        survivors = survives(pairs, sources, params)
         kept = tl.where(survivors, weights, 0.0)
-        d_kept = tl.where(survivors, d_kept * layout.kept_gain, 0.0)
+        d_kept = tl.where(survivors, d_kept * params.kept_gain, 0.0)
     d_scores = weights * (d_kept - delta)
     d_products = d_scores * scores.cap_slope if C.softcap else d_scores
-    if not C.quick:
+    if not C.fast:
         d_scores = tl.where(scores.visible, d_scores, 0.0)
         d_products = tl.where(scores.visible, d_products, 0.0)
     return kept, d_scores, d_products

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import places, rules
-from tilewise.gpu.kernels.arguments import Layout, Sources
-from tilewise.gpu.kernels.places import Place
-from tilewise.gpu.kernels.rules import INF, LOG2E
-from tilewise.gpu.kernels.softmax import QUICK_LIMIT
-from tilewise.problem.call import Gradients, Outputs
+from tilewise.gpu.kernels import formulas, schedule
+from tilewise.gpu.kernels.arguments import Gradients, Outputs, Params, Sources
+from tilewise.gpu.kernels.formulas import INF, LOG2E
+from tilewise.gpu.kernels.schedule import Entry
+from tilewise.gpu.kernels.softmax import FAST_LIMIT
 from tilewise.problem.shapes import Strides
 
-# The planes of `Upstream.terms`. A probability is `exp(score - BASE) * FACTOR`. The quick path has
+# The planes of `Upstream.terms`. A probability is `exp(score - BASE) * FACTOR`. The fast path has
 # `exp2(x * log2(e) - LSE2)`, where x is the score if fused and else `score - BASE`. LSE2 is NaN
 # where that would be too coarse.
 LSE2 = tl.constexpr(0)
@@ -35,7 +34,7 @@ class Upstream(NamedTuple):
     terms: Any  # (lanes, PLANES, pitch), where a pack is one sequence
 
 
-class UpstreamLayout(NamedTuple):
+class UpstreamParams(NamedTuple):
     d_out: Strides
     pitch: int
 
@@ -45,24 +44,24 @@ def row_terms(
     upstream: Upstream,
     saved: Outputs,
     d_lse: tl.tensor,
-    layout: Layout,
-    up: UpstreamLayout,
+    params: Params,
+    up: UpstreamParams,
     length: tl.tensor,
     size: tl.constexpr,
     fused: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(length, ROWS)
-    lane, i = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
-    index, head, inside = lane // layout.heads, lane % layout.heads, i < length
-    at = places.result_rows(layout.q_rows, layout, index, head, i)
-    starts = upstream.d_out + places.result_rows(up.d_out, layout, index, head, i)
+    batch_head, i = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    index, head, inside = batch_head // params.heads, batch_head % params.heads, i < length
+    at = schedule.result_rows(params.q_rows, params, index, head, i)
+    starts = upstream.d_out + schedule.result_rows(up.d_out, params, index, head, i)
 
     products = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in tl.static_range(0, size, COLUMNS):
         columns = first + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
         present = inside[:, None] & (columns < size)
         out = tl.load(saved.unrounded + at[:, None] * size + columns, present, 0.0)
-        d_out = tl.load(starts[:, None] + columns * places.step(up.d_out.column), present, 0.0)
+        d_out = tl.load(starts[:, None] + columns * schedule.step(up.d_out.column), present, 0.0)
         products += tl.where(out == 0.0, 0.0, out * d_out.to(tl.float32))  # padding may hold NaN
     delta = tl.sum(products, 1)
     if d_lse is not None:
@@ -70,11 +69,11 @@ def row_terms(
 
     row_max = tl.load(saved.row_max + at, inside, 0.0)
     row_sum = tl.load(saved.row_sum + at, inside, 0.0)
-    _, base, _ = rules.advance(row_max, row_max, rules.maximum, rules.where, rules.exp)
+    _, base, _ = formulas.advance(row_max, row_max, formulas.maximum, formulas.where, formulas.exp)
     absorbed = base if fused else 0.0
-    factor, lse = rules.normalise(absorbed, row_sum, rules.where, rules.log)
-    lse2 = tl.where(tl.abs(absorbed) > QUICK_LIMIT, float("nan"), lse * LOG2E)
-    terms = upstream.terms + lane.to(tl.int64) * PLANES * up.pitch + i
+    factor, lse = formulas.normalise(absorbed, row_sum, formulas.where, formulas.log)
+    lse2 = tl.where(tl.abs(absorbed) > FAST_LIMIT, float("nan"), lse * LOG2E)
+    terms = upstream.terms + batch_head.to(tl.int64) * PLANES * up.pitch + i
     tl.store(terms + LSE2 * up.pitch, tl.where(factor == 0.0, INF, lse2), inside)
     tl.store(terms + DELTA * up.pitch, delta, inside)
     tl.store(terms + BASE * up.pitch, base, inside)
@@ -84,17 +83,17 @@ def row_terms(
 @triton.jit
 def terms_of(
     upstream: Upstream,
-    layout: Layout,
-    up: UpstreamLayout,
-    place: Place,
+    params: Params,
+    up: UpstreamParams,
+    entry: Entry,
     head: tl.tensor,
     packed: tl.constexpr,
 ) -> tl.tensor:
     """Where the first plane begins for a head of a sequence."""
     if packed:
-        start = (head * PLANES).to(tl.int64) * up.pitch + place.sequence.q_first
+        start = (head * PLANES).to(tl.int64) * up.pitch + entry.sequence.q_first
     else:
-        start = (place.index * layout.heads + head).to(tl.int64) * PLANES * up.pitch
+        start = (entry.index * params.heads + head).to(tl.int64) * PLANES * up.pitch
     return upstream.terms + start
 
 
@@ -103,29 +102,32 @@ def head_gradients(
     sources: Sources,
     upstream: Upstream,
     gradients: Gradients,
-    layout: Layout,
-    up: UpstreamLayout,
+    params: Params,
+    up: UpstreamParams,
     packed: tl.constexpr,
 ) -> None:
     """The gradients of the sink and the slope, with a program for each head of each sequence."""
-    lane = tl.program_id(0)
-    place, head = places.place_of(sources, layout, lane // layout.heads), lane % layout.heads
+    batch_head = tl.program_id(0)
+    entry, head = (
+        schedule.entry_of(sources, params, batch_head // params.heads),
+        batch_head % params.heads,
+    )
     d_sink, d_slope = tl.zeros((SUMMED,), tl.float32), tl.zeros((SUMMED,), tl.float32)
-    for start in range(0, place.sequence.q_len, SUMMED):
+    for start in range(0, entry.sequence.q_len, SUMMED):
         i = start + tl.arange(0, SUMMED)
         terms, inside = (
-            terms_of(upstream, layout, up, place, head, packed) + i,
-            i < place.sequence.q_len,
+            terms_of(upstream, params, up, entry, head, packed) + i,
+            i < entry.sequence.q_len,
         )
         if gradients.sinks is not None:
-            at = places.offset(layout.strides.sinks, layout, place.index, head)
-            sink = rules.narrowed(tl.load(sources.sinks + at))
-            weight = rules.exp(sink - tl.load(terms + BASE * up.pitch, inside, 0.0))
+            at = schedule.offset(params.strides.sinks, params, entry.index, head)
+            sink = formulas.narrowed(tl.load(sources.sinks + at))
+            weight = formulas.exp(sink - tl.load(terms + BASE * up.pitch, inside, 0.0))
             weight *= tl.load(terms + FACTOR * up.pitch, inside, 0.0)
             d_sink -= tl.where(inside, weight * tl.load(terms + DELTA * up.pitch, inside, 0.0), 0.0)
         if gradients.alibi_slopes is not None:
             d_slope += tl.load(terms + D_SLOPE * up.pitch, inside, 0.0)
     if gradients.sinks is not None:
-        tl.store(gradients.sinks + lane, tl.sum(d_sink))
+        tl.store(gradients.sinks + batch_head, tl.sum(d_sink))
     if gradients.alibi_slopes is not None:
-        tl.store(gradients.alibi_slopes + lane, tl.sum(d_slope))
+        tl.store(gradients.alibi_slopes + batch_head, tl.sum(d_slope))

@@ -14,20 +14,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewise.gpu.kernels import places, rules, softmax
-from tilewise.gpu.kernels.arguments import Grid, Layout, Sources
+from tilewise.gpu.kernels import formulas, schedule, softmax
+from tilewise.gpu.kernels.arguments import Gradients, Grid, Params, Sources
 from tilewise.gpu.kernels.hopper import pipeline, registers
-from tilewise.gpu.kernels.hopper.pipeline import PLAIN, ROWS, Desk, Job, Ring, matrix
-from tilewise.gpu.kernels.places import Place
+from tilewise.gpu.kernels.hopper.pipeline import PLAIN, ROWS, Job, JobQueue, Ring, matrix
+from tilewise.gpu.kernels.schedule import Entry
 from tilewise.gpu.kernels.scores import Pairs, score
-from tilewise.gpu.kernels.terms import BASE, DELTA, LSE2, Upstream, UpstreamLayout, terms_of
-from tilewise.problem.call import Gradients
+from tilewise.gpu.kernels.terms import BASE, DELTA, LSE2, Upstream, UpstreamParams, terms_of
 
-TERMS = gl.constexpr(3)  # the planes up to `BASE`, which are all that the quick path needs
+TERMS = gl.constexpr(3)  # the planes up to `BASE`, which are all that the fast path needs
 
 
 class Shared(NamedTuple):
-    desk: Desk
+    queue: JobQueue
     ring: Ring
     q: gl.shared_memory_descriptor
     d_out: gl.shared_memory_descriptor
@@ -40,7 +39,7 @@ class Shared(NamedTuple):
 def _new_shared(descriptors: gl.tuple, by_key: gl.constexpr, C: gl.constexpr) -> Shared:
     groups: gl.constexpr = (C.keys if by_key else C.queries) // ROWS
     shared = Shared(
-        pipeline.new_desk(groups),
+        pipeline.new_queue(groups),
         pipeline.new_ring(C.stages, groups),
         pipeline.new_tiles(descriptors[0], C.stages if by_key else groups),
         pipeline.new_tiles(descriptors[1], C.stages if by_key else groups),
@@ -63,13 +62,13 @@ def hopper_query_gradients(
     upstream: Upstream,
     gradients: Gradients,
     signals: gl.tensor,
-    layout: Layout,
-    up: UpstreamLayout,
+    params: Params,
+    up: UpstreamParams,
     grid: Grid,
     C: gl.constexpr,
 ) -> None:
     shared = _new_shared((q, d_out, k, v, bias), False, C)
-    pipeline.specialise(
+    pipeline.run_warps(
         _compute_dq,
         (shared, upstream, gradients, up),
         _stream_keys,
@@ -78,7 +77,7 @@ def hopper_query_gradients(
         signals,
         1,
         sources,
-        layout,
+        params,
         grid,
         False,
         C,
@@ -87,14 +86,14 @@ def hopper_query_gradients(
 
 @gluon.jit
 def _stream_keys(
-    job: Job, n: gl.tensor, own: gl.tuple, layout: Layout, C: gl.constexpr
+    job: Job, n: gl.tensor, own: gl.tuple, params: Params, C: gl.constexpr
 ) -> gl.tensor:
     shared, k, v, bias = own
-    _, place, head, start = job
-    sweep = pipeline.job_sweep(place, start, False, C)
+    _, entry, head, start = job
+    sweep = pipeline.job_sweep(entry, start, False, C)
     for tile in range(sweep.start, sweep.stop):
-        at = place.index, head // layout.group, place.sequence.k_first + tile * C.keys
-        slot = pipeline.claim(shared.ring, n)
+        at = entry.index, head // params.group, entry.sequence.k_first + tile * C.keys
+        slot = pipeline.producer_acquire(shared.ring, n)
         tiles, full = (shared.k, shared.v, shared.bias), shared.ring.full.index(slot)
         pipeline.fetch_pair(
             k, v, bias, tiles, slot, full, at, (head, start, tile * C.keys), False, C
@@ -109,51 +108,51 @@ def _compute_dq(
     n: gl.tensor,
     part: gl.constexpr,
     own: gl.tuple,
-    alarm: gl.tensor,
+    redo: gl.tensor,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     C: gl.constexpr,
 ) -> gl.tensor:
     shared, upstream, gradients, up = own
-    _, place, head, start = job
-    sequence = place.sequence
-    sweep, first = pipeline.job_sweep(place, start, False, C), start + part * ROWS
-    inner = places.key_sweep(sequence, first, first + ROWS, C.keys)
+    _, entry, head, start = job
+    sequence = entry.sequence
+    sweep, first = pipeline.job_sweep(entry, start, False, C), start + part * ROWS
+    inner = schedule.key_sweep(sequence, first, first + ROWS, C.keys)
     i = registers.down(first, C.keys)
-    valid = rules.visible(i, sequence.q_start, sequence.q_stop)
-    lse2, base, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
+    valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
+    lse2, base, delta = load_terms(upstream, params, up, entry, head, i, valid, C)
 
     q, d_out = matrix(shared.q, part), matrix(shared.d_out, part)
     dq = registers.zeros(shared.k.shape[4])
     for tile in range(sweep.start, sweep.stop):
-        slot = pipeline.take(shared.ring, n)
+        slot = pipeline.consumer_wait(shared.ring, n)
         k = matrix(shared.k, slot)
         products = registers.start_products(q, k)
         d_kept = registers.start_products(d_out, matrix(shared.v, slot))
         products = warpgroup_mma_wait(1, [products])
         pairs = Pairs(
-            place, head, i[:, None], registers.across(tile * C.keys, C.keys)[None, :], True
+            entry, head, i[:, None], registers.across(tile * C.keys, C.keys)[None, :], True
         )
         own_slot = slot * (C.queries // ROWS) + part
         bias = registers.bias_tile(shared.bias, own_slot, products, sources.bias is not None, False)
-        scores = score(products, bias, pairs, sources, layout, False, False, C)
-        scores = registers.banded(
-            scores, places.key_span(sequence, i), tile * C.keys, places.on_edge(inner, tile)
+        scores = score(products, bias, pairs, sources, params, False, False, C)
+        scores = registers.band_masked(
+            scores, schedule.key_span(sequence, i), tile * C.keys, schedule.on_edge(inner, tile)
         )
         weights = softmax.rebuild(scores, lse2, base, None, C)
-        pipeline.hold(shared.ring, n)
+        pipeline.pin_order(shared.ring, n)
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
         if tile == sweep.stop - 1:
-            pipeline.release(shared.desk.ring, job.number)
-        d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, layout, C)
+            pipeline.consumer_release(shared.queue.ring, job.number)
+        d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, params, C)
         left = registers.operand(d[2], dq, k.dtype)
         dq, left = warpgroup_mma_wait(0, [warpgroup_mma(left, k, dq, is_async=True), left])
-        pipeline.release(shared.ring, n)
+        pipeline.consumer_release(shared.ring, n)
         n += 1
 
-    at, count = (place.index, head, sequence.q_first + first), sequence.q_len - first
-    dq = registers.checked(dq * layout.scale, valid, alarm)
-    registers.store(gradients.q, dq, layout.q_rows, layout, at, count, C.head_size)
+    at, count = (entry.index, head, sequence.q_first + first), sequence.q_len - first
+    dq = registers.checked(dq * params.scale, valid, redo)
+    registers.store(gradients.q, dq, params.q_rows, params, at, count, C.head_size)
     return n
 
 
@@ -168,14 +167,14 @@ def hopper_key_gradients(
     upstream: Upstream,
     gradients: Gradients,
     signals: gl.tensor,
-    layout: Layout,
-    up: UpstreamLayout,
+    params: Params,
+    up: UpstreamParams,
     grid: Grid,
     C: gl.constexpr,
 ) -> None:
     terms = gl.allocate_shared_memory(gl.float32, [C.stages * TERMS, C.queries], PLAIN)
     shared = _new_shared((q, d_out, k, v, bias), True, C)
-    pipeline.specialise(
+    pipeline.run_warps(
         _compute_dkv,
         (shared, terms, gradients),
         _stream_queries,
@@ -184,7 +183,7 @@ def hopper_key_gradients(
         signals,
         2,
         sources,
-        layout,
+        params,
         grid,
         True,
         C,
@@ -193,27 +192,27 @@ def hopper_key_gradients(
 
 @gluon.jit
 def _stream_queries(
-    job: Job, n: gl.tensor, own: gl.tuple, layout: Layout, C: gl.constexpr
+    job: Job, n: gl.tensor, own: gl.tuple, params: Params, C: gl.constexpr
 ) -> gl.tensor:
     shared, terms, q, d_out, bias, upstream, up = own
-    _, place, kv_head, start = job
-    sweep = pipeline.job_sweep(place, start, True, C)
-    up = UpstreamLayout(up.d_out, up.pitch + pipeline.zero(n))
-    for head in range(kv_head * layout.group, (kv_head + 1) * layout.group):
-        planes = terms_of(upstream, layout, up, place, head, C.packed)
+    _, entry, kv_head, start = job
+    sweep = pipeline.job_sweep(entry, start, True, C)
+    up = UpstreamParams(up.d_out, up.pitch + pipeline.opaque_zero(n))
+    for head in range(kv_head * params.group, (kv_head + 1) * params.group):
+        planes = terms_of(upstream, params, up, entry, head, C.packed)
         for tile in range(sweep.start, sweep.stop):
-            slot = pipeline.claim(shared.ring, n)
+            slot = pipeline.producer_acquire(shared.ring, n)
             tiles, full = (shared.q, shared.d_out, shared.bias), shared.ring.full.index(slot)
             # Not by TMA, for which a packed sequence would have to begin on 16 bytes.
             i = tile * C.queries + gl.arange(0, C.queries, gl.BlockedLayout([1], [32], [1], [0]))
             for plane in gl.static_range(TERMS):
                 if plane != BASE or not C.fused:
-                    into, inside = terms.index(slot * TERMS + plane), i < place.sequence.q_len
+                    into, inside = terms.index(slot * TERMS + plane), i < entry.sequence.q_len
                     async_copy.async_copy_global_to_shared(
                         into, planes + plane * up.pitch + i, inside
                     )
             async_copy.mbarrier_arrive(full)
-            at = place.index, head, place.sequence.q_first + tile * C.queries
+            at = entry.index, head, entry.sequence.q_first + tile * C.queries
             corner = head, tile * C.queries, start
             pipeline.fetch_pair(q, d_out, bias, tiles, slot, full, at, corner, True, C)
             n += 1
@@ -226,79 +225,82 @@ def _compute_dkv(
     n: gl.tensor,
     part: gl.constexpr,
     own: gl.tuple,
-    alarm: gl.tensor,
+    redo: gl.tensor,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     C: gl.constexpr,
 ) -> gl.tensor:
     shared, terms, gradients = own
-    _, place, kv_head, start = job
-    sequence = place.sequence
-    sweep, first = pipeline.job_sweep(place, start, True, C), start + part * ROWS
-    inner = places.query_sweep(sequence, first, first + ROWS, C.queries)
+    _, entry, kv_head, start = job
+    sequence = entry.sequence
+    sweep, first = pipeline.job_sweep(entry, start, True, C), start + part * ROWS
+    inner = schedule.query_sweep(sequence, first, first + ROWS, C.queries)
 
-    k, v = [registers.staying(x, part, C.queries, C) for x in (shared.k, shared.v)]
-    if C.held:
-        pipeline.release(shared.desk.ring, job.number)
+    k, v = [registers.resident(x, part, C.queries, C) for x in (shared.k, shared.v)]
+    if C.in_registers:
+        pipeline.consumer_release(shared.queue.ring, job.number)
     dk, dv = registers.zeros(shared.k.shape[4]), registers.zeros(shared.v.shape[4])
-    head, tile = kv_head * layout.group, sweep.start
-    last = n + (sweep.stop - sweep.start) * layout.group - 1
+    head, tile = kv_head * params.group, sweep.start
+    last = n + (sweep.stop - sweep.start) * params.group - 1
     while n <= last:
-        slot = pipeline.take(shared.ring, n)
-        j = registers.down(first + pipeline.zero(n), C.queries)
-        if not C.held:
-            k, v = [matrix(x, part + pipeline.zero(n)) for x in (shared.k, shared.v)]
+        slot = pipeline.consumer_wait(shared.ring, n)
+        j = registers.down(first + pipeline.opaque_zero(n), C.queries)
+        if not C.in_registers:
+            k, v = [matrix(x, part + pipeline.opaque_zero(n)) for x in (shared.k, shared.v)]
         q, d_out = matrix(shared.q, slot), matrix(shared.d_out, slot)
-        products = registers.start_products(registers.renewed(k, n, C), q)
-        d_kept = registers.start_products(registers.renewed(v, n, C), d_out)
+        products = registers.start_products(registers.opaque_copy(k, n, C), q)
+        d_kept = registers.start_products(registers.opaque_copy(v, n, C), d_out)
         i = registers.across(tile * C.queries, C.queries)
         lse2, base = [
             terms.index(slot * TERMS + plane).load(i.type.layout)[None, :] for plane in (LSE2, BASE)
         ]
         products = warpgroup_mma_wait(1, [products])
-        pairs = Pairs(place, head, i[None, :], j[:, None], True)
+        pairs = Pairs(entry, head, i[None, :], j[:, None], True)
         own_slot = slot * (C.keys // ROWS) + part
         bias = registers.bias_tile(shared.bias, own_slot, products, sources.bias is not None, True)
-        scores = score(products, bias, pairs, sources, layout, False, True, C)
-        scores = registers.banded(
-            scores, places.query_span(sequence, j), tile * C.queries, places.on_edge(inner, tile)
+        scores = score(products, bias, pairs, sources, params, False, True, C)
+        scores = registers.band_masked(
+            scores,
+            schedule.query_span(sequence, j),
+            tile * C.queries,
+            schedule.on_edge(inner, tile),
         )
         weights = softmax.rebuild(scores, lse2, base, None, C)
         delta = terms.index(slot * TERMS + DELTA).load(i.type.layout)[None, :]
-        pipeline.hold(shared.ring, n)
+        pipeline.pin_order(shared.ring, n)
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
-        if not C.held and n == last:
-            pipeline.release(shared.desk.ring, job.number)
-        d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, layout, C)
+        if not C.in_registers and n == last:
+            pipeline.consumer_release(shared.queue.ring, job.number)
+        d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, params, C)
         kept = registers.operand(d[0], dv, q.dtype)
         summing_dv = warpgroup_mma(kept, d_out, dv, is_async=True)
         left = registers.operand(d[2], dk, q.dtype)
         summing_dk = warpgroup_mma(left, q, dk, is_async=True)
         dv, dk, kept, left = warpgroup_mma_wait(0, [summing_dv, summing_dk, kept, left])
-        pipeline.release(shared.ring, n)
+        pipeline.consumer_release(shared.ring, n)
         wraps = tile + 1 == sweep.stop
         n, head, tile = n + 1, head + wraps, gl.where(wraps, sweep.start, tile + 1)
 
-    valid = rules.visible(registers.down(first, C.queries), sequence.k_start, sequence.k_stop)
-    at, count = (place.index, kv_head, sequence.k_first + first), sequence.k_len - first
-    dv = registers.checked(dv * layout.kept_gain, valid, alarm)
-    registers.store(gradients.v, dv, layout.k_rows, layout, at, count, C.value_size)
-    dk = registers.checked(dk * layout.scale, valid, alarm)
-    registers.store(gradients.k, dk, layout.k_rows, layout, at, count, C.head_size)
+    valid = formulas.visible(registers.down(first, C.queries), sequence.k_start, sequence.k_stop)
+    at, count = (entry.index, kv_head, sequence.k_first + first), sequence.k_len - first
+    dv = registers.checked(dv * params.kept_gain, valid, redo)
+    registers.store(gradients.v, dv, params.k_rows, params, at, count, C.value_size)
+    dk = registers.checked(dk * params.scale, valid, redo)
+    registers.store(gradients.k, dk, params.k_rows, params, at, count, C.head_size)
     return n
 
 
 @gluon.jit
 def load_terms(
     upstream: Upstream,
-    layout: Layout,
-    up: UpstreamLayout,
-    place: Place,
+    params: Params,
+    up: UpstreamParams,
+    entry: Entry,
     head: gl.tensor,
     i: gl.tensor,
     valid: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tuple:
     """(lse2, base, delta), as columns."""
-    terms = terms_of(upstream, layout, up, place, head, C.packed) + i
+    terms = terms_of(upstream, params, up, entry, head, C.packed) + i
     return [gl.load(terms + n * up.pitch, valid, 0.0)[:, None] for n in (LSE2, BASE, DELTA)]

@@ -17,18 +17,18 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewise.gpu.kernels import places, rules, softmax
-from tilewise.gpu.kernels.arguments import Grid, Layout, Sources
+from tilewise.gpu.kernels import formulas, schedule, softmax
+from tilewise.gpu.kernels.arguments import Grid, Params, Sources
 from tilewise.gpu.kernels.hopper import pipeline, registers
 from tilewise.gpu.kernels.hopper.backward import load_terms
-from tilewise.gpu.kernels.hopper.pipeline import ROWS, Desk, Job, Ring, matrix
-from tilewise.gpu.kernels.places import Place
+from tilewise.gpu.kernels.hopper.pipeline import ROWS, Job, JobQueue, Ring, matrix
+from tilewise.gpu.kernels.schedule import Entry
 from tilewise.gpu.kernels.scores import Pairs, load_pairs, score
-from tilewise.gpu.kernels.terms import Upstream, UpstreamLayout
+from tilewise.gpu.kernels.terms import Upstream, UpstreamParams
 
 
 class Shared(NamedTuple):
-    desk: Desk
+    queue: JobQueue
     queries: Ring
     keys: Ring  # used twice for each use of `queries`
     q: gl.shared_memory_descriptor
@@ -48,14 +48,14 @@ def hopper_bias_gradient(
     upstream: Upstream,
     shares: gl.tensor,
     signals: gl.tensor,
-    layout: Layout,
-    up: UpstreamLayout,
+    params: Params,
+    up: UpstreamParams,
     grid: Grid,
     C: gl.constexpr,
 ) -> None:
     """In `grid`, and so in a job's place, a tile of keys stands for a sequence."""
     shared = Shared(
-        pipeline.new_desk(2),
+        pipeline.new_queue(2),
         pipeline.new_ring(C.stages, 2),
         pipeline.new_ring(2 * C.stages - 1, 2),
         pipeline.new_tiles(q, 2 * C.stages),
@@ -65,24 +65,24 @@ def hopper_bias_gradient(
     )
     fence_async_shared()
     computing, streaming = (shared, upstream, up, shares), (shared, q, d_out, k, v)
-    pipeline.specialise(
-        _compute, computing, _stream, streaming, (), signals, 3, sources, layout, grid, False, C
+    pipeline.run_warps(
+        _compute, computing, _stream, streaming, (), signals, 3, sources, params, grid, False, C
     )
 
 
 @gluon.jit
-def _members(place: Place, start: gl.tensor, layout: Layout, C: gl.constexpr) -> gl.tensor:
+def _members(entry: Entry, start: gl.tensor, params: Params, C: gl.constexpr) -> gl.tensor:
     """The sequences to sum over: none, if the band hides the tile."""
-    sweep = places.key_sweep(place.sequence, start, start + C.queries, C.keys)
-    return gl.where(rules.visible(place.index, sweep.start, sweep.stop), layout.sequences, 0)
+    sweep = schedule.key_sweep(entry.sequence, start, start + C.queries, C.keys)
+    return gl.where(formulas.visible(entry.index, sweep.start, sweep.stop), params.sequences, 0)
 
 
 @gluon.jit
-def _stream(job: Job, n: gl.tensor, own: gl.tuple, layout: Layout, C: gl.constexpr) -> gl.tensor:
+def _stream(job: Job, n: gl.tensor, own: gl.tuple, params: Params, C: gl.constexpr) -> gl.tensor:
     shared, q, d_out, k, v = own
-    _, place, head, start = job
-    for index in range(_members(place, start, layout, C)):
-        slot = pipeline.claim(shared.queries, n)
+    _, entry, head, start = job
+    for index in range(_members(entry, start, params, C)):
+        slot = pipeline.producer_acquire(shared.queries, n)
         full = shared.queries.full.index(slot)
         mbarrier.expect(full, 2 * (q.block_type.nbytes + d_out.block_type.nbytes))
         for part in gl.static_range(2):
@@ -90,8 +90,8 @@ def _stream(job: Job, n: gl.tensor, own: gl.tuple, layout: Layout, C: gl.constex
             pipeline.fetch(q, *at, 0, shared.q.index(2 * slot + part), full)
             pipeline.fetch(d_out, *at, 0, shared.d_out.index(2 * slot + part), full)
         for half in gl.static_range(2):
-            slot = pipeline.claim(shared.keys, 2 * n + half)
-            at = index, head // layout.group, place.index * C.keys + half * ROWS
+            slot = pipeline.producer_acquire(shared.keys, 2 * n + half)
+            at = index, head // params.group, entry.index * C.keys + half * ROWS
             full = shared.keys.full.index(slot)
             pipeline.fetch_pair(k, v, None, (shared.k, shared.v), slot, full, at, at, False, C)
         n += 1
@@ -104,52 +104,52 @@ def _compute(
     n: gl.tensor,
     part: gl.constexpr,
     own: gl.tuple,
-    alarm: gl.tensor,
+    redo: gl.tensor,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     C: gl.constexpr,
 ) -> gl.tensor:
     shared, upstream, up, gradient = own
     number, tile, head, start = job
-    pipeline.release(shared.desk.ring, number)
+    pipeline.consumer_release(shared.queue.ring, number)
     sequence, first = tile.sequence, start + part * ROWS
     i, starts = registers.down(first, ROWS), (tile.index * C.keys, tile.index * C.keys + ROWS)
-    valid = rules.visible(i, sequence.q_start, sequence.q_stop)
-    halves = [_pairs(Place(0 * number, sequence), head, i, j) for j in starts]
-    bias = [load_pairs(sources.bias, layout.strides.bias, layout, pairs) for pairs in halves]
+    valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
+    halves = [_pairs(Entry(0 * number, sequence), head, i, j) for j in starts]
+    bias = [load_pairs(sources.bias, params.strides.bias, params, pairs) for pairs in halves]
 
     totals: gl.tuple = registers.zeros(ROWS), registers.zeros(ROWS)
-    for index in range(_members(tile, start, layout, C)):
-        place = Place(index, sequence)
-        lse2, base, delta = load_terms(upstream, layout, up, place, head, i, valid, C)
-        slot = 2 * pipeline.take(shared.queries, n) + part
+    for index in range(_members(tile, start, params, C)):
+        entry = Entry(index, sequence)
+        lse2, base, delta = load_terms(upstream, params, up, entry, head, i, valid, C)
+        slot = 2 * pipeline.consumer_wait(shared.queries, n) + part
         q, d_out = matrix(shared.q, slot), matrix(shared.d_out, slot)
         sums: gl.tuple = ()
         for half in gl.static_range(2):
-            slot = pipeline.take(shared.keys, 2 * n + half)
+            slot = pipeline.consumer_wait(shared.keys, 2 * n + half)
             products = registers.start_products(q, matrix(shared.k, slot))
             d_kept = registers.start_products(d_out, matrix(shared.v, slot))
             products, d_kept = warpgroup_mma_wait(0, [products, d_kept])
-            pipeline.release(shared.keys, 2 * n + half)
+            pipeline.consumer_release(shared.keys, 2 * n + half)
             if half == 1:
-                pipeline.release(shared.queries, n)
-            pairs = _pairs(place, head, i, starts[half])
-            scores = score(products, bias[half], pairs, sources, layout, False, False, C)
+                pipeline.consumer_release(shared.queries, n)
+            pairs = _pairs(entry, head, i, starts[half])
+            scores = score(products, bias[half], pairs, sources, params, False, False, C)
             weights = softmax.rebuild(scores, lse2, base, None, C)
-            d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, layout, C)
+            d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, params, C)
             sums += (totals[half] + d[1],)
         totals, n = sums, n + 1
 
     for half in gl.static_range(2):  # the band is the same for all sequences, so it comes last
         j = registers.across(starts[half], ROWS)[None, :]
-        visible = rules.visible(j, *places.key_span(sequence, i[:, None]))
-        total = registers.checked(gl.where(visible, totals[half], 0.0), valid, alarm)
+        visible = formulas.visible(j, *schedule.key_span(sequence, i[:, None]))
+        total = registers.checked(gl.where(visible, totals[half], 0.0), valid, redo)
         row = gradient + (head.to(gl.int64) * sequence.q_len + i[:, None]) * sequence.k_len
         gl.store(row + j, total, (i[:, None] < sequence.q_len) & (j < sequence.k_len))
     return n
 
 
 @gluon.jit
-def _pairs(place: Place, head: gl.tensor, i: gl.tensor, start: gl.tensor) -> Pairs:
-    j, sequence = registers.across(start, ROWS)[None, :], place.sequence
-    return Pairs(place, head, i[:, None], j, (i[:, None] < sequence.q_len) & (j < sequence.k_len))
+def _pairs(entry: Entry, head: gl.tensor, i: gl.tensor, start: gl.tensor) -> Pairs:
+    j, sequence = registers.across(start, ROWS)[None, :], entry.sequence
+    return Pairs(entry, head, i[:, None], j, (i[:, None] < sequence.q_len) & (j < sequence.k_len))

@@ -13,21 +13,20 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from tilewise.gpu.kernels import places, rows, rules, softmax
-from tilewise.gpu.kernels.arguments import Grid, Layout, Sources, Writes
+from tilewise.gpu.kernels import formulas, rows, schedule, softmax
+from tilewise.gpu.kernels.arguments import Grid, Outputs, Params, Sources, Writes
+from tilewise.gpu.kernels.formulas import INF
 from tilewise.gpu.kernels.hopper import pipeline, registers
-from tilewise.gpu.kernels.hopper.pipeline import ROWS, Desk, Job, Ring, matrix
-from tilewise.gpu.kernels.places import Place, Sweep
-from tilewise.gpu.kernels.rules import INF
+from tilewise.gpu.kernels.hopper.pipeline import ROWS, Job, JobQueue, Ring, matrix
+from tilewise.gpu.kernels.schedule import Entry, Sweep
 from tilewise.gpu.kernels.scores import Pairs, score
 from tilewise.gpu.kernels.softmax import Statistics
-from tilewise.problem.call import Outputs
 
 
 class Shared(NamedTuple):
-    desk: Desk
-    keys: Ring  # and the bias
-    later: Ring  # the values, which are needed a step later
+    queue: JobQueue
+    k_ring: Ring  # also for the bias
+    v_ring: Ring  # apart, since the values are needed a step later
     q: gl.shared_memory_descriptor
     k: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
@@ -35,7 +34,7 @@ class Shared(NamedTuple):
 
 
 class Queries(NamedTuple):
-    place: Place
+    entry: Entry
     head: gl.tensor
     i: gl.tensor
     sweep: Sweep  # of this group's rows alone
@@ -50,14 +49,14 @@ def hopper_forward(
     sources: Sources,
     outputs: Outputs,
     signals: gl.tensor,
-    layout: Layout,
+    params: Params,
     writes: Writes,
     grid: Grid,
     C: gl.constexpr,
 ) -> None:
     groups: gl.constexpr = C.queries // ROWS
     shared = Shared(
-        pipeline.new_desk(groups),
+        pipeline.new_queue(groups),
         pipeline.new_ring(C.stages, groups),
         pipeline.new_ring(C.stages, groups),
         pipeline.new_tiles(q, groups),
@@ -66,7 +65,7 @@ def hopper_forward(
         pipeline.new_tiles(bias, C.stages * groups),
     )
     fence_async_shared()
-    pipeline.specialise(
+    pipeline.run_warps(
         _compute,
         (shared, outputs, writes),
         _stream,
@@ -75,7 +74,7 @@ def hopper_forward(
         signals,
         1,
         sources,
-        layout,
+        params,
         grid,
         False,
         C,
@@ -83,19 +82,19 @@ def hopper_forward(
 
 
 @gluon.jit
-def _stream(job: Job, n: gl.tensor, own: gl.tuple, layout: Layout, C: gl.constexpr) -> gl.tensor:
+def _stream(job: Job, n: gl.tensor, own: gl.tuple, params: Params, C: gl.constexpr) -> gl.tensor:
     shared, k, v, bias = own
-    _, place, head, start = job
-    sweep = pipeline.job_sweep(place, start, False, C)
+    _, entry, head, start = job
+    sweep = pipeline.job_sweep(entry, start, False, C)
     for tile in range(sweep.start, sweep.stop):
-        at = place.index, head // layout.group, place.sequence.k_first + tile * C.keys
+        at = entry.index, head // params.group, entry.sequence.k_first + tile * C.keys
         corner = head, start, tile * C.keys
-        slot = pipeline.claim(shared.keys, n)
-        full = shared.keys.full.index(slot)
+        slot = pipeline.producer_acquire(shared.k_ring, n)
+        full = shared.k_ring.full.index(slot)
         pipeline.fetch_pair(
             k, None, bias, (shared.k, 0, shared.bias), slot, full, at, corner, False, C
         )
-        full = shared.later.full.index(pipeline.claim(shared.later, n))
+        full = shared.v_ring.full.index(pipeline.producer_acquire(shared.v_ring, n))
         pipeline.fetch_pair(v, None, None, (shared.v,), slot, full, at, corner, False, C)
         n += 1
     return n
@@ -107,52 +106,52 @@ def _compute(
     n: gl.tensor,
     part: gl.constexpr,
     own: gl.tuple,
-    alarm: gl.tensor,
+    redo: gl.tensor,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     C: gl.constexpr,
 ) -> gl.tensor:
     shared, outputs, writes = own
-    _, place, head, start = job
-    sweep, first = pipeline.job_sweep(place, start, False, C), start + part * ROWS
-    inner = places.key_sweep(place.sequence, first, first + ROWS, C.keys)
-    queries = Queries(place, head, registers.down(first, C.keys), inner)
-    q, total = registers.staying(shared.q, part, C.keys, C), registers.zeros(shared.v.shape[4])
-    if C.held:
-        pipeline.release(shared.desk.ring, job.number)
+    _, entry, head, start = job
+    sweep, first = pipeline.job_sweep(entry, start, False, C), start + part * ROWS
+    inner = schedule.key_sweep(entry.sequence, first, first + ROWS, C.keys)
+    queries = Queries(entry, head, registers.down(first, C.keys), inner)
+    q, total = registers.resident(shared.q, part, C.keys, C), registers.zeros(shared.v.shape[4])
+    if C.in_registers:
+        pipeline.consumer_release(shared.queue.ring, job.number)
     nothing = gl.zeros_like(queries.i, dtype=gl.float32)
 
-    k = matrix(shared.k, pipeline.take(shared.keys, n))
+    k = matrix(shared.k, pipeline.consumer_wait(shared.k_ring, n))
     products = registers.start_products(q, k)
     products = warpgroup_mma_wait(0, [products])
     statistics = Statistics(nothing - INF, nothing)
     statistics, weights, rescale = _weigh(
-        statistics, products, queries, sweep.start, n, part, shared, sources, layout, C
+        statistics, products, queries, sweep.start, n, part, shared, sources, params, C
     )
     left = registers.operand(weights, total, q.dtype)
     for tile in range(sweep.start + 1, sweep.stop):
-        k = matrix(shared.k, pipeline.take(shared.keys, n + 1))
-        pending = registers.start_products(registers.renewed(q, n, C), k)
+        k = matrix(shared.k, pipeline.consumer_wait(shared.k_ring, n + 1))
+        pending = registers.start_products(registers.opaque_copy(q, n, C), k)
         total *= registers.beside(rescale, total)
-        v = matrix(shared.v, pipeline.take(shared.later, n))
+        v = matrix(shared.v, pipeline.consumer_wait(shared.v_ring, n))
         summing = warpgroup_mma(left, v, total, is_async=True)
         products = warpgroup_mma_wait(1, [pending])
         statistics, weights, rescale = _weigh(
-            statistics, products, queries, tile, n + 1, part, shared, sources, layout, C
+            statistics, products, queries, tile, n + 1, part, shared, sources, params, C
         )
-        pipeline.hold(shared.later, n)
+        pipeline.pin_order(shared.v_ring, n)
         total, left, weights = warpgroup_mma_wait(0, [summing, left, weights])
-        pipeline.release(shared.later, n)
+        pipeline.consumer_release(shared.v_ring, n)
         left = registers.operand(weights, total, q.dtype)
         n += 1
-    if not C.held:
-        pipeline.release(shared.desk.ring, job.number)
+    if not C.in_registers:
+        pipeline.consumer_release(shared.queue.ring, job.number)
     total *= registers.beside(rescale, total)
-    v = matrix(shared.v, pipeline.take(shared.later, n))
+    v = matrix(shared.v, pipeline.consumer_wait(shared.v_ring, n))
     total, left = warpgroup_mma_wait(0, [warpgroup_mma(left, v, total, is_async=True), left])
-    pipeline.release(shared.later, n)
+    pipeline.consumer_release(shared.v_ring, n)
 
-    _finish(statistics, total, queries, first, alarm, outputs, writes, sources, layout, C)
+    _finish(statistics, total, queries, first, redo, outputs, writes, sources, params, C)
     return n + 1
 
 
@@ -166,22 +165,22 @@ def _weigh(
     part: gl.constexpr,
     shared: Shared,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     C: gl.constexpr,
 ) -> tuple[Statistics, gl.tensor, gl.tensor]:
-    slot = pipeline.slot_of(shared.keys, n) * (C.queries // ROWS) + part
+    slot = pipeline.slot_of(shared.k_ring, n) * (C.queries // ROWS) + part
     bias = registers.bias_tile(shared.bias, slot, products, sources.bias is not None, False)
-    pipeline.release(shared.keys, n)
+    pipeline.consumer_release(shared.k_ring, n)
     j = registers.across(tile * C.keys, C.keys)
-    pairs = Pairs(queries.place, queries.head, queries.i[:, None], j[None, :], True)
-    scores = score(products, bias, pairs, sources, layout, False, False, C)
-    scores = registers.banded(
+    pairs = Pairs(queries.entry, queries.head, queries.i[:, None], j[None, :], True)
+    scores = score(products, bias, pairs, sources, params, False, False, C)
+    scores = registers.band_masked(
         scores,
-        places.key_span(queries.place.sequence, queries.i),
+        schedule.key_span(queries.entry.sequence, queries.i),
         tile * C.keys,
-        places.on_edge(queries.sweep, tile),
+        schedule.on_edge(queries.sweep, tile),
     )
-    return softmax.update(statistics, scores, pairs, sources, layout, C)
+    return softmax.update(statistics, scores, pairs, sources, params, C)
 
 
 @gluon.jit
@@ -190,25 +189,25 @@ def _finish(
     total: gl.tensor,
     queries: Queries,
     first: gl.tensor,
-    alarm: gl.tensor,
+    redo: gl.tensor,
     outputs: Outputs,
     writes: Writes,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     C: gl.constexpr,
 ) -> None:
-    place, head, i, _ = queries
-    sequence = place.sequence
-    valid = rules.visible(i, sequence.q_start, sequence.q_stop)
-    spoiled = gl.convert_layout(rows.has_nan((total,)), i.type.layout)
-    registers.raise_alarm(alarm, valid & (softmax.unsound(statistics, C) | spoiled))
+    entry, head, i, _ = queries
+    sequence = entry.sequence
+    valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
+    suspect = gl.convert_layout(rows.has_nan((total,)), i.type.layout)
+    registers.ask_redo(redo, valid & (softmax.inexact(statistics, C) | suspect))
     statistics, factor, lse = softmax.conclude(
-        softmax.only(statistics, valid), place, head, sources, layout
+        softmax.only(statistics, valid), entry, head, sources, params
     )
     out = gl.where(registers.beside(valid, total), total, 0.0) * registers.beside(factor, total)
-    at, count = (place.index, head, sequence.q_first + first), sequence.q_len - first
-    registers.store(outputs.out, out, layout.q_rows, layout, at, count, C.value_size)
+    at, count = (entry.index, head, sequence.q_first + first), sequence.q_len - first
+    registers.store(outputs.out, out, params.q_rows, params, at, count, C.value_size)
     if writes.unrounded != 0:
-        registers.store(outputs.unrounded, out, layout.q_rows, layout, at, count, C.value_size)
-    row = places.result_rows(layout.q_rows, layout, place.index, head, sequence.q_first + i)
+        registers.store(outputs.unrounded, out, params.q_rows, params, at, count, C.value_size)
+    row = schedule.result_rows(params.q_rows, params, entry.index, head, sequence.q_first + i)
     softmax.store(outputs, writes, row, i < sequence.q_len, statistics, lse)

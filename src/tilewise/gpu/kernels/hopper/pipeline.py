@@ -8,9 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from tilewise.gpu.kernels import places
-from tilewise.gpu.kernels.arguments import Grid, Layout, Sources
-from tilewise.gpu.kernels.places import Place, Sweep
+from tilewise.gpu.kernels import schedule
+from tilewise.gpu.kernels.arguments import Grid, Params, Sources
+from tilewise.gpu.kernels.schedule import Entry, Sweep
 
 ROWS = gl.constexpr(64)  # of a warp group's product
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -23,16 +23,16 @@ class Ring(NamedTuple):
     empty: gl.shared_memory_descriptor
 
 
-class Desk(NamedTuple):
+class JobQueue(NamedTuple):
     """Where a job is handed over, together with the tiles that stay for all of it."""
 
     ring: Ring
-    note: gl.shared_memory_descriptor  # sequence (or -1 for no more work), head, first row
+    message: gl.shared_memory_descriptor  # sequence (or -1 for no more work), head, first row
 
 
 class Job(NamedTuple):
     number: gl.tensor  # the use of the desk
-    place: Place
+    entry: Entry
     head: gl.tensor
     start: gl.tensor  # the first row of the first group
 
@@ -51,8 +51,8 @@ def new_ring(stages: gl.constexpr, groups: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def new_desk(groups: gl.constexpr) -> Desk:
-    return Desk(new_ring(1, groups), gl.allocate_shared_memory(gl.int32, [3, 1], PLAIN))
+def new_queue(groups: gl.constexpr) -> JobQueue:
+    return JobQueue(new_ring(1, groups), gl.allocate_shared_memory(gl.int32, [3, 1], PLAIN))
 
 
 @gluon.jit
@@ -79,41 +79,41 @@ def slot_of(ring: Ring, n: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _lap(ring: Ring, n: gl.tensor) -> gl.tensor:
+def _phase(ring: Ring, n: gl.tensor) -> gl.tensor:
     return (n.to(gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
 
 
 @gluon.jit
-def zero(n: gl.tensor) -> gl.tensor:
+def opaque_zero(n: gl.tensor) -> gl.tensor:
     """A 0 that seems to change with `n`: what it is added to is not hoisted into a register."""
     return n >> 30
 
 
 @gluon.jit
-def take(ring: Ring, n: gl.tensor) -> gl.tensor:
+def consumer_wait(ring: Ring, n: gl.tensor) -> gl.tensor:
     """Wait until a slot is full."""
-    mbarrier.wait(ring.full.index(slot_of(ring, n)), _lap(ring, n))
+    mbarrier.wait(ring.full.index(slot_of(ring, n)), _phase(ring, n))
     return slot_of(ring, n)
 
 
 @gluon.jit
-def hold(ring: Ring, n: gl.tensor) -> None:
+def pin_order(ring: Ring, n: gl.tensor) -> None:
     """Keep ptxas from moving the next wait for a product ahead of the work meant to overlap it.
 
     The slot is already taken, so this returns at once, but nothing is moved across its branch.
     """
-    take(ring, n)
+    consumer_wait(ring, n)
 
 
 @gluon.jit
-def release(ring: Ring, n: gl.tensor) -> None:
+def consumer_release(ring: Ring, n: gl.tensor) -> None:
     mbarrier.arrive(ring.empty.index(slot_of(ring, n)))
 
 
 @gluon.jit
-def claim(ring: Ring, n: gl.tensor) -> gl.tensor:
+def producer_acquire(ring: Ring, n: gl.tensor) -> gl.tensor:
     """Wait until a slot is empty."""
-    mbarrier.wait(ring.empty.index(slot_of(ring, n)), _lap(ring, n) ^ 1)
+    mbarrier.wait(ring.empty.index(slot_of(ring, n)), _phase(ring, n) ^ 1)
     return slot_of(ring, n)
 
 
@@ -133,41 +133,43 @@ def fetch(
 
 
 @gluon.jit
-def post(desk: Desk, job: gl.tensor, index: gl.tensor, head: gl.tensor, start: gl.tensor) -> None:
-    claim(desk.ring, job)
+def post(
+    queue: JobQueue, job: gl.tensor, index: gl.tensor, head: gl.tensor, start: gl.tensor
+) -> None:
+    producer_acquire(queue.ring, job)
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     fields = (index, head, start)
     for n in gl.static_range(3):
-        desk.note.index(n).store(gl.full([1], fields[n], gl.int32, layout))
+        queue.message.index(n).store(gl.full([1], fields[n], gl.int32, layout))
 
 
 @gluon.jit
-def receive(desk: Desk, job: gl.tensor) -> gl.tuple:
-    take(desk.ring, job)
+def receive(queue: JobQueue, job: gl.tensor) -> gl.tuple:
+    consumer_wait(queue.ring, job)
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    return [gl.max(desk.note.index(n).load(layout), 0) for n in (0, 1, 2)]
+    return [gl.max(queue.message.index(n).load(layout), 0) for n in (0, 1, 2)]
 
 
 @gluon.jit
-def job_sweep(place: Place, start: gl.tensor, by_key: gl.constexpr, C: gl.constexpr) -> Sweep:
+def job_sweep(entry: Entry, start: gl.tensor, by_key: gl.constexpr, C: gl.constexpr) -> Sweep:
     """Never empty: a job that sees nothing takes one tile, which it masks."""
     if by_key:
-        sweep = places.query_sweep(place.sequence, start, start + C.keys, C.queries)
+        sweep = schedule.query_sweep(entry.sequence, start, start + C.keys, C.queries)
     else:
-        sweep = places.key_sweep(place.sequence, start, start + C.queries, C.keys)
+        sweep = schedule.key_sweep(entry.sequence, start, start + C.queries, C.keys)
     return Sweep(
         sweep.start, sweep.inner_start, sweep.inner_stop, gl.maximum(sweep.stop, sweep.start + 1)
     )
 
 
 @gluon.jit
-def load(
+def _producer(
     stream: gl.constexpr,
-    staying: gl.tuple,
+    resident: gl.tuple,
     own: gl.tuple,
     counter: gl.tensor,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     grid: Grid,
     by_key: gl.constexpr,
     C: gl.constexpr,
@@ -179,27 +181,27 @@ def load(
     """
     size: gl.constexpr = C.keys if by_key else C.queries
     work, job, n = gl.program_id(0), 0, 0
-    first_bytes: gl.constexpr = staying[0][0].block_type.nbytes if len(staying) > 0 else 0
-    second_bytes: gl.constexpr = staying[1][0].block_type.nbytes if len(staying) > 1 else 0
-    desk = own[0].desk
-    full = desk.ring.full.index(0)
-    while work < grid.lanes * grid.tiles:
-        place, head, start = places.locate(sources, layout, grid, work, 1, size, by_key, C.packed)
-        sequence = place.sequence
+    first_bytes: gl.constexpr = resident[0][0].block_type.nbytes if len(resident) > 0 else 0
+    second_bytes: gl.constexpr = resident[1][0].block_type.nbytes if len(resident) > 1 else 0
+    queue = own[0].queue
+    full = queue.ring.full.index(0)
+    while work < grid.batch_heads * grid.tiles:
+        entry, head, start = schedule.locate(sources, params, grid, work, 1, size, by_key, C.packed)
+        sequence = entry.sequence
         if start < (sequence.k_len if by_key else sequence.q_len):
-            post(desk, job, place.index, head, start)
+            post(queue, job, entry.index, head, start)
             first = (sequence.k_first if by_key else sequence.q_first) + start
             mbarrier.expect(full, size // ROWS * (first_bytes + second_bytes))
-            for m in gl.static_range(len(staying)):
-                source, tiles = staying[m]
+            for m in gl.static_range(len(resident)):
+                source, tiles = resident[m]
                 for part in gl.static_range(size // ROWS):
                     fetch(
-                        source, place.index, head, first + part * ROWS, 0, tiles.index(part), full
+                        source, entry.index, head, first + part * ROWS, 0, tiles.index(part), full
                     )
-            n = stream(Job(job, place, head, start), n, own, layout, C)
+            n = stream(Job(job, entry, head, start), n, own, params, C)
             job += 1
         work = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
-    post(desk, job, -1, 0, 0)
+    post(queue, job, -1, 0, 0)
     mbarrier.arrive(full)
 
 
@@ -235,16 +237,16 @@ def fetch_pair(
 
 
 @gluon.jit
-def specialise(
+def run_warps(
     compute: gl.constexpr,
     own: gl.tuple,
     stream: gl.constexpr,
     streamed: gl.tuple,
-    staying: gl.tuple,
+    resident: gl.tuple,
     signals: gl.tensor,
     counter: gl.constexpr,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     grid: Grid,
     by_key: gl.constexpr,
     C: gl.constexpr,
@@ -255,11 +257,11 @@ def specialise(
     """
     gl.warp_specialize(
         [
-            (_group, (compute, 0, own, signals, sources, layout, C)),
-            (_group, (compute, 1, own, signals, sources, layout, C)),
+            (_consumer, (compute, 0, own, signals, sources, params, C)),
+            (_consumer, (compute, 1, own, signals, sources, params, C)),
             (
-                load,
-                (stream, staying, streamed, signals + counter, sources, layout, grid, by_key, C),
+                _producer,
+                (stream, resident, streamed, signals + counter, sources, params, grid, by_key, C),
             ),
         ],
         [4, 1],
@@ -268,29 +270,29 @@ def specialise(
 
 
 @gluon.jit
-def _group(
+def _consumer(
     compute: gl.constexpr,
     part: gl.constexpr,
     own: gl.tuple,
-    alarm: gl.tensor,
+    redo: gl.tensor,
     sources: Sources,
-    layout: Layout,
+    params: Params,
     C: gl.constexpr,
 ) -> None:
     """A warp group. `compute` does a job, and returns its count of the uses of its rings."""
-    desk = own[0].desk
+    queue = own[0].queue
     job, n = 0, 0
-    index, head, start = receive(desk, job)
+    index, head, start = receive(queue, job)
     while index >= 0:
         n = compute(
-            Job(job, places.place_of(sources, layout, index), head, start),
+            Job(job, schedule.entry_of(sources, params, index), head, start),
             n,
             part,
             own,
-            alarm,
+            redo,
             sources,
-            layout,
+            params,
             C,
         )
         job += 1
-        index, head, start = receive(desk, job)
+        index, head, start = receive(queue, job)

@@ -6,11 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from tilewise.gpu.kernels import places, rows
-from tilewise.gpu.kernels.arguments import Layout
+from tilewise.gpu.kernels import rows, schedule
+from tilewise.gpu.kernels.arguments import Params
+from tilewise.gpu.kernels.formulas import INF
 from tilewise.gpu.kernels.hopper import pipeline
 from tilewise.gpu.kernels.hopper.pipeline import ROWS, matrix
-from tilewise.gpu.kernels.rules import INF
 from tilewise.gpu.kernels.scores import Scores
 from tilewise.problem.shapes import Strides
 
@@ -56,22 +56,22 @@ def start_products(a: gl.shared_memory_descriptor, b: gl.shared_memory_descripto
 
 
 @gluon.jit
-def staying(
+def resident(
     tiles: gl.shared_memory_descriptor, part: gl.tensor, columns: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
     """A group's tile for a job, as the left side of products that have `columns`."""
     tile = matrix(tiles, part)
-    return tile.load(gl.DotOperandLayout(0, product_layout(columns), 2)) if C.held else tile
+    return tile.load(gl.DotOperandLayout(0, product_layout(columns), 2)) if C.in_registers else tile
 
 
 @gluon.jit
-def renewed(tile: gl.tensor, n: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def opaque_copy(tile: gl.tensor, n: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """A copy of a held tile, which seems to change with each use `n` of a ring.
 
     ptxas 12.8 may give the registers of a left side that never changes to another product's.
     """
-    if C.held:
-        zero = gl.zeros_like(tile, dtype=gl.int16) + pipeline.zero(n).to(gl.int16)
+    if C.in_registers:
+        zero = gl.zeros_like(tile, dtype=gl.int16) + pipeline.opaque_zero(n).to(gl.int16)
         tile = gl.inline_asm_elementwise(
             "xor.b32 $0, $1, $2;", "=r,r,r", [tile, zero], tile.dtype, True, 2
         )
@@ -102,7 +102,7 @@ def bias_tile(
 
 
 @gluon.jit
-def banded(scores: Scores, span: gl.tuple, start: gl.tensor, edge: gl.tensor) -> Scores:
+def band_masked(scores: Scores, span: gl.tuple, start: gl.tensor, edge: gl.tensor) -> Scores:
     """On an edge, with -inf outside each row's `span` of columns, which count from `start`.
 
     Of every 8 columns a thread has 2, so of up to 128 it has 32. It marks the visible ones in a
@@ -129,7 +129,7 @@ def store(
     x: gl.tensor,
     tile: gl.tensor,
     strides: Strides,
-    layout: Layout,
+    params: Params,
     at: gl.tuple,
     count: gl.tensor,
     size: gl.constexpr,
@@ -140,19 +140,19 @@ def store(
         tile = gl.convert_layout(tile, _store_layout(tile.shape[1]))
     row = gl.arange(0, ROWS, gl.SliceLayout(1, tile.type.layout))[:, None]
     column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
-    x += places.result_rows(strides, layout, at[0], at[1], at[2] + row) * size
+    x += schedule.result_rows(strides, params, at[0], at[1], at[2] + row) * size
     gl.store(x + column, tile, (row < count) & (column < size))
 
 
 @gluon.jit
-def raise_alarm(alarm: gl.tensor, spoiled: gl.tensor) -> None:
+def ask_redo(redo: gl.tensor, suspect: gl.tensor) -> None:
     """If any row is `spoiled`."""
-    gl.store(alarm + gl.zeros_like(spoiled, dtype=gl.int32), 1, spoiled)
+    gl.store(redo + gl.zeros_like(suspect, dtype=gl.int32), 1, suspect)
 
 
 @gluon.jit
-def checked(gradient: gl.tensor, valid: gl.tensor, alarm: gl.tensor) -> gl.tensor:
+def checked(gradient: gl.tensor, valid: gl.tensor, redo: gl.tensor) -> gl.tensor:
     """With zeros for the rows of padding. A NaN in the others raises the alarm."""
     gradient = gl.where(beside(valid, gradient), gradient, 0.0)
-    raise_alarm(alarm, rows.has_nan((gradient,)))
+    ask_redo(redo, rows.has_nan((gradient,)))
     return gradient

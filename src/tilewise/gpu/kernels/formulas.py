@@ -91,5 +91,5 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rough_tanh(x: tl.tensor) -> tl.tensor:
+def approximate_tanh(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

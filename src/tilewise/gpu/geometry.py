@@ -1,4 +1,4 @@
-"""A problem as the kernels take it: its `Layout`, its `Structure` and the grids that cover it."""
+"""A problem as the kernels take it: its `Params`, its `Config` and the grids that cover it."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import triton
 
 from tilewise.gpu import tiles
 from tilewise.gpu.chip import Chip
-from tilewise.gpu.kernels.arguments import Grid, Layout, Sequence, Sources, Structure
+from tilewise.gpu.kernels.arguments import Config, Grid, Params, Sequence, Sources
 from tilewise.gpu.launch import ALIGNMENT, Long, multiple
 from tilewise.gpu.tiles import Tiles
 from tilewise.problem import dropout
@@ -16,12 +16,12 @@ from tilewise.problem.shapes import Problem, Strides
 
 # The arrays that are written a vector at a time.
 RESULTS = ("out", "unrounded", "terms", "shares")
-UNIT: Any = None  # a stride of 1, known to the compiler; see `places.step`
+UNIT: Any = None  # a stride of 1, known to the compiler; see `schedule.step`
 COMMON_PAGE_SIZES = [2**n for n in range(9)]
 PROMPT = 256  # tokens, beyond one for each sequence, that tell a mixed batch from one that decodes
 
 
-class Setting:
+class Geometry:
     def __init__(
         self, problem: Problem, sources: Sources, sequence: Sequence, chip: Chip, aligned: bool
     ) -> None:
@@ -39,7 +39,7 @@ class Setting:
                 self.aligned.add(name)
 
         options = problem.options
-        self.layout = Layout(
+        self.params = Params(
             self._strides(sources),
             self._result_rows(problem.out_shape[:-1]),
             self._result_rows(problem.gradient_shape("k")[:-1]),
@@ -56,17 +56,17 @@ class Setting:
         )
         slab = tiles.SLAB if self.width > tiles.WIDEST[self.itemsize] else 0
         plain = sources.bias is None and sources.alibi_slopes is None and not options.softcap
-        quick = self.itemsize == 2 and not slab
-        self.structure = Structure(
+        fast = self.itemsize == 2 and not slab
+        self.config = Config(
             problem.head_size,
             problem.value_size,
             slab,
             precision="bf16x6" if self.itemsize == 4 and not chip.interpreted else "ieee",
-            quick=quick,
-            fused=quick and sources.bias is None,
-            deferred=quick and plain and problem.scale > 0,
+            fast=fast,
+            fused=fast and sources.bias is None,
+            deferred=fast and plain and problem.scale > 0,
             softcap=bool(options.softcap),
-            rough=self.itemsize == 2 and not chip.interpreted,
+            approximate_tanh=self.itemsize == 2 and not chip.interpreted,
             packed=problem.packed,
             paged=problem.page_size is not None,
             page_size=next((n for n in COMMON_PAGE_SIZES if n == problem.page_size), 0),
@@ -91,15 +91,15 @@ class Setting:
         problem = self.problem
         if problem.packed:
             return Grid(heads, heads, rows // size + self.count + 1, 0, heads)
-        lanes = self.count * heads
-        lane_bytes = streamed * (problem.head_size + problem.value_size) * self.itemsize
-        bundle = min(self.chip.cache // 3 // max(lane_bytes, 1), lanes)
-        bias = self.layout.strides.bias
+        batch_heads = self.count * heads
+        head_bytes = streamed * (problem.head_size + problem.value_size) * self.itemsize
+        l2_group = min(self.chip.cache // 3 // max(head_bytes, 1), batch_heads)
+        bias = self.params.strides.bias
         by_head = int(bias is not None and bias.head != 0 and not any(bias.batch))
-        return Grid(heads, lanes, triton.cdiv(rows, size), by_head, max(bundle, 1))
+        return Grid(heads, batch_heads, triton.cdiv(rows, size), by_head, max(l2_group, 1))
 
     def slabs(self, size: int) -> int:
-        return triton.cdiv(size, self.structure.slab) if self.structure.slab else 1
+        return triton.cdiv(size, self.config.slab) if self.config.slab else 1
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:
         chosen = tiles.choose(kernel, self.chip, self.width, self.itemsize)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import rules
-from tilewise.gpu.kernels.arguments import Grid, Layout, Sequence, Sources
+from tilewise.gpu.kernels import formulas
+from tilewise.gpu.kernels.arguments import Grid, Params, Sequence, Sources
 from tilewise.problem.shapes import Strides
 
 FIELDS = tl.constexpr(len(Sequence._fields))
@@ -17,7 +17,7 @@ K_OFFSET = tl.constexpr(Sequence._fields.index("k_offset"))
 BAD = tl.constexpr(Sequence._fields.index("bad"))
 
 
-class Place(NamedTuple):
+class Entry(NamedTuple):
     index: tl.tensor  # of the sequence, in the flattened batch
     sequence: Sequence
 
@@ -32,9 +32,9 @@ class Sweep(NamedTuple):
 
 
 @triton.jit
-def offset(strides: Strides, layout: Layout, index: tl.tensor, head: tl.tensor) -> tl.tensor:
+def offset(strides: Strides, params: Params, index: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Where a head of a sequence begins."""
-    return batch_offset(strides.batch, layout.batch, index) + head.to(tl.int64) * strides.head
+    return batch_offset(strides.batch, params.batch, index) + head.to(tl.int64) * strides.head
 
 
 @triton.jit
@@ -54,16 +54,16 @@ def batch_offset(steps: tl.tuple, batch: tl.tuple, index: tl.tensor) -> tl.tenso
 
 @triton.jit
 def result_rows(
-    rows: Strides, layout: Layout, index: tl.tensor, head: tl.tensor, i: tl.tensor
+    rows: Strides, params: Params, index: tl.tensor, head: tl.tensor, i: tl.tensor
 ) -> tl.tensor:
-    return offset(rows, layout, index, head) + i.to(tl.int64) * rows.row
+    return offset(rows, params, index, head) + i.to(tl.int64) * rows.row
 
 
 @triton.jit
-def place_of(sources: Sources, layout: Layout, index: tl.tensor) -> Place:
+def entry_of(sources: Sources, params: Params, index: tl.tensor) -> Entry:
     """Only the offsets need 64 bits."""
     if sources.sequences is None:
-        wide: tl.tuple = layout.sequence
+        wide: tl.tuple = params.sequence
     else:
         wide = ()
         for field in tl.static_range(FIELDS):
@@ -73,54 +73,54 @@ def place_of(sources: Sources, layout: Layout, index: tl.tensor) -> Place:
         fields += (
             wide[field].to(tl.int64 if field >= Q_OFFSET and field <= K_OFFSET else tl.int32),
         )
-    return Place(index, Sequence(*fields))
+    return Entry(index, Sequence(*fields))
 
 
 @triton.jit
-def mark_bad(sources: Sources, place: Place, condition: tl.tensor) -> None:
+def mark_bad(sources: Sources, entry: Entry, condition: tl.tensor) -> None:
     """Have the kernels that follow give NaN for this sequence."""
-    tl.store(sources.sequences + place.index.to(tl.int64) * FIELDS + BAD, 1, condition)
+    tl.store(sources.sequences + entry.index.to(tl.int64) * FIELDS + BAD, 1, condition)
 
 
 @triton.jit
-def to_redo(work: tl.tensor, alarm: tl.tensor) -> tl.tensor:
-    """All the work, if a kernel with only a quick path has raised the alarm; else none."""
-    return tl.where(tl.load(alarm) != 0, work, 0)
+def to_redo(work: tl.tensor, redo: tl.tensor) -> tl.tensor:
+    """All the work, if a kernel with only a fast path has raised the alarm; else none."""
+    return tl.where(tl.load(redo) != 0, work, 0)
 
 
 @triton.jit
-def lane_and_tile(grid: Grid, work: tl.tensor, of_keys: tl.constexpr) -> tuple[tl.tensor, ...]:
+def head_and_tile(grid: Grid, work: tl.tensor, of_keys: tl.constexpr) -> tuple[tl.tensor, ...]:
     """In each bundle of lanes, the tiles that causality makes longest come first."""
-    first_lane = work // (grid.bundle * grid.tiles) * grid.bundle
-    rank = work - first_lane * grid.tiles
-    width = tl.minimum(grid.bundle, grid.lanes - first_lane)
+    first = work // (grid.l2_group * grid.tiles) * grid.l2_group
+    rank = work - first * grid.tiles
+    width = tl.minimum(grid.l2_group, grid.batch_heads - first)
     tile = rank // width
-    return first_lane + rank % width, tile if of_keys else grid.tiles - 1 - tile
+    return first + rank % width, tile if of_keys else grid.tiles - 1 - tile
 
 
 @triton.jit
 def locate(
     sources: Sources,
-    layout: Layout,
+    params: Params,
     grid: Grid,
     work: tl.tensor,
     fold: tl.tensor,
     size: tl.constexpr,
     of_keys: tl.constexpr,
     packed: tl.constexpr,
-) -> tuple[Place, tl.tensor, tl.tensor]:
+) -> tuple[Entry, tl.tensor, tl.tensor]:
     """The (place, head, first row) of `work`, in tiles of `size` rows at `fold` rows a token.
 
     In a pack, sequence n owns the tiles from `first_row // size + n`. That wastes at most one
     for each sequence, and needs neither the longest length nor a sum over the lengths.
     """
-    lane, tile = lane_and_tile(grid, work, of_keys)
-    count = grid.lanes // grid.heads
-    index = tl.where(grid.by_head != 0, lane % count, lane // grid.heads)
-    head = tl.where(grid.by_head != 0, lane // count, lane % grid.heads)
+    batch_head, tile = head_and_tile(grid, work, of_keys)
+    count = grid.batch_heads // grid.heads
+    index = tl.where(grid.by_head != 0, batch_head % count, batch_head // grid.heads)
+    head = tl.where(grid.by_head != 0, batch_head // count, batch_head % grid.heads)
     if packed:
         firsts = sources.sequences + (1 if of_keys else 0)
-        beyond, own_start = layout.sequences + 1, 0
+        beyond, own_start = params.sequences + 1, 0
         while index + 1 < beyond:
             middle = (index + beyond) // 2
             start = (tl.load(firsts + middle * FIELDS) * fold // size).to(tl.int32) + middle
@@ -128,18 +128,20 @@ def locate(
             index = tl.where(start <= tile, middle, index)
             beyond = tl.where(start <= tile, beyond, middle)
         tile -= own_start
-    return place_of(sources, layout, index), head, tile * size
+    return entry_of(sources, params, index), head, tile * size
 
 
 @triton.jit
 def key_span(s: Sequence, i: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return rules.span(i, s.lower, s.upper, s.k_start, s.k_stop, rules.minimum, rules.maximum)
+    return formulas.span(
+        i, s.lower, s.upper, s.k_start, s.k_stop, formulas.minimum, formulas.maximum
+    )
 
 
 @triton.jit
 def query_span(s: Sequence, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     lower, upper = 1 - s.upper, 1 - s.lower
-    return rules.span(j, lower, upper, s.q_start, s.q_stop, rules.minimum, rules.maximum)
+    return formulas.span(j, lower, upper, s.q_start, s.q_stop, formulas.minimum, formulas.maximum)
 
 
 @triton.jit

@@ -5,8 +5,8 @@
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels.arguments import Layout, Sources
-from tilewise.gpu.kernels.places import Place, Sweep, batch_offset, offset, step, within
+from tilewise.gpu.kernels.arguments import Params, Sources
+from tilewise.gpu.kernels.schedule import Entry, Sweep, batch_offset, offset, step, within
 from tilewise.problem.shapes import Strides
 
 ROWS = tl.constexpr(32)
@@ -14,7 +14,7 @@ COLUMNS = tl.constexpr(256)
 
 
 @triton.jit
-def survey(
+def mask_extents(
     mask: tl.tensor,
     extents: tl.tensor,
     strides: Strides,
@@ -25,10 +25,10 @@ def survey(
 ) -> None:
     """Write [first, last) for each row. The sizes are the mask's own."""
     tiles = tl.cdiv(rows, ROWS)
-    lane, i = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    batch_head, i = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     mask += (
-        batch_offset(strides.batch, batch, lane // heads)
-        + (lane % heads).to(tl.int64) * strides.head
+        batch_offset(strides.batch, batch, batch_head // heads)
+        + (batch_head % heads).to(tl.int64) * strides.head
     )
     mask += i[:, None].to(tl.int64) * step(strides.row)
     first = tl.zeros((ROWS, COLUMNS), tl.int32) + columns
@@ -39,7 +39,7 @@ def survey(
         allowed = tl.load(mask + j.to(tl.int64) * step(strides.column), inside, 0) != 0
         first = tl.where(allowed, tl.minimum(first, j), first)
         last = tl.where(allowed, j + 1, last)
-    extents += (lane.to(tl.int64) * rows + i) * 2
+    extents += (batch_head.to(tl.int64) * rows + i) * 2
     tl.store(extents, tl.min(first, 1), i < rows)
     tl.store(extents + 1, tl.max(last, 1), i < rows)
 
@@ -48,8 +48,8 @@ def survey(
 def trimmed(
     sweep: Sweep,
     sources: Sources,
-    layout: Layout,
-    place: Place,
+    params: Params,
+    entry: Entry,
     head: tl.tensor,
     rows: tl.tensor,
     valid: tl.tensor,
@@ -57,8 +57,8 @@ def trimmed(
 ) -> Sweep:
     """`sweep` without the tiles at its ends that the mask hides from all of `rows`."""
     if sources.extents is not None:
-        strides = layout.strides.extents
-        extents = sources.extents + offset(strides, layout, place.index, head)
+        strides = params.strides.extents
+        extents = sources.extents + offset(strides, params, entry.index, head)
         extents += rows.to(tl.int64) * strides.row
         first, last = tl.min(tl.load(extents, valid, 2**30)), tl.max(tl.load(extents + 1, valid, 0))
         sweep = within(sweep, first // size, tl.cdiv(last, size))
