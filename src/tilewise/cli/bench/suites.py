@@ -47,7 +47,7 @@ FIXED = (
 
 _LOOP = Workload("", 1, (9, 3), 200, 64, queries=1, layout="cache", causal=True, layers=12)
 _KV_CACHE = replace(_LOOP, append="KVCache")
-_SMALL = Workload("", 8, (4, 4), 60, 64, shortest=5)  # 1 to 8 sequences of 5 to 60 tokens
+_SMALL = Workload("", 8, (2, 2), 60, 32, shortest=5)  # 1 to 8 sequences of 5 to 60 tokens
 
 CHANGING = tuple(
     replace(workload, name=f"changing-{name}")
