@@ -161,3 +161,17 @@ def test_training_does_not_load_the_compiler():
         "assert not {'torch._dynamo', 'sympy', 'jax'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("name", ["k", "mask", "bias", "sinks", "q_offset"])
+def test_a_tensor_made_in_inference_mode_serves_in_training(name):
+    (q, k, v), (bias, sinks, _) = qkv(), learned()
+    q.requires_grad_()
+    given = {"k": k, "mask": bias > -1, "bias": bias, "sinks": sinks, "q_offset": torch.tensor(1)}
+    expected = with_gradients(lambda q: tilewise.attention(q, v=v, causal=True, **given), q)
+    with torch.inference_mode():
+        given[name] = given[name].clone()
+    out = tilewise.attention(q, v=v, causal=True, **given)
+    with torch.inference_mode():
+        given[name].zero_()
+    assert_close((out, torch.autograd.grad(loss(out), q)), expected, rtol=0, atol=0)

@@ -215,3 +215,64 @@ def test_a_scale_that_numpy_has_computed_compiles_and_may_change():
     compiled, x = torch.compile(attend, fullgraph=True, backend="aot_eager"), torch.randn(2, 5, 16)
     for scale in 1 / np.sqrt([8, 2, 3]):
         assert_close(compiled(x, scale), attend(x, scale))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_changing_numpy_arguments_before_the_backward_pass_changes_no_gradient(compiler):
+    def packed(q, offsets, sinks):
+        return tilewise.varlen_attention(q, q, q, offsets, sinks=sinks)
+
+    def with_mask(q, mask, stop):
+        return tilewise.attention(q, q, q, mask=mask, k_range=(0, stop))
+
+    q = randn(6, 2, D, grad=True)
+    for function, arrays in (
+        (packed, [np.array([0, 2, 6]), np.array([1.0, 2.0])]),
+        (with_mask, [np.tri(2, dtype=bool), np.array(2)]),
+    ):
+        _, expected = with_gradients(function, q, *arrays)
+        out = one_graph(function, compiler)(q, *arrays)
+        arrays[0][1], arrays[1][...] = 0, 1
+        assert_close(torch.autograd.grad(loss(out), q), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_offsets_made_in_inference_mode_serve_in_training(compiled):
+    def packed(q, offsets):
+        return tilewise.varlen_attention(q, q, q, offsets)
+
+    with torch.inference_mode():
+        offsets = torch.tensor([0, 2, 6])
+    q = randn(6, 2, D, grad=True)
+    got = with_gradients(one_graph(packed) if compiled else packed, q, offsets)
+    assert_close(got, with_gradients(packed, q, [0, 2, 6]))
+
+
+def test_compiled_autograd_takes_an_eager_forward_pass():
+    inputs = qkv(grad=True)
+    _, expected = with_gradients(tilewise.attention, *inputs)
+    total = loss(tilewise.attention(*inputs))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: total.backward(), backend="aot_eager")()
+    assert_close(tuple(x.grad for x in inputs), expected)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_takes_lengths_that_depend_on_a_tensor_s_contents(strict):
+    class Selected(torch.nn.Module):
+        def forward(self, x, keep):
+            y = x[keep]
+            offsets = torch.stack([keep.sum() * 0, keep.sum()])
+            return (
+                tilewise.attention(y, y, y, layout="bshd", causal=True, mask=y[:, 0, 0] > -1),
+                tilewise.attention(x, y, y, layout="bshd", return_lse=True),
+                tilewise.attention(*[y[:, None]] * 3),
+                tilewise.varlen_attention(y, y, y, offsets),
+                tilewise.cached_attention(x, y, y, y.shape[0], layout="bshd"),
+            )
+
+    x = randn(6, 2, D)
+    program = torch.export.export(Selected(), (x, torch.arange(6) < 4), strict=strict).module()
+    for kept in (0, 1, 6):
+        assert_close(program(x, torch.arange(6) < kept), Selected()(x, torch.arange(6) < kept))

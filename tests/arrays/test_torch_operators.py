@@ -6,10 +6,12 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils import flop_counter
 
 import tilewise
 from tests.arrays.samples import D, everything, learned, qkv, randn, with_gradients
 from tilewise.arrays.torch import operators
+from tilewise.arrays.torch.snapshots import SNAPSHOT, snapshot
 from tilewise.problem.call import Call, Indices, Inputs, check_options
 
 
@@ -135,3 +137,45 @@ def test_a_tracer_records_the_call_and_not_its_result(trace):
 
     traced, inputs = trace(function, qkv()), qkv()
     assert_close(traced(*inputs), function(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_freezes_no_size_in_an_index():
+    def function(x):
+        packed = tilewise.varlen_attention(x, x, x, [0, 2, x.shape[0]], causal=True)
+        return packed, tilewise.attention(x, x, x, layout="bshd", k_range=(1, x.shape[0] - 1))
+
+    traced, longer = torch.jit.trace(function, randn(5, 2, D, grad=True)), randn(9, 2, D)
+    assert_close(traced(longer), function(longer))
+
+
+def test_opcheck_of_a_snapshot():
+    for x in (randn(3, 4, grad=True).T, torch.ones(4, dtype=torch.bool).expand(3, 4)):
+        torch.library.opcheck(SNAPSHOT, (x,))
+
+
+def test_a_snapshot_of_a_broadcast_mask_stays_small():
+    mask = torch.tensor([True, False]).expand(1000, 2)
+    copy = snapshot(mask)
+    assert torch.equal(copy, mask)
+    assert copy.untyped_storage().nbytes() == 2
+    assert copy.data_ptr() != mask.data_ptr()
+
+
+def test_flops_are_counted_as_torch_counts_its_fused_kernels():
+    q, k, v = qkv(3, grad=True)
+    shapes = q.shape, (3, 2, 7, D), (3, 2, 7, D)
+    with flop_counter.FlopCounterMode(display=False) as counter:
+        out = tilewise.attention(q, k, v, causal=True)
+    assert counter.get_total_flops() == flop_counter.sdpa_flop_count(*shapes)
+    with flop_counter.FlopCounterMode(display=False) as counter:
+        out.sum().backward()
+    assert counter.get_total_flops() == flop_counter.sdpa_backward_flop_count(out.shape, *shapes)
+
+
+def test_flops_of_packed_sequences_leave_out_the_pairs_between_them():
+    x = randn(6, 3, D)
+    with flop_counter.FlopCounterMode(display=False) as counter:
+        tilewise.varlen_attention(x, x, x, [0, 2, 6])
+    assert counter.get_total_flops() == 4 * 3 * D * (2 * 2 + 4 * 4)

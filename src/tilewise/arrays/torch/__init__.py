@@ -4,8 +4,14 @@ Plain tensors go straight to the passes, or through one autograd node if they ne
 All else (`torch.compile`, `torch.func`, modes, subclasses) goes through custom operators.
 """
 
+# ruff: noqa: E402
+from tilewise.requirements import require
+
+require("torch")
+
 from typing import Any
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
@@ -13,6 +19,7 @@ from tilewise.arrays import passes, shortcut
 from tilewise.arrays.plans import NO_INDICES
 from tilewise.arrays.torch import operators, vmap  # noqa: F401 (registers its rules)
 from tilewise.arrays.torch.autograd import needs_gradient, record
+from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.arrays.torch.tensors import Tensors
 from tilewise.arrays.torch.watchers import eager_when_reached, watched
 from tilewise.problem.call import Array, Call, Indices, Inputs, Options
@@ -29,7 +36,11 @@ class Torch(Tensors):
             "dtype": None if dtype is None else getattr(torch, dtype),
             "device": like.device,
         }
-        return torch.full((), x, **how) if type(x) in (int, float) else torch.as_tensor(x, **how)
+        if type(x) in (int, float):
+            return torch.full((), x, **how)
+        tensor = torch.as_tensor(x, **how)
+        # torch cannot see a change to a NumPy array, so a backward pass needs its own copy.
+        return snapshot(tensor) if isinstance(x, np.ndarray) and torch.is_grad_enabled() else tensor
 
     @eager_when_reached
     def attend_quickly(self, options: Options, qkv: tuple[Array, ...], indices: Indices) -> Array:

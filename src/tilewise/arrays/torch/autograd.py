@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from tilewise.arrays.accept import host_index
 from tilewise.arrays.passes import Keep
 from tilewise.arrays.plans import NO_INDICES
 from tilewise.arrays.torch import operators
 from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, LIBRARY, Upstream
+from tilewise.arrays.torch.snapshots import SNAPSHOT, snapshot
 from tilewise.arrays.torch.watchers import eager_when_reached, watched
 from tilewise.problem.call import Call, Gradients, Indices, Inputs
 from tilewise.problem.shapes import argument
@@ -22,17 +24,18 @@ Run = Callable[[Call, Keep], Sequence[Tensor]]
 _RESULTS = {"out": 1, "lse": 2, "all": None}  # how many of the outputs each `Keep` gives
 
 
-class _FirstOrder(torch.autograd.Function):
-    """A node that refuses forward mode, where torch would take a missing tangent for zero."""
+class _FirstOrder(_SingleLevelFunction):
+    """A node that refuses forward mode, where torch would take a missing tangent for zero.
+
+    `torch.autograd.Function` is slower to apply, and refuses to work within a `torch.func` level.
+    """
+
+    apply: Callable[..., Any]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError("tilewise has no forward-mode derivative; use reverse mode")
-
-    @classmethod
-    def record(cls, *arguments: Any) -> Any:
-        """`apply` without its Python wrapper, which is slow and keeps out `torch.func`."""
-        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
 
 
 class Attention(_FirstOrder):
@@ -42,9 +45,12 @@ class Attention(_FirstOrder):
         out, _, row_max, row_sum, *unrounded = outputs
         ctx.options = call.options
         ctx.host_indices, index_tensors = _split_indices(call.indices)
-        ctx.save_for_backward(
-            row_max, row_sum, unrounded[0] if unrounded else out, *call.inputs, *index_tensors
-        )
+        # torch refuses to save a tensor that was made in inference mode, as a mask often is.
+        given = [
+            snapshot(x) if x is not None and x.is_inference() else x
+            for x in (*call.inputs, *index_tensors)
+        ]
+        ctx.save_for_backward(row_max, row_sum, unrounded[0] if unrounded else out, *given)
         ctx.set_materialize_grads(False)
         if keep == "all":
             ctx.mark_non_differentiable(*outputs[2:])
@@ -85,6 +91,18 @@ class _Final(_FirstOrder):
         raise NotImplementedError("tilewise has no second derivative of attention")
 
 
+class _Snapshot(_FirstOrder):
+    """The gradient of a copy is that of its original."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Tensor], x: Tensor) -> Any:
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return None, *gradients
+
+
 def needs_gradient(arrays: Sequence[Any]) -> bool:
     if torch.is_grad_enabled():
         for x in arrays:
@@ -98,9 +116,7 @@ def record(run: Run, call: Call, keep: Keep) -> Sequence[Tensor]:
     if call.options.kind == "cached":
         refuse_gradients(call.inputs)
     q, k, v, _, bias, sinks, alibi_slopes = call.inputs[:7]
-    results: Sequence[Tensor] = Attention.record(
-        run, call, keep, q, k, v, bias, sinks, alibi_slopes
-    )
+    results: Sequence[Tensor] = Attention.apply(run, call, keep, q, k, v, bias, sinks, alibi_slopes)
     return results
 
 
@@ -109,13 +125,13 @@ def _split_indices(indices: Indices) -> tuple[list[Any], list[Tensor | None]]:
     if indices is NO_INDICES:
         return [], []
     host = [
-        None if isinstance(x, Tensor) else _snapshot(name, x)
+        None if isinstance(x, Tensor) else _host_copy(name, x)
         for name, x in zip(Indices._fields, indices, strict=True)
     ]
     return host, [x if isinstance(x, Tensor) else None for x in indices]
 
 
-def _snapshot(name: str, x: Any) -> Any:
+def _host_copy(name: str, x: Any) -> Any:
     return x if x is None or isinstance(x, torch.SymInt) else host_index(name, x)
 
 
@@ -126,6 +142,14 @@ def refuse_gradients(inputs: Inputs) -> None:
                 f"cached_attention has no gradient, but {argument(name, 'cached')} requires one; "
                 "call it under torch.no_grad(), or use attention"
             )
+
+
+def _with_own_indices(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """In a compiled graph, an index may be a view of a NumPy array, whose changes torch misses."""
+    indices = range(len(Inputs._fields), len(Inputs._fields) + len(Indices._fields))
+    return tuple(
+        snapshot(x) if i in indices and x is not None else x for i, x in enumerate(arguments)
+    )
 
 
 def _autograd_kernel(operator: Any) -> Callable[..., Any]:
@@ -148,14 +172,17 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
         if not reverse and forward_ad._current_level < 0:
             return below(*arguments)
         with enable_single_level_autograd_function():
+            if operator is SNAPSHOT:
+                return _Snapshot.apply(lambda: from_node(*arguments), *tensors)
             if reverse and operator is not BACKWARD:
+                arguments = _with_own_indices(arguments)
                 call, extra = operators.unflatten(arguments)
                 keep: Keep = extra[0] if extra else "lse"
                 return list(record(lambda _, keep: from_node(*arguments[:-1], keep), call, keep))
-            return _Final.record(lambda: from_node(*arguments), *tensors)
+            return _Final.apply(lambda: from_node(*arguments), *tensors)
 
     return kernel
 
 
-for _operator in (ATTENTION, BACKWARD, APPEND):
+for _operator in (ATTENTION, BACKWARD, APPEND, SNAPSHOT):
     LIBRARY.impl(_operator, _autograd_kernel(_operator), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]

@@ -4,6 +4,8 @@
 and its autograd neither works under `torch.func` nor notices a forward-mode derivative.
 """
 
+import functools
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from tilewise.arrays import passes
 from tilewise.arrays.accept import host_index
 from tilewise.arrays.plans import check_devices, describe
 from tilewise.arrays.torch.tensors import TENSORS
+from tilewise.arrays.torch.watchers import flop_counters, jit_tracing, known
 from tilewise.problem.call import Call, Gradients, Indices, Inputs, Options, Outputs
 from tilewise.problem.shapes import argument
 
@@ -61,6 +64,9 @@ APPEND = _define("append_attention", [], "(Tensor, Tensor)", _WRITTEN)
 
 def flatten(call: Call) -> tuple[Any, ...]:
     """`call` as an operator's first arguments. An int stays one, so that it can be symbolic."""
+    # A counter copies torch's table of formulas when it is made, perhaps before tilewise loads.
+    for counter in flop_counters():
+        counter.flop_registry = _FLOP_FORMULAS | counter.flop_registry
     tensors, scalars = [], []
     for name, x in zip(Indices._fields, call.indices, strict=True):
         scalar = name in _SCALARS and (type(x) is int or isinstance(x, torch.SymInt))
@@ -109,6 +115,9 @@ def _index_tensor(name: str, x: Any) -> Tensor:
         return torch.as_tensor(x, device="cpu")
     if isinstance(x, (list, tuple)) and any(isinstance(entry, torch.SymInt) for entry in x):
         return torch.tensor(x, device="cpu")  # `torch.export` keeps such entries symbolic
+    if isinstance(x, (list, tuple)) and jit_tracing() and any(map(torch.is_tensor, x)):
+        # There a size is a tensor, and reading it would make it a constant of the trace.
+        return torch.stack([n if torch.is_tensor(n) else torch.full((), n) for n in x])
     return torch.as_tensor(host_index(name, x), device="cpu")
 
 
@@ -136,7 +145,7 @@ def _append(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _fake_attention(*arguments: Any) -> list[Tensor]:
     call, (keep,) = unflatten(arguments)
-    problem, q = describe(TENSORS, call), call.inputs.q
+    problem, q = describe(TENSORS, call, known), call.inputs.q
     placed = (x if isinstance(x, Tensor) and x.device.type != "cpu" else None for x in call.indices)
     check_devices(TENSORS, call._replace(indices=Indices(*placed)))
     specs = passes.output_specs(problem, keep)
@@ -170,6 +179,25 @@ def _lower_storage_offsets() -> None:
 
     lowerings[torch.ops.aten.sym_storage_offset.default] = traced_value
 
+
+def _count_flops(qk_products: int, v_products: int, *arguments: Any, out_val: Any) -> int:
+    """As torch counts its fused kernels: every pair of a query and a key, hidden or not."""
+    call, _ = unflatten(arguments)
+    problem = describe(TENSORS, call, known)
+    pairs = problem.q_len * problem.k_len * (1 if problem.packed else math.prod(problem.batch))
+    q_offsets, k_offsets = call.indices.cu_seqlens_q, call.indices.cu_seqlens_k
+    if call.options.kind == "packed" and type(q_offsets) is Tensor and not q_offsets.is_meta:
+        k_offsets = q_offsets if k_offsets is None else k_offsets
+        pairs = int((q_offsets.diff().long() * k_offsets.diff()).sum())
+    columns = qk_products * problem.head_size + v_products * problem.value_size
+    return 2 * problem.q_heads * pairs * columns
+
+
+_FLOP_FORMULAS = {
+    ATTENTION.overloadpacket: functools.partial(_count_flops, 1, 1),
+    APPEND.overloadpacket: functools.partial(_count_flops, 1, 1),
+    BACKWARD.overloadpacket: functools.partial(_count_flops, 3, 2),  # scores, dq, dk; dp, dv
+}
 
 FAKES = {ATTENTION: _fake_attention, BACKWARD: _fake_backward, APPEND: _fake_append}
 

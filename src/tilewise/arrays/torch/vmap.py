@@ -12,6 +12,7 @@ from tilewise.arrays.plans import describe
 from tilewise.arrays.torch import operators
 from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, FAKES, LIBRARY
 from tilewise.arrays.torch.tensors import TENSORS
+from tilewise.arrays.torch.watchers import known
 from tilewise.problem.call import Inputs
 from tilewise.problem.shapes import argument
 
@@ -26,7 +27,7 @@ def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
         torch.empty(x.shape[1:], dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
         for x in leading
     ]
-    problem = describe(TENSORS, operators.unflatten(example)[0])
+    problem = describe(TENSORS, operators.unflatten(example)[0], known)
     likes = FAKES[operator](*example)
 
     if operator is APPEND:
@@ -41,7 +42,7 @@ def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
         wanted = extra[-1].split() if operator is BACKWARD else ()
         call = batching.fold(TENSORS, problem, call, (size,), wanted)
         if operator is BACKWARD:
-            shape = describe(TENSORS, call).out_shape
+            shape = describe(TENSORS, call, known).out_shape
             upstream = [
                 x if x is None else batching.like_out(TENSORS, name, x, (size,), shape)
                 for name, x in zip(operators.Upstream._fields, extra, strict=False)

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import _C, Tensor
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
+from torch.overrides import has_torch_function_unary
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 # Bound once, since these checks are a tenth of a small call.
 _dispatch_modes = _C._len_torch_dispatch_stack
-_function_modes = _C._is_torch_function_mode_enabled
 _transforms = _C._are_functorch_transforms_active
-_jit_tracing = _C._is_tracing
+jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -35,8 +37,8 @@ def watched(arrays: Iterable[Any]) -> bool:
         is_dynamo_compiling()
         or _transforms()
         or _dispatch_modes() > 0
-        or _function_modes()
-        or _jit_tracing()
+        or has_torch_function_unary(None)  # of any object, while a function mode is on
+        or jit_tracing()
         or forward_ad._current_level >= 0
         or opaque(arrays)
     )
@@ -44,7 +46,36 @@ def watched(arrays: Iterable[Any]) -> bool:
 
 def transformed() -> bool:
     """Whether `torch.func` or a forward-mode derivative is at work."""
-    return _transforms() or forward_ad._current_level >= 0
+    return _transforms() or forward_mode()
+
+
+def forward_mode() -> bool:
+    """Whether a forward-mode derivative is being taken."""
+    return forward_ad._current_level >= 0
+
+
+def flop_counters() -> list[Any]:
+    """The `FlopCounterMode`s that are counting."""
+    if is_dynamo_compiling() or not _dispatch_modes():
+        return []
+    counters = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
+    return [counter for counter in counters if hasattr(counter, "flop_registry")]
+
+
+def known(condition: Any) -> bool:
+    """Whether a comparison of sizes holds for all the sizes that a trace stands for.
+
+    Asking for its value would tie the trace to the sizes of its example, or fail if they depend on
+    a tensor's contents.
+    """
+    if type(condition) is bool and not is_dynamo_compiling():
+        return condition
+    if isinstance(condition, Tensor):  # `torch.jit.trace` turns sizes into tensors
+        return False
+    # Here, because this import loads SymPy.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 def opaque(arrays: Iterable[Any]) -> bool:
