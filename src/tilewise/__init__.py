@@ -6,6 +6,7 @@ from typing import Any
 from tilewise.api import attention, cached_attention, merge, varlen_attention
 from tilewise.cache import CacheFullError, KVCache
 from tilewise.cpu.threads import get_num_threads, set_num_threads
+from tilewise.rules.trace import lookup
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "attention",
     "cached_attention",
     "get_num_threads",
+    "lookup",
     "merge",
     "set_num_threads",
     "varlen_attention",

@@ -4,10 +4,10 @@ import functools
 import json
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewise.rules import graph
+from tilewise.rules import graph, lines
 from tilewise.rules.graph import Node, Type
 
 # Compiling takes time in proportion to the nodes, and each array is an argument of the kernels.
@@ -41,7 +41,7 @@ class Rules:
         self.fallible = tuple(filter(graph.can_fail, nodes))
         self.text = _text(mask, score, nodes)
         # Where the latest trace met each fallible node. It is no part of the rules' identity.
-        self.lines: Mapping[Node, object] = {}
+        self.lines: Sequence[tuple[str, int] | None] = [None] * len(self.fallible)
 
     def __repr__(self) -> str:
         return f"Rules(mask={self.mask}, score={self.score})"
@@ -53,13 +53,15 @@ class Rules:
         """What to raise when `fallible[place]` has failed for a pair that counts."""
         node = self.fallible[place]
         rule = "mask_mod" if node in graph.walk(self.mask) else "score_mod"
-        line = f"\n{self.lines[node]}" if node in self.lines else ""
         if node.op != "read":
-            return RuleDivisionError(f"{rule} divides an integer by zero{line}")
-        return IndexError(
+            return RuleDivisionError(
+                lines.at(f"{rule} divides an integer by zero", self.lines[place])
+            )
+        reason = (
             f"{rule} reads outside an array. `where` and `&` do not guard an index, so clamp "
-            f"it, as in x[i.clip(0, len(x) - 1)]{line}"
+            "it, as in x[i.clip(0, len(x) - 1)]"
         )
+        return IndexError(lines.at(reason, self.lines[place]))
 
 
 _rules: "weakref.WeakValueDictionary[Any, Rules]" = weakref.WeakValueDictionary()
