@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tilewise.arrays import framework_of
-from tilewise.arrays.accept import accept_inputs, accept_parts, accept_range, check_shared
-from tilewise.arrays.merge import check_parts, merge_parts
-from tilewise.arrays.plans import NO_INDICES
-from tilewise.problem.call import Array, Call, Indices, Inputs, Options, check_options, flag
+from tilewise.arrays.accept import accept_inputs, accept_parts, accept_range, refuse_ambiguous_range
+from tilewise.arrays.detect import framework_of
+from tilewise.arrays.framework import Framework
+from tilewise.arrays.merge import check_parts, convert_lse, merge_parts
+from tilewise.problem.call import Array, Arrays, Call, Options, check_options, flag, present
 
 Window = int | tuple[int | None, int | None] | None
 Range = tuple[Any, Any] | None
@@ -35,6 +35,7 @@ def attention(
     seed: Any = None,
     layout: str = "bhsd",
     return_lse: bool = False,
+    return_max: bool = False,
     lse_base: float = math.e,
     check_finite: bool = False,
     backend: str | None = None,
@@ -65,6 +66,7 @@ def attention(
         seed: fixes the dropout pattern; by default drawn from the framework's generator.
         layout: "bshd" swaps the head and sequence axes of q, k, v and the results.
         return_lse: also return each row's log-sum-exp, in float32 (float64 for float64).
+        return_max: also return each row's largest visible score, last, in the shape of `lse`.
         lse_base: `math.e` or 2.
         check_finite: raise ValueError for non-finite q, k or v, or scores that overflow.
         backend: "cpu" or "triton"; by default it follows the device.
@@ -78,15 +80,14 @@ def attention(
     array([1. , 1.5, 2.5])
     """
     options = check_options(
-        "dense", layout, causal, window, scale, softcap, dropout, check_finite, backend
+        "dense", layout, causal, window, scale, softcap, dropout, check_finite, backend, return_max
     )
-    indices = NO_INDICES
-    default_offsets = q_offset is None and type(k_offset) is int and k_offset == 0
-    if not default_offsets or q_range is not None or k_range is not None:
-        ranges = *accept_range("q_range", q_range), *accept_range("k_range", k_range)
-        indices = Indices(q_offset, k_offset, *ranges)
-    inputs = Inputs(q, k, v, mask, bias, sinks, alibi_slopes)
-    return _attend(options, inputs, indices, seed, return_lse, lse_base)
+    inputs = {"q": q, "k": k, "v": v}
+    inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
+    ranges = present(q_range=q_range, k_range=k_range)
+    return _attend(
+        options, inputs, _offsets(q_offset, k_offset), ranges, seed, return_lse, lse_base
+    )
 
 
 def varlen_attention(
@@ -107,6 +108,7 @@ def varlen_attention(
     dropout: float = 0.0,
     seed: Any = None,
     return_lse: bool = False,
+    return_max: bool = False,
     lse_base: float = math.e,
     check_finite: bool = False,
     backend: str | None = None,
@@ -132,13 +134,14 @@ def varlen_attention(
     array([2., 2., 7.])
     """
     options = check_options(
-        "packed", "bshd", causal, window, scale, softcap, dropout, check_finite, backend
+        "packed", "bshd", causal, window, scale, softcap, dropout, check_finite, backend, return_max
     )
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must list the sequences' row offsets, got None")
-    indices = Indices(q_offset, k_offset, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    inputs = Inputs(q, k, v, None, None, sinks, alibi_slopes)
-    return _attend(options, inputs, indices, seed, return_lse, lse_base)
+    inputs = {"q": q, "k": k, "v": v} | present(sinks=sinks, alibi_slopes=alibi_slopes)
+    indices = _offsets(q_offset, k_offset)
+    indices |= present(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    return _attend(options, inputs, indices, {}, seed, return_lse, lse_base)
 
 
 def cached_attention(
@@ -164,8 +167,10 @@ def cached_attention(
     sinks: Array = None,
     layout: str = "bhsd",
     return_lse: bool = False,
+    return_max: bool = False,
     lse_base: float = math.e,
     check_finite: bool = False,
+    check_slots: bool = True,
     backend: str | None = None,
 ) -> Any:
     """Append to a preallocated KV cache and attend to it, for inference.
@@ -182,6 +187,8 @@ def cached_attention(
             mix prefill and decode. `layout` then describes only the caches.
         k_scale, v_scale: a quantised cache stores `value / scale`. A number, one per KV head, or
             one per token and head (the cache's shape less its last axis), which an append fills.
+        check_slots: raise ValueError if `block_table` sends two new tokens to one slot. Without
+            the check, such a slot ends up holding parts of either.
 
     The other options are those of `attention`. The last axis of `mask` and `bias` is the capacity.
 
@@ -192,22 +199,25 @@ def cached_attention(
     array([[3.]])
     """
     options = check_options(
-        "cached", layout, causal, window, scale, softcap, 0.0, check_finite, backend
+        "cached",
+        layout,
+        causal,
+        window,
+        scale,
+        softcap,
+        0.0,
+        check_finite,
+        backend,
+        return_max,
+        check_slots,
     )
     if cache_lens is None:
         raise TypeError("cache_lens must be an int or one per sequence, got None")
-    k_start, k_stop = accept_range("k_range", k_range)
-    indices = Indices(
-        k_start=k_start,
-        k_stop=k_stop,
-        cu_seqlens_q=cu_seqlens_q,
-        cache_lens=cache_lens,
-        block_table=block_table,
-    )
-    inputs = Inputs(
-        q, k_cache, v_cache, mask, bias, sinks, alibi_slopes, None, k_new, v_new, k_scale, v_scale
-    )
-    return _attend(options, inputs, indices, None, return_lse, lse_base)
+    inputs = {"q": q, "k": k_cache, "v": v_cache}
+    inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
+    inputs |= present(k_new=k_new, v_new=v_new, k_scale=k_scale, v_scale=v_scale)
+    indices = present(cache_lens=cache_lens, cu_seqlens_q=cu_seqlens_q, block_table=block_table)
+    return _attend(options, inputs, indices, present(k_range=k_range), None, return_lse, lse_base)
 
 
 def merge(
@@ -238,27 +248,43 @@ def merge(
     return merge_parts(framework, outs, lses, unit)
 
 
+def _offsets(q_offset: Any, k_offset: Any) -> Arrays:
+    offsets = {} if q_offset is None else {"q_offset": q_offset}
+    if k_offset is not None and (type(k_offset) is not int or k_offset != 0):
+        offsets["k_offset"] = k_offset
+    return offsets
+
+
 def _attend(
-    options: Options, inputs: Inputs, indices: Indices, seed: Any, return_lse: Any, lse_base: Any
+    options: Options,
+    inputs: Arrays,
+    indices: Arrays,
+    ranges: dict[str, Any],
+    seed: Any,
+    return_lse: Any,
+    lse_base: Any,
 ) -> Any:
     unit = 1.0 if lse_base is math.e else lse_unit(lse_base)
     return_lse = flag("return_lse", return_lse)
-    q, k, v, mask, bias, sinks, slopes, _, k_new, v_new, k_scale, v_scale = inputs
-    framework = framework_of(q)
-    bare = mask is bias is sinks is slopes is k_new is v_new is k_scale is v_scale is None
-    if bare and indices.block_table is None and not return_lse and not options.dropout:
-        out = framework.attend_quickly(options, (q, k, v), indices)
-        if out is not None:
-            return out
-    inputs = accept_inputs(framework, inputs, options.kind)
-    if k_new is not v_new and (k is v or (k_scale is not None and k_scale is v_scale)):
-        check_shared(inputs, "k" if k is v else "k_scale")
+    framework = framework_of(inputs["q"])
+    call = Call(options, accept_inputs(framework, inputs, options.kind), indices)
+    for name, bounds in ranges.items():
+        indices |= accept_range(name, bounds)
+        if type(bounds) is list:
+            refuse_ambiguous_range(name, bounds, call)
     if options.dropout:
-        inputs = inputs._replace(seed=framework.seed(seed, inputs.q))
-    out, lse = framework.attend(Call(options, inputs, indices), return_lse)
-    if not return_lse:
-        return out
-    return out, lse if unit == 1 else lse * unit
+        call.inputs["seed"] = framework.seed(seed, call.inputs["q"])
+    outputs = framework.attend(call, "lse" if return_lse else "out")
+    return results(framework, options, outputs, unit if return_lse else None)
+
+
+def results(framework: Framework, options: Options, outputs: Arrays, unit: float | None) -> Any:
+    """What a user gets: `out`, then the lse in this `unit` if there is one, then the maximum."""
+    if unit is None and not options.return_max:
+        return outputs["out"]
+    lse = [] if unit is None else [convert_lse(framework, outputs["lse"], unit)]
+    largest = [framework.detach(outputs["max"])] if options.return_max else []
+    return outputs["out"], *lse, *largest
 
 
 def lse_unit(lse_base: Any) -> float:

@@ -90,3 +90,21 @@ def test_the_gradients_are_those_of_the_whole_even_with_empty_parts():
     with jax.enable_x64():
         gradients = jax.jit(jax.grad(loss, (0, 1, 2)))(*map(CONVERSIONS["jax"], inputs))
     assert_close([torch.tensor(np.array(x)) for x in gradients], list(expected[1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_rows_biased_by_the_least_float_merge_alike_in_both_bases(dtype):
+    def merged(base):
+        v = torch.tensor([[1.0], [3.0], [5.0], [9.0]], dtype=dtype)
+        q, k = torch.zeros(1, 8, dtype=dtype), torch.zeros(2, 8, dtype=dtype)
+        bias = torch.full((2, 2), torch.finfo(dtype).min, dtype=dtype, requires_grad=True)
+        parts = [
+            tilewise.attention(q, k, values, bias=biases, return_lse=True, lse_base=base)
+            for values, biases in zip(v.split(2), bias, strict=True)
+        ]
+        out, lse = tilewise.merge(*zip(*parts, strict=True), lse_base=base)
+        assert lse.isfinite().all()
+        return out, *torch.autograd.grad(out.sum(), bias)
+
+    assert merged(2)[0].item() == 4.5
+    torch.testing.assert_close(merged(2), merged(math.e))

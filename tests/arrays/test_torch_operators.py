@@ -10,35 +10,41 @@ from torch.utils import flop_counter
 
 import tilewise
 from tests.arrays.samples import D, everything, learned, qkv, randn, with_gradients
-from tilewise.arrays.torch import operators
+from tilewise.arrays.torch import operators, schema
 from tilewise.arrays.torch.snapshots import SNAPSHOT, snapshot
-from tilewise.problem.call import Call, Indices, Inputs, check_options
+from tilewise.problem.call import Call, check_options
 
 
-def flat_call(backend, kind, inputs, **indices):
+def make_call(backend, kind, inputs, **indices):
     layout = "bshd" if kind == "packed" else "bhsd"
-    options = check_options(kind, layout, True, None, None, None, 0.0, False, backend.name)
-    return operators.flatten(Call(options, inputs, Indices(**indices)))
+    options = check_options(kind, layout, True, None, None, None, 0.0, False, backend.name, False)
+    return Call(
+        options, dict(zip(["q", "k", "v", "k_new", "v_new"], inputs, strict=False)), indices
+    )
 
 
 @pytest.mark.parametrize(("dtype", "keep"), [(torch.float32, "out"), (torch.bfloat16, "lse")])
 def test_opcheck_of_attention(backend, dtype, keep):
-    inputs = Inputs(*qkv(2, dtype=dtype, grad=True, device=backend.device))
-    call = flat_call(backend, "dense", inputs, q_offset=1, k_stop=[7, 3])
-    torch.library.opcheck(operators.ATTENTION, (*call, keep))
+    inputs = qkv(2, dtype=dtype, grad=True, device=backend.device)
+    call = make_call(backend, "dense", inputs, q_offset=1, k_stop=[7, 3])
+    torch.library.opcheck(operators.ATTENTION, schema.flatten(call, keep))
 
 
 def test_opcheck_of_the_backward_pass(backend):
     q, k, v = (randn(6, 2, D, dtype=torch.float32, device=backend.device) for _ in "qkv")
-    call = flat_call(backend, "packed", Inputs(q, k, v), cu_seqlens_q=[0, 2, 6])
-    out, lse, row_max, row_sum = operators.ATTENTION(*call, "all")
-    torch.library.opcheck(operators.BACKWARD, (*call, row_max, row_sum, out, q, lse, "q v"))
+    call = make_call(backend, "packed", (q, k, v), cu_seqlens_q=[0, 2, 6])
+    out, lse, row_max, row_sum = operators.ATTENTION(*schema.flatten(call, "all"))
+    torch.library.opcheck(
+        operators.BACKWARD, schema.flatten(call, row_max, row_sum, out, q, lse, "q v")
+    )
 
 
 def test_opcheck_of_the_append(backend):
     how = {"dtype": torch.float32, "device": backend.device}
-    inputs = Inputs(*qkv(2, **how), k_new=randn(2, 1, 5, D, **how), v_new=randn(2, 1, 5, D, **how))
-    torch.library.opcheck(operators.APPEND, flat_call(backend, "cached", inputs, cache_lens=[0, 2]))
+    inputs = *qkv(2, **how), randn(2, 1, 5, D, **how), randn(2, 1, 5, D, **how)
+    torch.library.opcheck(
+        operators.APPEND, schema.flatten(make_call(backend, "cached", inputs, cache_lens=[0, 2]))
+    )
 
 
 def test_meta_tensors_give_shapes_and_gradients():

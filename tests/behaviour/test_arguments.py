@@ -232,3 +232,41 @@ def test_a_broadcast_numpy_mask_is_not_expanded_for_torch(monkeypatch):
     monkeypatch.setattr(torch, "from_numpy", lambda x: copied.append(x.size) or from_numpy(x))
     assert tilewise.attention(q, q, v, mask=mask).tolist() == [[2.0]] * 3
     assert copied == [3]
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+def test_an_append_refuses_caches_that_share_memory_and_only_those(convert):
+    x, kv = convert(np.ones((1, 8), np.float32)), convert(np.zeros((6, 2, 8), np.float32))
+    new = {"k_new": 2 * x, "v_new": 3 * x}
+    for k_cache, v_cache in (kv[:, 0], kv[:, 0]), (kv[:5, 0], kv[1:, 0]):
+        with pytest.raises(ValueError, match="k_cache and v_cache share memory"):
+            tilewise.cached_attention(x, k_cache, v_cache, 0, **new)
+    assert not kv.any()
+    assert (tilewise.cached_attention(x, kv[:, 0], kv[:, 1], 0, **new) == 3).all()  # interleaved
+
+    latent = {"k_new": new["k_new"], "v_new": new["k_new"][:, 2:6]}
+    assert (tilewise.cached_attention(x, kv[:, 0], kv[:, 0, 2:6], 0, **latent) == 2).all()
+
+
+@pytest.mark.parametrize("name", ["q_range", "k_range"])
+def test_a_list_of_two_ints_is_ambiguous_for_a_batch_of_two(name):
+    with pytest.raises(ValueError, match=rf"ambiguous.*{name}=\(0, \[1, 3\]\).*{name}=\(1, 3\)"):
+        tilewise.attention(**GOOD, **{name: [1, 3]})
+    single = {name: x[:1] for name, x in GOOD.items()}
+    expected = tilewise.attention(**single, **{name: (1, 3)})
+    assert_close(tilewise.attention(**single, **{name: [1, 3]}), expected)
+
+
+def test_a_mask_of_integers_gets_the_advice_to_make_it_boolean():
+    with pytest.raises(TypeError, match="mask != 0") as error:
+        tilewise.attention(**GOOD, mask=torch.ones(3, 5, dtype=torch.int64))
+    assert "bias" not in str(error.value)
+
+
+def test_two_tokens_may_go_to_one_slot_only_without_the_check(backend):
+    x, cache = (backend.tensor(torch.ones(shape)) for shape in [(3, 1, 1, 16), (2, 2, 1, 16, 16)])
+    options = {"k_new": 2 * x, "v_new": 2 * x, "block_table": [[0], [1], [0]]}
+    with pytest.raises(ValueError, match="same slot"):
+        backend.cached_attention(x, *cache, 0, **options)
+    assert (cache == 1).all()
+    assert (backend.cached_attention(x, *cache, 0, check_slots=False, **options) == 2).all()

@@ -12,8 +12,8 @@ def fenced_backend(monkeypatch):
     """The CPU back end, with its inputs and all that it allocates for results fenced in."""
     rng = np.random.default_rng(0)
 
-    def allocator(self, spec, like):
-        return lambda: fenced(spec.shape, getattr(torch, spec.dtype), rng)
+    def allocator(self, dtype, like):
+        return lambda shape: fenced(shape, getattr(torch, dtype), rng)
 
     monkeypatch.setattr(Tensors, "allocator", allocator)
     plans.forget_plans()  # which keep their allocators

@@ -1,48 +1,82 @@
-"""Dry runs: what a call would launch, with nothing compiled and no array touched."""
+"""Dry runs: what a call would launch, with no kernel compiled and no array touched."""
 
+import ctypes
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
-from tilewise.arrays import passes, plans, shortcut
+from tilewise.arrays import passes, plans
 from tilewise.arrays.numpy import NUMPY
-from tilewise.cpu import launch, plan
+from tilewise.cpu import backend, launch, threads
+from tilewise.cpu.compiler import Compiled
+from tilewise.cpu.kernels.records import COUNTERS, BiasOrder, Item, Launch, words
 from tilewise.cpu.kernels.structure import Structure
-from tilewise.cpu.schedule import Schedule
+from tilewise.cpu.kernels.task import Kernel
 
 
 class Planned(NamedTuple):
-    kernel: launch.Kernel
+    kernel: Kernel
     structure: Structure
-    schedule: Schedule
+    items: Item  # of columns, in the order in which they are handed out, which `previous` follows
+    order: np.ndarray  # the place of each of those in the table of items
+    bias_order: BiasOrder | None  # of columns, by each task's identity
     threads: int
     stops: list[int]  # the task numbers at which all threads return to Python
 
 
+def table(address, rows, columns):
+    memory = (ctypes.c_int64 * (rows * columns)).from_address(address)
+    return np.array(memory).reshape(rows, columns)
+
+
 def dry_run(function, *arrays, threads=1, gradients=(), **options):
     """The launches of a public function by kernel name, and of a backward pass if `gradients`."""
-    launches, build = {}, launch.Launch.__init__
+    planned, stops = {}, {}
 
-    def record(self, kernel, structure, constants, placements, sequences, schedule):
-        build(self, kernel, structure, constants, placements, sequences, schedule)
-        launches[kernel.__name__] = Planned(kernel, structure, schedule, self._threads, self._stops)
+    def compiled(kernel, structure):
+        def run(address):
+            record = Launch(*table(address + 8 * COUNTERS, 1, words(Launch))[0].tolist())
+            stops.setdefault(kernel, []).append(record.stop)
+            following = start[0] + 8 * (record.following + COUNTERS)
+            if not record.following or table(following, 1, 1).item() != record.kernel:
+                planned[kernel.__name__] = _planned(kernel, structure, record, stops.pop(kernel))
 
-    def differentiate(call, with_lse):
+        return Compiled(run, 0)
+
+    def run_launches(self, workspace, team, original=launch.Launcher.run):
+        start[:] = [workspace.address]
+        original(self, workspace, team)
+
+    def differentiate(call, keep):
         saved = passes.forward(NUMPY, call, "all")
-        passes.backward(NUMPY, call, saved, saved.out, saved.lse, gradients)
-        return saved[:2]
+        upstream = {name: saved[name] for name in ("row_max", "row_sum")}
+        upstream |= {"unrounded": saved.get("unrounded", saved["out"])}
+        upstream |= {"d_out": saved["out"], "d_lse": saved["lse"]}
+        passes.backward(NUMPY, call, upstream, gradients)
+        return saved
 
+    start = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plans, "_plans", {})
-        patch.setattr(shortcut, "attend", lambda *call: None)
-        patch.setattr(plan, "get_num_threads", lambda: threads)
-        for module in plan, launch:
-            patch.setattr(module, "compiled", lambda kernel, structure: launch.Compiled(None, 0))
-        patch.setattr(launch.Launch, "__init__", record)
-        patch.setattr(launch.Launch, "run", lambda self, addresses: None)
+        patch.setattr(backend, "current_team", lambda: _team(threads))
+        patch.setattr(launch, "compiled", compiled)
+        patch.setattr(launch.Launcher, "run", run_launches)
         if gradients:
             patch.setattr(type(NUMPY), "attend", staticmethod(differentiate))
         with np.errstate(all="ignore"):  # the host sums and casts results that nothing has written
             function(*arrays, **options)
-    return launches
+    return planned
+
+
+def _team(size):
+    return threads.Team(size, threads.OPENMP_HANDOVER_COST, lambda run, address, _: run(address))
+
+
+def _planned(kernel, structure, last, stops):
+    count = last.stop // last.heads
+    order = table(last.order, count, 1)[:, 0]
+    items = Item(*table(last.items, count, words(Item))[order].T)
+    items = items._replace(previous=np.argsort(order)[items.previous.clip(0, count - 1)])
+    bias_order = last.bias_order and BiasOrder(*table(last.bias_order, last.stop, 2).T)
+    return Planned(kernel, structure, items, order, bias_order or None, last.threads, stops)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from tilewise.cpu.kernels.task import Worker
+from tilewise.cpu.kernels.task import trace_thread
 from tilewise.cpu.simd import jit
 
 _LABEL = re.compile(r'^"?([\w.$]+)"?:')
@@ -28,7 +28,9 @@ class Listing:
     @staticmethod
     def of_kernel(planned, target, triple):
         kernel, structure = planned.kernel, replace(planned.structure, target=target)
-        return Listing.of(lambda argument: kernel(Worker(structure, argument)), target, triple)
+        return Listing.of(
+            lambda argument: trace_thread(kernel, structure, argument), target, triple
+        )
 
     def outside_symbols(self):
         """Those that the process would have to provide."""

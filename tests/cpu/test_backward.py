@@ -82,3 +82,8 @@ def test_a_key_that_has_all_the_weight_passes_on_only_the_gradient_of_lse():
     (d_q,) = torch.autograd.grad((out, lse), q, (d_out, torch.ones_like(lse)), retain_graph=True)
     assert torch.equal(d_q, k / 8)
     assert torch.autograd.grad(out, q, d_out * torch.nan)[0].isnan().all()
+
+
+def test_arrays_with_no_heads_give_empty_results():
+    x = torch.ones(0, 4, 8)
+    assert [gradient.shape for gradient in gradients(x, x, x)] == [x.shape] * 3

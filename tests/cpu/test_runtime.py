@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -70,7 +71,7 @@ def test_threads_that_make_the_first_call_together_compile_once(pool):
         for x, outs in zip(inputs, callers.map(work, inputs), strict=True):
             assert_allclose(outs[0], dense(x, x, x, causal=True)[0], atol=1e-5)
             assert_array_equal(outs, [attend(x)] * len(outs))
-    assert len(compiles) == 2  # the forward kernel and the decode kernel
+    assert len(compiles) == 3  # the prologue, the forward kernel and the decode kernel
 
 
 @in_fresh_process
@@ -143,8 +144,8 @@ def test_the_default_thread_count_follows_the_quota_and_the_environment(
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", requested)
     monkeypatch.delitem(sys.modules, "torch", raising=False)
-    threads._default_threads.cache_clear()
-    request.addfinalizer(threads._default_threads.cache_clear)
+    threads._team.cache_clear()
+    request.addfinalizer(threads._team.cache_clear)
     assert tilewise.get_num_threads() == expected
 
 
@@ -231,3 +232,74 @@ def late():
 threading.Thread(target=late).start()
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "1.0"
+
+
+@linux_only
+@in_fresh_process
+def test_a_small_call_leaves_torchs_team_as_it_is():
+    import torch
+
+    torch.set_num_threads(8)
+    q, k, seen = torch.ones(1, 12, 1, 64), torch.ones(1, 12, 128, 64), []
+    for chosen in None, None, 3, None:
+        tilewise.set_num_threads(chosen)
+        tilewise.attention(q, k, k)
+        torch.ones(2**20).exp()
+        seen.append(set(os.listdir("/proc/self/task")))
+    assert seen[1:] == seen[:-1]
+
+
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_a_framework_that_is_still_being_imported_is_not_used(name, monkeypatch):
+    expected = attend()
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert_array_equal(attend(), expected)
+    assert tilewise.attention([[1.0]], [[1.0]], [[2.0]]).tolist() == [[2.0]]
+
+
+@linux_only
+@in_fresh_process
+def test_the_process_may_have_any_name():
+    with open("/proc/self/comm", "wb") as name:
+        name.write("обучение_модели.py".encode())  # the system cuts this within a letter
+    use("torch")
+    assert_allclose(attend(), dense(X, X, X, causal=True)[0], atol=1e-5)
+
+
+@linux_only
+@in_fresh_process
+def test_a_signal_handler_may_fork_and_call_during_a_compile():
+    from llvmlite.binding import ExecutionEngine
+
+    finalize, results = ExecutionEngine.finalize_object, []
+
+    def handler(*_):
+        if (child := os.fork()) == 0:
+            os._exit(0 if np.isfinite(attend()).all() else 1)
+        results.append((os.waitpid(child, 0)[1], attend()))
+
+    def interrupted(engine):
+        ExecutionEngine.finalize_object = finalize
+        signal.raise_signal(signal.SIGUSR1)
+        finalize(engine)
+
+    signal.signal(signal.SIGUSR1, handler)
+    signal.alarm(120)
+    ExecutionEngine.finalize_object = interrupted
+    out = attend()
+    ((exit_status, nested),) = results
+    assert exit_status == 0
+    assert_array_equal(nested, out)
+
+
+@in_fresh_process
+def test_every_thread_takes_on_the_callers_denormal_mode():
+    import torch
+
+    use("torch")
+    q, v = torch.zeros(16, 600, 64), torch.full((16, 600, 64), 1e-38)
+    for flush in False, True, False:
+        flushes = torch.set_flush_denormal(flush) and flush
+        for _ in range(3):
+            zeros = tilewise.attention(q, q, v).view(torch.int32) == 0
+            assert (zeros == flushes).all()

@@ -9,7 +9,7 @@ import pytest
 import tilewise
 from tests.cpu.dry import dry_run
 from tilewise.cpu.kernels.records import Item
-from tilewise.cpu.schedule import SLICE_COST
+from tilewise.cpu.prologue.items import SLICE_COST
 from tilewise.cpu.simd import targets
 
 THREADS = 64
@@ -28,7 +28,7 @@ def one_sequence(queries, keys, group=1, size=128, threads=THREADS, **options):
 
 
 def items(planned):
-    return [Item(*row) for row in planned.schedule.items.tolist()]
+    return [Item(*row) for row in np.transpose(planned.items).tolist()]
 
 
 def random_batch(seed, gradients=()):
@@ -60,7 +60,7 @@ def test_items_cover_each_row_and_each_visible_pair_once(gradients):
         launches, visible = random_batch(seed, gradients)
         pairs, rows = np.zeros(visible.shape, np.int8), np.zeros(visible.shape[:2], int)
         for planned in [launches["backward"]] if gradients else launches.values():
-            assert planned.stops[-1] == len(planned.schedule.items)
+            assert planned.stops[-1] == len(planned.order)
             for item in items(planned):
                 panel = item.sequence, slice(item.row_start, item.row_stop)
                 assert 0 < item.row_stop - item.row_start <= planned.structure.panel
@@ -72,16 +72,16 @@ def test_items_cover_each_row_and_each_visible_pair_once(gradients):
         assert (pairs.any(1) == visible.any(1)).all(), seed  # no unseen key is read
 
 
-def test_the_parts_of_a_panel_share_a_ticket_and_no_partial_results():
+def test_the_parts_of_a_panel_follow_each_other_and_share_no_partial_results():
     planned = one_sequence(200, 20_000, causal=True)["forward"]
     panels, strips = {}, []
-    for item in items(planned):
-        panels.setdefault((item.ticket, item.row_start, item.parts), []).append(item.part)
+    for place, item in zip(planned.order, items(planned), strict=True):
+        panels.setdefault((place - item.part, item.row_start, item.parts), []).append(item.part)
         count = -(-(item.row_stop - item.row_start) // planned.structure.lanes)
         strips += [item.partial + item.part * count + i for i in range(count)]
-    assert len({ticket for ticket, _, _ in panels}) == len(panels) > 1
+    assert len({first for first, _, _ in panels}) == len(panels) > 1
     assert all(sorted(found) == list(range(parts)) for (_, _, parts), found in panels.items())
-    assert sorted(strips) == list(range(planned.schedule.partials))
+    assert sorted(strips) == list(range(len(strips)))
 
 
 def test_a_backward_item_waits_only_for_one_that_was_handed_out_before():
@@ -100,21 +100,40 @@ def test_a_backward_item_waits_only_for_one_that_was_handed_out_before():
     assert waits > 20
 
 
+@pytest.mark.parametrize("shape", [(3, 4, 300, 90), (4, 300, 90), (300, 90), (3, 1, 1, 90), (90,)])
+@pytest.mark.parametrize("q_start", [0, [0, 5, 0]], ids=["aligned", "ragged"])
+def test_tasks_that_share_entries_of_a_bias_wait_for_each_other(shape, q_start):
+    q, k = np.empty((3, 4, 300, 8)), np.empty((3, 2, 90, 8))
+    options = {"bias": np.empty(shape), "q_range": (q_start, None), "gradients": ["bias"]}
+    planned = dry_run(tilewise.attention, q, k, k, threads=THREADS, **options)["backward"]
+    row_starts = np.broadcast_to(np.arange(np.prod(shape)).reshape(shape), (3, 4, 300, 90))[..., 0]
+    latest, waits = {}, {}  # the last task to add to each row of each copy; whom each one awaits
+    for place, item in zip(planned.order, items(planned), strict=True):
+        for head in range(2 if item.key_start < item.key_stop else 0):
+            task, rows = 2 * place + head, np.arange(item.row_start, item.row_stop)
+            copy, after = (column[task] for column in planned.bias_order)
+            waits[task] = set() if after < 0 else {after} | waits[after]
+            for row in set(row_starts[item.sequence, 2 * head + rows % 2, rows // 2]):
+                assert latest.get((copy, row), task) in {task} | waits[task]
+                latest[copy, row] = task
+    assert sum(not earlier for earlier in waits.values()) >= 6  # the chains
+
+
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
 def test_work_follows_the_window(kernel):
     def cost(length, window):
         planned = one_sequence(length, length, causal=True, window=window, gradients="qkv")[kernel]
-        item = planned.schedule.columns
+        item = planned.items
         covered = ((item.row_stop - item.row_start) * (item.key_stop - item.key_start)).sum()
         assert covered <= length * (window + planned.structure.panel)
-        return planned.schedule.costs.sum()
+        return planned.items.cost.sum()
 
     assert cost(80_000, 1024) == pytest.approx(10 * cost(8_000, 1024), rel=0.15)
     assert cost(80_000, 4096) == pytest.approx(4 * cost(80_000, 1024), rel=0.2)
 
 
 def test_decoding_under_a_window_reads_only_the_window():
-    item = one_sequence(1, 100_000, group=4, causal=True, window=3000)["decode"].schedule.columns
+    item = one_sequence(1, 100_000, group=4, causal=True, window=3000)["decode"].items
     assert (item.key_start.min(), (item.key_stop - item.key_start).sum()) == (97_000, 3000)
 
 
@@ -126,11 +145,11 @@ def busy_share(planned, finish):
         for task in range(start, stop):
             heapq.heapreplace(free, finish(task, free[0]))
         now = max(free)
-    return planned.schedule.costs.sum() / (THREADS * now)
+    return planned.items.cost.sum() / (THREADS * now)
 
 
 def independent(planned):
-    return lambda task, start: start + planned.schedule.costs[task]
+    return lambda task, start: start + planned.items.cost[task]
 
 
 def in_turn(planned):
@@ -141,7 +160,7 @@ def in_turn(planned):
     def finish(task, start):
         item = table[task]
         chunks = np.arange(item.key_start // size, -(-item.key_stop // size))
-        step = planned.schedule.costs[task] / len(chunks)
+        step = planned.items.cost[task] / len(chunks)
         done = start + step * np.arange(1, len(chunks) + 1)
         waiting = chunks >= item.previous_start // size
         if waiting.any():
@@ -200,5 +219,5 @@ def test_a_chunk_of_a_long_prompt_keeps_64_threads_busy():
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
 def test_a_long_call_returns_to_python_often(kernel):
     planned = one_sequence(30_000, 30_000, threads=2, causal=True, gradients="qkv")[kernel]
-    slices = np.add.reduceat(planned.schedule.costs, [0, *planned.stops[:-1]])
+    slices = np.add.reduceat(planned.items.cost, [0, *planned.stops[:-1]])
     assert slices.max() <= 3 * SLICE_COST * planned.threads

@@ -29,7 +29,6 @@ def choose_target(monkeypatch):
     def choose(name):
         monkeypatch.setenv("TILEWISE_TARGET", name)
         monkeypatch.setattr(plans, "_plans", {})
-        monkeypatch.setattr(plans, "shortcuts", {})
 
     return choose
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tilewise.arrays.framework import Framework
-from tilewise.problem.call import Array, Inputs, integer
+from tilewise.problem.call import Array, Arrays, Call, integer
 from tilewise.problem.dtypes import FLOATS, QUANTISED
+from tilewise.problem.record import Memory
 from tilewise.problem.shapes import argument
 from tilewise.problem.visibility import MAX_OFFSET
 
@@ -15,37 +16,34 @@ _PYTHON = (list, tuple, int, float)
 _HOST = (*_PYTHON, np.ndarray, np.generic)
 
 
-def accept_inputs(framework: Framework, inputs: Inputs, kind: str) -> Inputs:
+def accept_inputs(framework: Framework, inputs: Arrays, kind: str) -> Arrays:
     """`inputs` with every one an array of `framework`."""
     owns = framework.owns
-    for x in inputs:
-        if x is not None and not owns(x):
-            break
-    else:
-        if inputs.q is not None and inputs.k is not None and inputs.v is not None:
-            return inputs
-    q = (
-        inputs.q
-        if owns(inputs.q) and framework.namespace is not np
-        else _as_numpy("q", inputs.q, "float64")
-    )
-    accepted = [q]
-    for name, x in zip(Inputs._fields[1:], inputs[1:], strict=True):
-        if name in ("k", "v") if x is None else not owns(x):
-            x = _adopt(framework, name, x, accepted, kind, inputs.k_new is not None)
-        accepted.append(x)
-    return Inputs(*accepted)
+    if all(map(owns, inputs.values())):
+        return inputs
+    q = inputs["q"]
+    accepted = {
+        "q": q if owns(q) and framework.namespace is not np else _as_numpy("q", q, "float64")
+    }
+    for name, x in inputs.items():
+        if name != "q":
+            appends = "k_new" in inputs
+            accepted[name] = x if owns(x) else _adopt(framework, name, x, accepted, kind, appends)
+    return accepted
 
 
-def check_shared(inputs: Inputs, name: str) -> None:
-    """Refuse to append different keys and values where "k" or "k_scale" also serves the values."""
-    paired = inputs.k_new is not None and inputs.v_new is not None
-    if paired and _is_written(name, getattr(inputs, name), inputs):
-        shown = argument(name, "cached")
-        raise ValueError(
-            f"{shown} and v{shown[1:]} are one array, so v_new would overwrite what k_new stores; "
-            "give each its own array, or pass one array as both k_new and v_new"
-        )
+def accept_indices(framework: Framework, indices: Arrays) -> Arrays:
+    """Each index as an int that fits int64, or as an array that a back end can read in place."""
+    accepted = {}
+    for name, x in indices.items():
+        if type(x) is int:
+            accepted[name] = x if -MAX_OFFSET <= x <= MAX_OFFSET else host_index(name, x)
+        elif type(x) is np.ndarray:
+            ready = x.dtype.kind in "iu" and x.dtype.isnative
+            accepted[name] = x if ready else _integer_array(name, x)
+        else:
+            accepted[name] = x if framework.owns(x) else _integer_array(name, x)
+    return accepted
 
 
 def accept_parts(framework: Framework, name: str, parts: Sequence[Any]) -> list[Array]:
@@ -56,21 +54,36 @@ def accept_parts(framework: Framework, name: str, parts: Sequence[Any]) -> list[
     return [x if framework.owns(x) else _as_numpy(name, x, "float64") for x in parts]
 
 
-def accept_range(name: str, bounds: Any) -> tuple[Any, Any]:
-    if bounds is None:
-        return None, None
+def accept_range(name: str, bounds: Any) -> Arrays:
+    """The indices that the range `name` stands for."""
     if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
         error = ValueError if isinstance(bounds, (tuple, list)) else TypeError
-        raise error(f"{name} must be a pair (start, stop), got {bounds!r}")
-    return bounds[0], bounds[1]
+        raise error(
+            f"{name} must be a pair (start, stop), got {bounds!r}; "
+            f"for a length for each sequence, write {name}=(0, lengths)"
+        )
+    names = f"{name[0]}_start", f"{name[0]}_stop"
+    return {name: x for name, x in zip(names, bounds, strict=True) if x is not None}
+
+
+def refuse_ambiguous_range(name: str, bounds: list[Any], call: Call) -> None:
+    """With two sequences, a list of two ints could as well be their two lengths."""
+    if "cu_seqlens_q" in call.indices:
+        two = np.shape(call.indices["cu_seqlens_q"]) == (3,)
+    else:
+        batched = "q" if "block_table" in call.indices else "qkv"
+        two = any(call.inputs[x].shape[-4:-3] == (2,) for x in batched)
+    if two and all(x is not None and np.ndim(x) == 0 for x in bounds):
+        raise ValueError(
+            f"{name}={bounds} is ambiguous for a batch of two; write {name}=(0, {bounds}) for "
+            f"their two lengths, or {name}={tuple(bounds)} for the start and stop of both"
+        )
 
 
 def host_index(name: str, x: Any) -> Any:
     """An index that lies on the host, as an int or a private int64 NumPy array."""
     if type(x) is not int:
-        values = _as_numpy(argument(name), x, None)
-        if values.dtype.kind not in "iu" and values.size:
-            raise TypeError(f"{argument(name)} must hold integers of 64 bits at most, got {x!r}")
+        values = _integer_array(name, x)
         x = values.astype(np.int64, order="C")
         if values.itemsize < 8 or name == "block_table" or not values.size:
             return x
@@ -84,9 +97,26 @@ def host_index(name: str, x: Any) -> Any:
     raise ValueError(f"{name} must lie within +-2**59, got a magnitude of {extreme}")
 
 
+def host_indices(memory: Memory, indices: Arrays) -> Arrays:
+    """`host_index` of each of the indices that `accept_indices` gave. All must lie on the host."""
+    return {
+        name: host_index(name, x if type(x) is int else memory.numpy(x))
+        for name, x in indices.items()
+    }
+
+
 def seed_bits(seed: Any) -> int:
     """The low 64 bits of a user's seed, as an int64."""
     return (integer("seed", seed, "an int or None") + 2**63) % 2**64 - 2**63
+
+
+def _integer_array(name: str, x: Any) -> np.ndarray[Any, Any]:
+    values = _as_numpy(argument(name), x, None)
+    if values.dtype.kind in "iu":
+        return values
+    if values.size:
+        raise TypeError(f"{argument(name)} must hold integers of 64 bits at most, got {x!r}")
+    return values.astype(np.int64)
 
 
 def _clip(x: Any) -> Any:
@@ -95,18 +125,18 @@ def _clip(x: Any) -> Any:
     return np.array(x.clip(-MAX_OFFSET, MAX_OFFSET), np.int64, order="C")
 
 
-def _is_written(name: str, x: Array, inputs: Sequence[Array]) -> bool:
+def _is_written(name: str, x: Array, inputs: Arrays) -> bool:
     """Whether an append writes to this input: a cache, or scales that are per token."""
     if not name.endswith("_scale") or not x.ndim:
         return name in ("k", "v")
-    return tuple(x.shape) == tuple(inputs[Inputs._fields.index(name[0])].shape[:-1])
+    return tuple(x.shape) == tuple(inputs[name[0]].shape[:-1])
 
 
 def _adopt(
-    framework: Framework, name: str, x: Any, earlier: Sequence[Array], kind: str, appends: bool
+    framework: Framework, name: str, x: Any, earlier: Arrays, kind: str, appends: bool
 ) -> Array:
     """`earlier` has the inputs that come before this one, accepted."""
-    q, shown = earlier[0], argument(name, kind)
+    q, shown = earlier["q"], argument(name, kind)
     like_q = name in ("k", "v", "k_new", "v_new")
     foreign_rows = like_q and framework.namespace is not np and not isinstance(x, _PYTHON)
     if foreign_rows or not isinstance(x, _HOST):

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from tilewise.arrays.framework import Framework
-from tilewise.problem.call import Array, Call, Indices, Inputs
+from tilewise.problem.call import Array, Call
 from tilewise.problem.shapes import Problem, Shape
 
 
@@ -11,10 +11,10 @@ def foldable(problem: Problem) -> bool:
     """Whether one call can stand for many. Otherwise they run one by one.
 
     Packed sequences and pages have no batch axes to add to, and a dropout pattern depends on a
-    sequence's place in the batch.
+    sequence's place in the batch, as a rule may.
     """
     extras = ("cu_seqlens_q", "block_table", "seed", "k_new", "k_scale", "v_scale")
-    return not any(name in problem.specs for name in extras)
+    return problem.options.rules is None and not any(name in problem.specs for name in extras)
 
 
 def fold(
@@ -38,8 +38,8 @@ def fold(
         spread = name == "q" or name in wanted
         return framework.namespace.broadcast_to(x, (*mapped, *own)) if spread else x
 
-    inputs = Inputs(*map(align, Inputs._fields, call.inputs))
-    return Call(call.options, inputs, Indices(*map(align, Indices._fields, call.indices)))
+    inputs, indices = ({name: align(name, x) for name, x in each.items()} for each in call[1:])
+    return Call(call.options, inputs, indices)
 
 
 def like_out(framework: Framework, name: str, x: Array, mapped: Shape, out_shape: Shape) -> Array:

@@ -1,14 +1,17 @@
 """What tilewise needs of an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from tilewise.problem.call import Array, Call, Indices, Options
-from tilewise.problem.shapes import Spec
+from tilewise.problem.call import Array, Arrays, Call
+from tilewise.problem.shapes import Shape, Spec
+
+# The outputs to compute. Each includes those of the one before, and a backward pass needs "all".
+Keep = Literal["out", "lse", "all"]
 
 
 class Framework(ABC):
@@ -39,43 +42,37 @@ class Framework(ABC):
     def seed(self, seed: Any, like: Array) -> Array:
         """A user's dropout seed as an array of one int64; drawn at random for None."""
 
-    def attend_quickly(self, options: Options, qkv: tuple[Array, ...], indices: Indices) -> Array:
-        """`out` for a call with no other input, by `shortcut`; None if it is not that simple."""
-        return None
+    @abstractmethod
+    def detach(self, x: Array) -> Array:
+        """`x` as a constant, through which no gradient flows."""
 
     @abstractmethod
-    def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
-        """(out, lse), as part of any graph being recorded. `lse` may be None if not asked for."""
+    def attend(self, call: Call, keep: Keep) -> Arrays:
+        """The outputs by name, as part of any graph that is being recorded."""
 
 
 class Eager(Framework):
     """A framework whose arrays have memory that a back end can work on (see `Memory`)."""
 
     @abstractmethod
-    def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
-        """Each array's shape, strides, dtype and device, as quickly as they can be had."""
-
-    def contents(self, x: Array) -> Hashable:
-        """Equal for arrays on the host that hold the same."""
-        values = self.numpy(x)
-        return values.shape, values.dtype, values.tobytes()
+    def header(self, x: Array) -> tuple[Hashable, int, Shape, Shape]: ...
 
     @abstractmethod
-    def device(self, x: Array) -> str: ...
-
-    @abstractmethod
-    def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
-        """Makes contiguous, unfilled arrays on the device of `like`, as quickly as can be."""
-
-    @abstractmethod
-    def address(self, x: Array) -> int: ...
-
-    @abstractmethod
-    def byte_strides(self, x: Array) -> tuple[int, ...]: ...
+    def stride_unit(self, x: Array) -> int: ...
 
     @abstractmethod
     def numpy(self, x: Array) -> np.ndarray[Any, Any]: ...
 
     @abstractmethod
+    def device(self, x: Array) -> str: ...
+
+    @abstractmethod
+    def allocator(self, dtype: str, like: Array) -> Callable[[Shape], Array]:
+        """Makes contiguous, unfilled arrays on the device of `like`, as quickly as can be."""
+
+    @abstractmethod
+    def copy(self, x: Array) -> Array: ...
+
+    @abstractmethod
     def claim(self, name: str, x: Array) -> None:
-        """Announce a write to `x`, or raise if it may not be written."""
+        """Announce that an append writes to the input `name`, or raise if it may not be written."""

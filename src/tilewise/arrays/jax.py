@@ -14,18 +14,17 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from tilewise.arrays import batching, passes
 from tilewise.arrays.accept import host_index, seed_bits
-from tilewise.arrays.framework import Framework
+from tilewise.arrays.framework import Framework, Keep
 from tilewise.arrays.numpy import NUMPY
-from tilewise.arrays.plans import NO_INDICES, describe
-from tilewise.problem.call import Array, Call, Gradients, Indices, Inputs, Outputs
+from tilewise.arrays.plans import describe
+from tilewise.problem.call import INDICES, Array, Arrays, Call, is_differentiable
 from tilewise.problem.shapes import Problem, Shape, Spec, argument
 
 ALIGNMENT = 64  # bytes; JAX adopts host memory without a copy only at this alignment
 DLPACK_CPU = 1
 
 _ROW_STATE = ("row_max", "row_sum")
-
-Named = dict[str, Array]
+_UPSTREAM = (*_ROW_STATE, "unrounded", "d_out", "d_lse")
 
 
 class Jax(Framework):
@@ -64,30 +63,31 @@ class Jax(Framework):
             raise TypeError(f"seed must be an int or one PRNG key, got {seed.dtype}{seed.shape}")
         return jax.random.bits(seed, (2,), jnp.uint32)
 
-    def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
-        if call.inputs.k_new is not None or call.inputs.v_new is not None:
+    def detach(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def attend(self, call: Call, keep: Keep) -> Arrays:
+        if "k_new" in call.inputs or "v_new" in call.inputs:
             raise ValueError(
                 "JAX arrays cannot be written in place, so k_new and v_new cannot be appended; "
                 "update the caches with .at[].set() and count the new tokens in cache_lens"
             )
         arrays, on_host = {}, {}
-        for name, x in (call.inputs._asdict() | call.indices._asdict()).items():
+        for name, x in (call.inputs | call.indices).items():
             if self.owns(x):
                 _check_on_cpu(argument(name, call.options.kind), x)
                 arrays[name] = x
-            elif x is not None:
+            else:
                 on_host[name] = host_index(name, x)
-        problem = describe(self, call._replace(indices=call.indices._replace(**on_host)))
+        problem = describe(self, call._replace(indices=call.indices | on_host))
         contents = (np.asarray(x).tobytes() for x in on_host.values())
         bridge = _Bridge(
             problem, on_host, (call.options, *problem.specs.items(), *on_host, *contents)
         )
-        keep = "lse" if with_lse else "out"
-        if _traced(arrays):
-            outputs = _differentiable(bridge, keep, _varying(arrays, arrays))
-        else:
-            outputs = _undifferentiated(bridge, keep, arrays)
-        return outputs["out"], outputs.get("lse")
+        if not _traced(arrays):
+            return _undifferentiated(bridge, keep, arrays)
+        outputs: Arrays = _differentiable(bridge, keep, _varying(arrays, arrays))
+        return outputs
 
 
 JAX = Jax()
@@ -101,21 +101,19 @@ class _Bridge:
     on_host: dict[str, Any] = field(compare=False)  # the indices that are no JAX arrays
     key: Hashable  # both of them, so that JAX finds the program that it compiled for an equal call
 
-    def forward(self, arrays: Named, results: Named) -> None:
+    def forward(self, arrays: Arrays, results: Arrays) -> None:
         for call, own in self._calls(arrays, results, ()):
-            passes.forward(NUMPY, call, "all", Outputs(**own))
+            passes.forward(NUMPY, call, "all", own)
 
-    def backward(self, arrays: Named, results: Named) -> None:
+    def backward(self, arrays: Arrays, results: Arrays) -> None:
         for call, own in self._calls(arrays, results, tuple(results)):
-            out, *state = (np.ascontiguousarray(own[x]) for x in ("unrounded", *_ROW_STATE))
-            saved = Outputs(out, None, *state)
-            d_lse = np.ascontiguousarray(own["d_lse"]) if "d_lse" in own else None
-            into = Gradients(**{name: own[name] for name in results})
-            passes.backward(NUMPY, call, saved, own["d_out"], d_lse, tuple(results), into=into)
+            upstream = {x: np.ascontiguousarray(own[x]) for x in _UPSTREAM if x in own}
+            into = {name: own[name] for name in results}
+            passes.backward(NUMPY, call, upstream, tuple(results), into=into)
 
     def _calls(
-        self, arrays: Named, results: Named, wanted: tuple[str, ...]
-    ) -> Iterator[tuple[Call, Named]]:
+        self, arrays: Arrays, results: Arrays, wanted: tuple[str, ...]
+    ) -> Iterator[tuple[Call, Arrays]]:
         """The calls that fill `results`, each with its share of them and of what is no input.
 
         Under `vmap` every array has the mapped axes in front, of size 1 where it is not mapped.
@@ -133,7 +131,7 @@ class _Bridge:
             call = batching.fold(NUMPY, self.problem, self._call(arrays), mapped, wanted)
             out_shape = describe(NUMPY, call).out_shape
             own = {
-                name: x.reshape(getattr(call.inputs, name).shape)
+                name: x.reshape(call.inputs[name].shape)
                 if name in wanted
                 else batching.like_out(NUMPY, name, x, mapped, out_shape)
                 for name, x in (others | results).items()
@@ -144,30 +142,28 @@ class _Bridge:
             call = self._call({name: _example(x, index) for name, x in arrays.items()})
             yield call, {name: _example(x, index) for name, x in (others | results).items()}
 
-    def _call(self, arrays: Named) -> Call:
-        inputs = Inputs._make(map(arrays.get, Inputs._fields))
-        if inputs.seed is not None:
-            inputs = inputs._replace(seed=inputs.seed.copy().view(np.int64).reshape(()))
-        indices = NO_INDICES
-        if not arrays.keys().isdisjoint(Indices._fields):
-            indices = Indices(*map(arrays.get, Indices._fields))
-        return Call(self.problem.options, inputs, indices)
+    def _call(self, arrays: Arrays) -> Call:
+        given = {name: arrays[name] for name in self.problem.specs}
+        indices = {name: given.pop(name) for name in INDICES if name in given}
+        if "seed" in given:
+            given["seed"] = given["seed"].copy().view(np.int64).reshape(())
+        return Call(self.problem.options, given, indices)
 
 
 @dataclass(frozen=True)
 class _Pass:
     """One of a bridge's passes. Called, it takes XLA's buffers."""
 
-    fill: Callable[[_Bridge, Named, Named], None]
+    fill: Callable[[_Bridge, Arrays, Arrays], None]
     bridge: _Bridge
 
-    def __call__(self, _context: Any, /, results: Named, arrays: Named) -> None:
+    def __call__(self, _context: Any, /, results: Arrays, arrays: Arrays) -> None:
         if arrays["q"].__dlpack_device__()[0] != DLPACK_CPU:
             raise ValueError("tilewise takes JAX arrays on the CPU only, but q is on a GPU")
         self.fill(self.bridge, _views(arrays), _views(results))
 
 
-def _views(arrays: Named) -> Named:
+def _views(arrays: Arrays) -> Arrays:
     return {name: np.asarray(x) for name, x in arrays.items()}
 
 
@@ -177,19 +173,14 @@ def _example(x: Any, index: Shape) -> Any:
     return x[(*(min(i, size - 1) for i, size in zip(index, x.shape, strict=False)), ...)]
 
 
-def _undifferentiated(bridge: _Bridge, keep: Any, arrays: Named) -> Named:
-    specs = passes.output_specs(bridge.problem, keep)._asdict()
-    return _run(
-        _Pass(_Bridge.forward, bridge),
-        arrays,
-        {name: x for name, x in specs.items() if x is not None},
-    )
+def _undifferentiated(bridge: _Bridge, keep: Any, arrays: Arrays) -> Arrays:
+    return _run(_Pass(_Bridge.forward, bridge), arrays, passes.output_specs(bridge.problem, keep))
 
 
-def _forward(bridge: _Bridge, keep: str, primals: Named) -> tuple[Named, Any]:
+def _forward(bridge: _Bridge, keep: str, primals: Arrays) -> tuple[Arrays, Any]:
     arrays = {name: x.value for name, x in primals.items()}
     # A dict's keys are static, so they carry the names across to the backward pass.
-    wanted = {x: None for x in Gradients._fields if x in primals and primals[x].perturbed}
+    wanted = {name: None for name, x in primals.items() if x.perturbed and is_differentiable(name)}
     if bridge.problem.options.kind == "cached":
         raise ValueError(
             "cached_attention has no gradient; use attention, or stop_gradient on its inputs"
@@ -197,12 +188,17 @@ def _forward(bridge: _Bridge, keep: str, primals: Named) -> tuple[Named, Any]:
     outputs = _undifferentiated(bridge, "all", arrays)
     saved = {name: outputs[name] for name in _ROW_STATE}
     saved["unrounded"] = outputs.get("unrounded", outputs["out"])
-    return {name: outputs[name] for name in ("out", keep)}, (arrays, saved, wanted)
+    return {name: x for name, x in outputs.items() if name in ("out", keep, "max")}, (
+        arrays,
+        saved,
+        wanted,
+    )
 
 
-def _backward(bridge: _Bridge, keep: str, residuals: Any, cotangents: Named) -> tuple[Named]:
+def _backward(bridge: _Bridge, keep: str, residuals: Any, cotangents: Arrays) -> tuple[Arrays]:
     arrays, saved, wanted = residuals
     upstream = {f"d_{x}": d for x, d in cotangents.items() if not isinstance(d, SymbolicZero)}
+    upstream.pop("d_max", None)
     gradients = {}
     if upstream and wanted:
         if "d_out" not in upstream:
@@ -216,7 +212,7 @@ _differentiable = jax.custom_vjp(_undifferentiated, nondiff_argnums=(0, 1))
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _run(work: _Pass, arrays: Named, specs: dict[str, Spec]) -> Named:
+def _run(work: _Pass, arrays: Arrays, specs: dict[str, Spec]) -> Arrays:
     """New arrays of `specs`, which `work` writes."""
     if _traced(arrays):
         return _varying(_callback(work, specs, arrays), arrays)
@@ -228,9 +224,9 @@ def _run(work: _Pass, arrays: Named, specs: dict[str, Spec]) -> Named:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _callback(work: _Pass, specs: dict[str, Spec], arrays: Named) -> Named:
+def _callback(work: _Pass, specs: dict[str, Spec], arrays: Arrays) -> Arrays:
     shapes = {name: jax.ShapeDtypeStruct(*spec) for name, spec in specs.items()}  # type: ignore[no-untyped-call]
-    results: Named = buffer_callback(work, shapes, vmap_method="expand_dims")(arrays)
+    results: Arrays = buffer_callback(work, shapes, vmap_method="expand_dims")(arrays)
     return results
 
 
@@ -239,7 +235,7 @@ def _no_second_derivative(*_: Any) -> Any:
     raise NotImplementedError("tilewise has no second derivative of attention")
 
 
-def _varying(arrays: Named, sources: Named) -> Named:
+def _varying(arrays: Arrays, sources: Arrays) -> Arrays:
     """Under `shard_map`, mark `arrays` as differing along each mesh axis that a source does."""
     axes = frozenset[Any]().union(
         *(jax.typeof(x).manual_axis_type.varying for x in sources.values())
@@ -252,7 +248,7 @@ def _varying(arrays: Named, sources: Named) -> Named:
     }
 
 
-def _traced(arrays: Named) -> bool:
+def _traced(arrays: Arrays) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in arrays.values())
 
 
@@ -268,5 +264,5 @@ def _check_on_cpu(name: str, x: Array) -> None:
 def _aligned(spec: Spec) -> np.ndarray[Any, Any]:
     size = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -NUMPY.address(memory) % ALIGNMENT
+    start = -NUMPY.header(memory)[1] % ALIGNMENT
     return memory[start : start + size].view(spec.dtype).reshape(spec.shape)

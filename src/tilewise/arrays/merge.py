@@ -34,7 +34,18 @@ def merge_parts(
             * (weight * factor)[..., None]
             for out, part, weight in zip(outs, lses, weights, strict=True)
         )
-    return framework.cast(merged, dtype), xp.where(row_max == -math.inf, -math.inf, lse * unit)
+    lse = convert_lse(framework, lse, unit)
+    return framework.cast(merged, dtype), xp.where(row_max == -math.inf, -math.inf, lse)
+
+
+def convert_lse(framework: Framework, lse: Array, unit: float) -> Array:
+    """A natural lse in another base. A finite one stays finite, since -inf means an empty row."""
+    if unit == 1:
+        return lse
+    xp, fixed = framework.namespace, framework.detach(lse)
+    largest = float(np.finfo(framework.spec(lse).dtype).max) / unit * (1 - 2**-20)
+    fixed = xp.where(xp.isfinite(fixed), fixed, 0.0)
+    return (lse - (fixed - fixed.clip(-largest, largest))) * unit
 
 
 def check_parts(framework: Framework, outs: Sequence[Array], lses: Sequence[Array]) -> None:

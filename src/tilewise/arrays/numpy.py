@@ -2,16 +2,16 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from tilewise.arrays import passes, shortcut
+from tilewise.arrays import passes
 from tilewise.arrays.accept import seed_bits
-from tilewise.arrays.framework import Eager
-from tilewise.problem.call import Array, Call, Indices, Options
-from tilewise.problem.shapes import Spec
+from tilewise.arrays.framework import Eager, Keep
+from tilewise.problem.call import Array, Arrays, Call
+from tilewise.problem.shapes import Shape, Spec, argument
 
 # In NumPy's C ABI the data pointer follows the object's header. Reading it there takes a seventh
 # of the time of `x.ctypes.data`, which for four arrays would be a third of a small call.
@@ -40,33 +40,36 @@ class NumPy(Eager):
             np.random.randint(2**63, dtype=np.int64) if seed is None else seed_bits(seed)
         )
 
-    def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
-        return passes.forward(self, call, "lse" if with_lse else "out")[:2]
+    def detach(self, x: Array) -> Array:
+        return x
 
-    def attend_quickly(self, options: Options, qkv: tuple[Array, ...], indices: Indices) -> Array:
-        return shortcut.attend(self, options, qkv, indices) if all(map(self.owns, qkv)) else None
+    def attend(self, call: Call, keep: Keep) -> Arrays:
+        return passes.forward(self, call, keep)
 
-    def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
-        return tuple([x if x is None else (x.shape, x.strides, x.dtype) for x in arrays])
+    def header(self, x: Array) -> tuple[Hashable, int, Shape, Shape]:
+        strides = x.strides
+        kind = x.dtype, len(strides), strides[-1:] == (x.itemsize,)
+        return kind, _pointer_at(id(x) + _DATA_POINTER).value, x.shape, strides
 
-    def device(self, x: Array) -> str:
-        return "cpu"
-
-    def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
-        return functools.partial(np.empty, spec.shape, np.dtype(spec.dtype))
-
-    def address(self, x: Array) -> int:
-        return _pointer_at(id(x) + _DATA_POINTER).value
-
-    def byte_strides(self, x: Array) -> tuple[int, ...]:
-        return tuple(x.strides)
+    def stride_unit(self, x: Array) -> int:
+        return 1
 
     def numpy(self, x: Array) -> np.ndarray[Any, Any]:
         return np.asarray(x)
 
+    def device(self, x: Array) -> str:
+        return "cpu"
+
+    def allocator(self, dtype: str, like: Array) -> Callable[[Shape], Array]:
+        return functools.partial(np.empty, dtype=np.dtype(dtype))
+
+    def copy(self, x: Array) -> Array:
+        return x.copy()
+
     def claim(self, name: str, x: Array) -> None:
         if not x.flags.writeable:
-            raise ValueError(f"{name} is read-only, so it cannot be appended to")
+            shown = argument(name, "cached")
+            raise ValueError(f"{shown} is read-only, so it cannot be appended to")
 
 
 NUMPY = NumPy()

@@ -1,136 +1,98 @@
-"""From a call to a checked problem and a back end's plan for it, remembered for the next call."""
+"""The one cache on a call's way: from its structure to the plan that serves it.
 
-import math
+The structure is the dtypes, ranks, head sizes and devices, which arrays are present, which of them
+are contiguous, and which axes broadcast. No length, stride, scale, window or index is part of it.
+"""
+
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from tilewise.arrays.accept import host_index
-from tilewise.arrays.appends import Guard
+from tilewise.arrays.accept import accept_indices
 from tilewise.arrays.framework import Eager, Framework
-from tilewise.problem.backend import Plan
-from tilewise.problem.call import Call, Indices, Inputs
-from tilewise.problem.shapes import Problem, Spec, argument, check_shapes
+from tilewise.problem import record as records
+from tilewise.problem.backend import Backend
+from tilewise.problem.call import Array, Call
+from tilewise.problem.dtypes import accumulator
+from tilewise.problem.record import Record
+from tilewise.problem.shapes import Problem, Shape, Spec, argument, check_shapes
+from tilewise.problem.signature import Signature, trace_signature
 
-MAX_PLANS = 128  # the shapes of a model's layers, many times over
-MAX_SEQUENCES = 2**17  # in all plans together; each takes a few hundred bytes
-NO_INDICES = Indices()
-
-
-class Prepared(NamedTuple):
-    problem: Problem
-    plan: Plan
-    guard: Guard | None  # of an append
-    indices: Indices  # as the plan takes them ...
-    varying: list[str]  # ... but for these, which each call brings
-    recipes: dict[Hashable, Any]  # how `passes` makes each kind of result
+MAX_PLANS = 1024  # a program has a few dozen, unless it draws its calls at random
 
 
-_plans: dict[Hashable, Prepared] = {}
-shortcuts: dict[Hashable, Any] = {}  # into those plans; see `shortcut`
+class Plan(NamedTuple):
+    signature: Signature
+    backend: Backend
+    empty: Callable[[Shape], Array]  # allocates in the dtype of q, on its device
+    empty_wide: Callable[[Shape], Array]  # allocates in the accumulator type
 
 
-def prepare(framework: Eager, call: Call) -> tuple[Prepared, Call]:
-    """The plan for `call`, and the call with its indices in the form that plans take."""
+_plans: dict[Hashable, Plan] = {}
+
+
+def find_plan(framework: Eager, call: Call) -> tuple[Plan, Call, Record]:
+    """Check the shapes of `call`. Returns its plan, the call with its indices read, its record."""
     options, inputs, indices = call
-    places = None if indices is NO_INDICES else index_key(framework, indices)
-    key = (options, framework.signature(inputs), places)
-    prepared = _plans.get(key)
-    if prepared is None:
-        prepared = _build(framework, call)
-        if len(_plans) >= MAX_PLANS or sum(map(_sequences, list(_plans.values()))) > MAX_SEQUENCES:
-            forget_plans()  # safe among threads, unlike an eviction, and a plan is soon rebuilt
-        _plans[key] = prepared
-    if places is not None:
-        settled = prepared.indices
-        for name in prepared.varying:
-            settled = settled._replace(**{name: _settle(framework, name, getattr(indices, name))})
-        call = Call(options, inputs, settled)
-    return prepared, call
+    arrays = inputs
+    if indices:
+        call = Call(options, inputs, accept_indices(framework, indices))
+        arrays = inputs | call.indices
+    record = [*records.CONSTANTS]
+    structure = records.write(record, framework, arrays)
+    head_sizes = inputs["q"].shape[-1:], inputs["v"].shape[-1:]
+    features = options.kind, options.layout, options.backend, not options.softcap, options.rules
+    key = features, head_sizes, *structure
+    plan, length = _plans.get(key), len(record)
+    if plan is None or not plan.signature.guards(record):
+        del record[length:]
+        signature = trace_signature(options, records.locate(record, framework, arrays), record)
+        if len(_plans) >= MAX_PLANS:
+            forget_plans()  # unlike an eviction, this is safe among threads
+        plan = _plans[key] = _build(framework, signature, call)
+    return plan, call, record
 
 
 def forget_plans() -> None:
     _plans.clear()
-    shortcuts.clear()
 
 
 def describe(framework: Framework, call: Call, known: Callable[[Any], bool] = bool) -> Problem:
     """Check the shapes and dtypes of `call`, whose arrays need have no contents."""
-    specs = {}
-    for name, x in zip(Inputs._fields + Indices._fields, call.inputs + call.indices, strict=True):
-        if framework.owns(x):
-            specs[name] = framework.spec(x)
-        elif x is not None:
-            specs[name] = Spec(getattr(x, "shape", ()), "int64")
+    specs = {
+        name: framework.spec(x) if framework.owns(x) else Spec(getattr(x, "shape", ()), "int64")
+        for name, x in (call.inputs | call.indices).items()
+    }
     return check_shapes(call.options, specs, known)
 
 
 def check_devices(framework: Eager, call: Call) -> str:
-    """The device that all the arrays of `call` are on."""
-    device = framework.device(call.inputs.q)
-    for name, x in zip(Inputs._fields + Indices._fields, call.inputs + call.indices, strict=True):
-        if framework.owns(x) and framework.device(x) != device:
+    """The device that all the inputs of `call` are on. An index may also lie on the CPU."""
+    device = framework.device(call.inputs["q"])
+    for name, x in (call.inputs | call.indices).items():
+        found = framework.device(x) if framework.owns(x) else device
+        if found != device and (name in call.inputs or found != "cpu"):
             shown = argument(name, call.options.kind)
-            raise ValueError(f"{shown} must be on {device} like q, got {framework.device(x)}")
+            raise ValueError(f"{shown} must be on {device} like q, got {found}")
     return device
 
 
-def _sequences(prepared: Prepared) -> int:
-    return math.prod(prepared.problem.batch)
+def _build(framework: Eager, signature: Signature, call: Call) -> Plan:
+    device, chosen = check_devices(framework, call), call.options.backend
+    name = chosen or {"cpu": "cpu", "cuda": "triton"}.get(device.split(":")[0])
+    backend: Backend
+    if name == "triton" and framework.name == "torch":
+        from tilewise.gpu.plan import GpuBackend
 
+        backend = GpuBackend(signature, call, framework)
+    elif name == "cpu" and device == "cpu":
+        from tilewise.cpu.backend import CpuBackend
 
-def index_key(framework: Eager, indices: Indices) -> Hashable:
-    """A plan is built from the contents of the indices on the host, except the page table."""
-    key = list(indices)
-    for i, x in enumerate(indices):
-        if x is not None and type(x) is not int:
-            name = Indices._fields[i]
-            if not framework.owns(x):
-                x = np.asarray(host_index(name, x))
-                key[i] = x.shape, name == "block_table" or x.tobytes()
-            elif name == "block_table" or framework.device(x) != "cpu":
-                key[i] = framework.signature((x,))
-            else:
-                key[i] = framework.contents(x)
-    return tuple(key)
-
-
-def _on_device(framework: Eager, x: Any) -> bool:
-    return framework.owns(x) and framework.device(x) != "cpu"
-
-
-def _settle(framework: Eager, name: str, x: Any) -> Any:
-    if x is None or _on_device(framework, x):
-        return x
-    return host_index(name, framework.numpy(x) if framework.owns(x) else x)
-
-
-def _build(framework: Eager, call: Call) -> Prepared:
-    named = zip(Indices._fields, call.indices, strict=True)
-    call = call._replace(indices=Indices(*[_settle(framework, name, x) for name, x in named]))
-    problem = describe(framework, call)
-    guard = None if call.inputs.k_new is None else Guard(framework, problem, call.inputs)
-    device = check_devices(framework, call)
-    backend = call.options.backend or {"cpu": "cpu", "cuda": "triton"}.get(device.split(":")[0])
-    plan: Plan
-    if backend == "triton" and framework.name == "torch":
-        from tilewise.gpu.plan import GpuPlan
-
-        plan = GpuPlan(problem, call, framework)
-    elif backend == "cpu" and device == "cpu":
-        from tilewise.cpu.plan import CpuPlan
-
-        plan = CpuPlan(problem, call, framework)
+        backend = CpuBackend(signature, call, framework)
     else:
         raise ValueError(
-            f"backend={call.options.backend!r} cannot run {framework.name} arrays on {device}: "
+            f"backend={chosen!r} cannot run {framework.name} arrays on {device}: "
             "'cpu' takes arrays on the CPU, and 'triton' takes torch tensors on a CUDA device"
         )
-    varying = [
-        name
-        for name, x in call.indices._asdict().items()
-        if x is not None and (name == "block_table" or _on_device(framework, x))
-    ]
-    fixed = call.indices._replace(**dict.fromkeys(varying))
-    return Prepared(problem, plan, guard, fixed, varying, {})
+    q, dtype = call.inputs["q"], signature.first.dtype
+    allocators = framework.allocator(dtype, q), framework.allocator(accumulator(dtype), q)
+    return Plan(signature, backend, *allocators)

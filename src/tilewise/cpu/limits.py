@@ -9,12 +9,12 @@ import numpy as np
 
 from tilewise.cpu.kernels.matmul import multiply_add, word
 from tilewise.cpu.kernels.structure import Structure
-from tilewise.cpu.simd.control import Variable, loop, repeat_while
+from tilewise.cpu.simd.control import Variable, loop, repeat_while, return_if
 from tilewise.cpu.simd.jit import compile_kernel
 from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
 from tilewise.cpu.simd.targets import current_target
 from tilewise.cpu.simd.values import U32, constant
-from tilewise.cpu.threads import get_num_threads, run_on_threads
+from tilewise.cpu.threads import current_team, get_num_threads
 
 SUMS = 12  # independent ones, to fill two pipes of latency 4 to 6
 STEPS = 200_000  # of a task
@@ -64,9 +64,10 @@ def _structure(dtype: str) -> Structure:
 
 @functools.cache
 def _kernel(run: Callable[[Structure, Pointer, Any], None], structure: Structure) -> Any:
-    """Takes the words: next task, tasks, an address, and zeros from the eighth on."""
+    """Takes the words: next task, tasks, an address, next thread, threads; then zeros."""
 
     def body(words: Pointer) -> None:
+        return_if((words + 3).increment() >= words[4])
         task = Variable(words.increment())
         with repeat_while(lambda: task.value < words[1]):
             run(structure, words, task.value)
@@ -83,7 +84,8 @@ def _buffer() -> np.ndarray[Any, Any]:
 
 def _time(kernel: Any, tasks: int, address: int) -> float:
     words = np.zeros(64, np.int64)
-    words[1:3] = tasks, address
+    team = current_team()
+    words[1:3], words[4] = (tasks, address), team.size
     start = time.perf_counter()
-    run_on_threads(kernel, words.ctypes.data, get_num_threads())
+    team.run(kernel, words.ctypes.data, team.size)
     return time.perf_counter() - start

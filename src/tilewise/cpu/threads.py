@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewise.problem.call import within
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
 MAX_THREADS = 1024
+OPENMP_HANDOVER_COST = 75_000  # its workers are spinning
+POOL_HANDOVER_COST = 500_000  # Python's have to be woken
 STATUS = Path("/proc/self/stat")
 FORKED_WITHOUT_EXEC = 0x40
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # "quota period" or "max period"
@@ -46,42 +48,52 @@ def get_num_threads() -> int:
     >>> get_num_threads() >= 1
     True
     """
-    if _chosen is not None:
-        return _chosen
-    torch = sys.modules.get("torch")
-    return int(torch.get_num_threads()) if torch is not None else _default_threads()
+    return current_team().size
 
 
-def run_on_threads(function: Any, argument: int, threads: int) -> None:
-    """Call the native `function(argument)` on up to `threads` threads, this one included.
+class Team(NamedTuple):
+    """The threads that a call may use."""
 
-    No thread is still in the function when this returns or raises.
+    size: int
+    handover_cost: int  # the work, in FMA instructions, that repays bringing in another of them
+    # Calls the native `function(argument)` on at least so many threads, this one included, unless
+    # the system has none to give. No thread is still in the function when it returns or raises.
+    run: Callable[[Any, int, int], None]
+
+
+def current_team() -> Team:
+    # A torch that another thread is still importing may not have this function yet.
+    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return _team(_chosen, None if torch_threads is None else torch_threads())
+
+
+@functools.cache
+def _team(chosen: int | None, torch_threads: int | None) -> Team:
+    """torch's OpenMP workers spin after each operation, and would fight another pool for the cores.
+
+    So work on that very team, if it is large enough. A forked child has lost the team's threads.
     """
-    parallel = _team()
-    if parallel is not None:
-        parallel(function, argument, threads, 0)
-        return
+    size = chosen or torch_threads or _default_threads()
+    parallel = None if size > (torch_threads or 0) or _forked() else _torch_parallel()
+    if parallel is None:
+        return Team(size, POOL_HANDOVER_COST, functools.partial(_run_on_pool, size))
+
+    def run(function: Any, argument: int, threads: int) -> None:
+        # Asked for fewer threads, OpenMP would end the others, and start them again for torch.
+        parallel(function, argument, torch_threads, 0)
+
+    return Team(size, OPENMP_HANDOVER_COST, run)
+
+
+def _run_on_pool(size: int, function: Any, argument: int, threads: int) -> None:
     helpers = []
     try:
         with contextlib.suppress(RuntimeError):  # no thread is to be had, as during shutdown
             for _ in range(threads - 1):
-                helpers.append(_pool(get_num_threads() - 1).submit(function, argument))
+                helpers.append(_pool(size - 1).submit(function, argument))
         function(argument)
     finally:
         _wait(helpers)
-
-
-def handover_cost() -> int:
-    """The work, in FMA instructions, that repays bringing in another thread."""
-    return 75_000 if _team() is not None else 500_000
-
-
-def _team() -> Callable[..., None] | None:
-    """torch's OpenMP workers spin after each operation and would fight another pool for the cores.
-
-    So work on that very team, except in a forked child, which has lost its threads.
-    """
-    return _torch_team() if sys.modules.get("torch") and not _forked() else None
 
 
 def _wait(helpers: list[Any]) -> None:
@@ -105,15 +117,13 @@ def yield_function() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-@functools.cache
 def _forked() -> bool:
     """Linux also tells of a fork from before this module was imported."""
-    flags = int(STATUS.read_text().rpartition(")")[2].split()[6]) if STATUS.exists() else 0
+    flags = int(STATUS.read_bytes().rpartition(b")")[2].split()[6]) if STATUS.exists() else 0
     return os.getpid() != _importer or bool(flags & FORKED_WITHOUT_EXEC)
 
 
-@functools.cache
-def _torch_team() -> Callable[..., None] | None:
+def _torch_parallel() -> Callable[..., None] | None:
     """`GOMP_parallel` of the OpenMP runtime that torch has loaded, where it has that entry."""
     parallel = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
     if parallel is not None:
@@ -129,7 +139,6 @@ def _pool(size: int) -> "ThreadPoolExecutor":
     return ThreadPoolExecutor(max(size, 1), "tilewise")
 
 
-@functools.cache
 def _default_threads() -> int:
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if requested.isdecimal() and int(requested) > 0:
@@ -143,9 +152,8 @@ def _default_threads() -> int:
 
 
 def _after_fork() -> None:
-    _forked.cache_clear()
+    _team.cache_clear()
     _pool.cache_clear()
-    _default_threads.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,13 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tilewise.arrays.accept import accept_inputs, host_index
-from tilewise.arrays.plans import NO_INDICES, check_devices, describe
-from tilewise.arrays.torch import autocast
+from tilewise.arrays.plans import check_devices, describe
+from tilewise.arrays.torch.framework import autocast
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.arrays.torch.watchers import opaque
 from tilewise.distributed.agreement import Terms
 from tilewise.distributed.partial import PER_HEAD, Local
-from tilewise.problem.call import Call, Indices, Inputs, Options, integer
+from tilewise.problem.call import Arrays, Call, Options, integer, is_captured, present
 from tilewise.problem.sequences import check_sequences
 from tilewise.problem.shapes import Problem, argument
 
@@ -37,17 +37,12 @@ def plain(name: str, x: Any) -> Tensor:
     return tensor
 
 
-def accept(options: Options, inputs: Inputs, group: Any) -> tuple[Local, Problem]:
+def accept(options: Options, inputs: Arrays, group: Any) -> tuple[Local, Problem]:
     """Check the call as if it were this rank's alone."""
-    plain("q", inputs.q)
+    plain("q", inputs["q"])
     inputs = autocast(accept_inputs(TENSORS, inputs, options.kind), options.kind)
-    inputs = Inputs(
-        *(
-            x if x is None else plain(argument(name, options.kind), x)
-            for name, x in inputs._asdict().items()
-        )
-    )
-    call = Call(options, inputs, NO_INDICES)
+    inputs = {name: plain(argument(name, options.kind), x) for name, x in inputs.items()}
+    call = Call(options, inputs, {})
     problem, device = describe(TENSORS, call), check_devices(TENSORS, call)
     if device != "cpu" and "cuda:nccl" not in dist.get_backend_config(group):
         raise ValueError(f"q is on {device}, which needs a group with the NCCL backend")
@@ -59,12 +54,12 @@ def accept(options: Options, inputs: Inputs, group: Any) -> tuple[Local, Problem
 def _with_heads(local: Local, q_heads: int) -> Local:
     """Matrices as arrays of one head, and a number for all heads as one for each."""
     changed = {}
-    for name, x in local.inputs._asdict().items():
-        if x is not None and name in PER_HEAD:
+    for name, x in local.inputs.items():
+        if name in PER_HEAD:
             changed[name] = x.expand(*x.shape[:-1], q_heads)
-        elif x is not None and x.ndim == 2:
+        elif x.ndim == 2 and not is_captured(name):
             changed[name] = x.unsqueeze(local.head_axis)
-    return local._replace(inputs=local.inputs._replace(**changed))
+    return local._replace(inputs=local.inputs | changed)
 
 
 def declare(terms: Terms, local: Local, **others: Any) -> None:
@@ -72,9 +67,10 @@ def declare(terms: Terms, local: Local, **others: Any) -> None:
     options = local.options._asdict()
     options["causal and window"] = options.pop("left"), options.pop("right")
     terms.shared |= options | others
-    for name, x in local.inputs._asdict().items():
-        if x is not None and name != "seed":
-            shown, shape = argument(name, local.options.kind), list[Any](x.shape)
+    for name, x in local.inputs.items():
+        if name != "seed":
+            shown = name if is_captured(name) else argument(name, local.options.kind)
+            shape = list[Any](x.shape)
             if name in ("k", "v") or (name == "q" and local.options.kind != "cached"):
                 shape[local.axis] = "S"
             terms.shared |= {
@@ -92,5 +88,5 @@ def offsets(problem: Problem, q_offset: Any, k_offset: Any) -> tuple[int | None,
         q_offset = host_index("q_offset", integer("q_offset", q_offset, "an int or None"))
     k_offset = host_index("k_offset", integer("k_offset", k_offset))
     if k_offset:
-        check_sequences(problem, Indices(q_offset, k_offset))
+        check_sequences(problem, present(q_offset=q_offset, k_offset=k_offset))
     return q_offset, k_offset

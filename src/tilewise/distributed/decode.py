@@ -4,38 +4,38 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from tilewise.arrays.appends import Guard
+from tilewise.arrays.appends import admit_append
+from tilewise.arrays.plans import find_plan
 from tilewise.arrays.torch.autograd import needs_gradient, refuse_gradients
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import shards
 from tilewise.distributed.agreement import gather, place
 from tilewise.distributed.partial import Local, Partial
 from tilewise.distributed.schedule import Pattern
-from tilewise.problem.shapes import Problem
+from tilewise.problem.call import Arrays, Call
 
 
-def admit(
-    local: Local, problem: Problem, prompt_len: int | None, generated: int, group: Any
-) -> tuple[Local, int]:
+def admit(local: Local, prompt_len: int | None, generated: int, group: Any) -> tuple[Local, int]:
     """The call, ready to append, and the tokens after the prompt with the new ones included."""
     inputs, (ranks, rank) = local.inputs, place(group)
-    if needs_gradient(inputs):
+    if needs_gradient(inputs.values()):
         refuse_gradients(inputs)
-    if not inputs.q.dtype == inputs.k.dtype == inputs.v.dtype:
+    if not inputs["q"].dtype == inputs["k"].dtype == inputs["v"].dtype:
         raise TypeError("a cache that is split across ranks must have the dtype of q")
-    new = 0 if inputs.k_new is None else inputs.k_new.shape[local.axis]
+    new = inputs["k_new"].shape[local.axis] if "k_new" in inputs else 0
     if prompt_len is None:
         if generated or new:
             raise ValueError("generated and k_new need prompt_len, to tell where the prompt ends")
         return local, 0
 
     needed = shards.shard_length(prompt_len, ranks, rank) + (generated + new if rank == 0 else 0)
-    if needed > (capacity := inputs.k.shape[local.axis]):
+    if needed > (capacity := inputs["k"].shape[local.axis]):
         raise ValueError(f"k_cache must have room for {needed} tokens, got {capacity}")
-    if rank == 0 and inputs.k_new is not None:
-        local = local._replace(inputs=Guard(TENSORS, problem, inputs).admit(inputs))
+    if rank == 0 and "k_new" in inputs:
+        plan, call, record = find_plan(TENSORS, Call(local.options, inputs, {"cache_lens": 0}))
+        call = admit_append(TENSORS, plan.signature, call, record) or call
+        local = local._replace(inputs=call.inputs)
     return local, generated + new
 
 
@@ -43,29 +43,30 @@ def admit(
 def _append(local: Local, stop: int) -> None:
     """Write the new tokens to the slots before `stop`."""
     inputs = local.inputs
-    for cache, tokens in ((inputs.k, inputs.k_new), (inputs.v, inputs.v_new)):
+    for cache, tokens in ((inputs["k"], inputs["k_new"]), (inputs["v"], inputs["v_new"])):
         new = tokens.shape[local.axis]
         slots = cache.narrow(local.axis, stop - new, new)
         slots.copy_(tokens.reshape(slots.shape))
 
 
-def attend(local: Local, prompt_len: int, generated: int, group: Any) -> tuple[Tensor, Tensor]:
+def attend(local: Local, prompt_len: int, generated: int, group: Any) -> Arrays:
     """Append, then attend. The ranks have agreed on the call, and `generated` counts the append."""
     ranks, rank = place(group)
-    q = local.inputs.q.detach().clone(memory_format=torch.contiguous_format)
+    q = local.inputs["q"].detach().clone(memory_format=torch.contiguous_format)
     dist.broadcast(q, group=group, group_src=0)
-    if rank == 0 and local.inputs.k_new is not None:
+    if rank == 0 and "k_new" in local.inputs:
         _append(local, shards.shard_length(prompt_len, ranks, rank) + generated)
     options = local.options._replace(kind="dense")
-    local = Local(options, local.inputs._replace(q=q, k_new=None, v_new=None))
-    k, v = local.inputs.k, local.inputs.v
+    stored = {name: x for name, x in local.inputs.items() if name not in ("k_new", "v_new")}
+    local = Local(options, stored | {"q": q})
+    k, v = local.inputs["k"], local.inputs["v"]
 
     early, late = shards.chunks(prompt_len, ranks, rank)
     q_len, k_len = q.shape[local.axis], prompt_len + generated
     q_runs, k_runs = [range(q_len)], [early, range(late.start, k_len) if rank == 0 else late]
     pattern = Pattern(q_len, k_len, options.left, options.right, k_len - q_len, 0)
     (start,) = pattern.without_keys(q_runs)
-    own = local.forward(start, k, v, local.inputs.sinks if rank == 0 else None)
+    own = local.forward(start, k, v, local.inputs.get("sinks") if rank == 0 else None)
     for block in pattern.blocks(q_runs, k_runs):
         for piece in block.pieces:
             local.accumulate(own, piece, local.rows(k, block.keys), local.rows(v, block.keys))
@@ -76,4 +77,4 @@ def attend(local: Local, prompt_len: int, generated: int, group: Any) -> tuple[T
     for other in others:
         total.join(other)
     outputs = total.finish()
-    return outputs.out.to(q.dtype).contiguous(), outputs.lse
+    return outputs | {"out": outputs["out"].to(q.dtype).contiguous()}

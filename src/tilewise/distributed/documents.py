@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tilewise.arrays.accept import host_index
 from tilewise.distributed.partial import PER_HEAD, Local
+from tilewise.problem.call import Arrays
 from tilewise.problem.sequences import Integers, check_offsets
 from tilewise.problem.shapes import Problem
 
@@ -28,17 +29,19 @@ def pack(local: Local, problem: Problem) -> Local:
     """q, k and v as `(S, heads, D)`. The batch shares its documents, so it can join the heads."""
     packed = {}
     for name in "qkv":
-        x = getattr(local.inputs, name)
+        x = local.inputs[name]
         x = x.expand(*problem.batch, *x.shape[-3:])
         packed[name] = x.movedim(local.axis, 0).flatten(1, -2)
     for name in PER_HEAD:
-        if (x := getattr(local.inputs, name)) is not None:
+        if (x := local.inputs.get(name)) is not None:
             packed[name] = x.expand(*problem.batch, problem.q_heads).flatten()
     options = local.options._replace(kind="packed", layout="bshd")
-    return Local(options, local.inputs._replace(**packed))
+    return Local(options, local.inputs | packed)
 
 
-def unpack(out: Tensor, lse: Tensor, problem: Problem) -> tuple[Tensor, Tensor]:
+def unpack(outputs: Arrays, problem: Problem) -> Arrays:
     heads, axis = (*problem.batch, problem.q_heads), -1 if problem.options.layout == "bhsd" else -2
-    out, lse = out.unflatten(1, heads), lse.unflatten(1, heads)  # type: ignore[no-untyped-call]
-    return out.movedim(0, axis - 1), lse.movedim(0, axis)
+    return {
+        name: x.unflatten(1, heads).movedim(0, axis - (name == "out"))
+        for name, x in outputs.items()
+    }

@@ -1,17 +1,17 @@
 """A rank's kernel calls, and their partial results joined in the accumulator type."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewise.arrays import passes
-from tilewise.arrays.torch.operators import Upstream, run_backward
+from tilewise.arrays.torch.operators import run_backward
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed.schedule import Piece, Rows
 from tilewise.problem import softmax
-from tilewise.problem.call import Call, Gradients, Inputs, Options, Outputs
+from tilewise.problem.call import Arrays, Call, Options, is_captured, present
 
 PER_HEAD = ("sinks", "alibi_slopes")
 
@@ -22,6 +22,7 @@ class Partial(NamedTuple):
     out: Tensor
     row_max: Tensor
     row_sum: Tensor
+    max: Tensor  # the largest score, which unlike `row_max` leaves out the sink
 
     def join(self, other: "Partial") -> None:
         """Take in, in place, the result for the same queries over other keys."""
@@ -31,13 +32,15 @@ class Partial(NamedTuple):
         added = other.row_sum * torch.exp(other.row_max - base)
         self.row_sum.mul_(rescale).add_(added)
         self.row_max.copy_(row_max)
+        torch.maximum(self.max, other.max, out=self.max)
         factor, _ = softmax.normalise(row_max, self.row_sum, torch.where, torch.log)
         self.out.lerp_(other.out, added * factor)
 
-    def finish(self) -> Outputs:
-        """`out` is still in the accumulator type."""
+    def finish(self) -> Arrays:
+        """The outputs by name. "out" is still in the accumulator type."""
         _, lse = softmax.normalise(self.row_max, self.row_sum, torch.where, torch.log)
-        return Outputs(self.out, *(x.squeeze(-1) for x in (lse, self.row_max, self.row_sum)))
+        rows = {"lse": lse, "row_max": self.row_max, "row_sum": self.row_sum, "max": self.max}
+        return {"out": self.out} | {name: x.squeeze(-1) for name, x in rows.items()}
 
 
 class Heads(NamedTuple):
@@ -48,24 +51,19 @@ class Heads(NamedTuple):
     total: int
 
 
-def map_upstream(upstream: Upstream, view: Callable[[Tensor], Tensor]) -> Upstream:
+def map_upstream(upstream: Arrays, view: Callable[[Tensor], Tensor]) -> Arrays:
     """`view` of each array. Those with one number a row are shown to it with a last axis."""
-    views: list[Any] = [
-        x
-        if x is None
-        else view(x)
-        if name in ("unrounded", "d_out")
-        else view(x[..., None])[..., 0]
-        for name, x in upstream._asdict().items()
-    ]
-    return Upstream(*views)
+    return {
+        name: view(x) if name in ("unrounded", "d_out") else view(x[..., None])[..., 0]
+        for name, x in upstream.items()
+    }
 
 
 class Local(NamedTuple):
     """A rank's side of a call. Its arrays all have a head axis, in full."""
 
     options: Options
-    inputs: Inputs
+    inputs: Arrays
 
     @property
     def axis(self) -> int:
@@ -86,33 +84,33 @@ class Local(NamedTuple):
 
     def each(self, inputs: dict[str, Tensor], heads: Heads) -> dict[str, Tensor]:
         """`heads` of some inputs or their gradients, by name."""
-        return {
+        headed = {name: x for name, x in inputs.items() if name != "seed" and not is_captured(name)}
+        return inputs | {
             name: self.heads(x, heads, -1 if name in PER_HEAD else None)
-            for name, x in inputs.items()
+            for name, x in headed.items()
         }
 
     def part(self, heads: Heads) -> "Local":
-        given = {name: x for name, x in self.inputs._asdict().items() if x is not None}
-        given.pop("seed", None)
-        return Local(self.options, self.inputs._replace(**self.each(given, heads)))
+        return Local(self.options, self.each(self.inputs, heads))
 
     def forward(self, piece: Piece, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Partial:
         outputs = passes.forward(TENSORS, self._call(piece, k, v, sinks), "all")
-        out = outputs.out if outputs.unrounded is None else outputs.unrounded
-        return Partial(out, outputs.row_max[..., None], outputs.row_sum[..., None])
+        rows = (outputs[name][..., None] for name in ("row_max", "row_sum", "max"))
+        return Partial(outputs.get("unrounded", outputs["out"]), *rows)
 
     def accumulate(self, total: Partial, piece: Piece, k: Tensor, v: Tensor) -> None:
         Partial(*(self.rows(x, piece.queries) for x in total)).join(self.forward(piece, k, v))
 
     def backward(
-        self, piece: Piece, k: Tensor, v: Tensor, upstream: Upstream, wanted: Collection[str]
-    ) -> Gradients:
+        self, piece: Piece, k: Tensor, v: Tensor, upstream: Arrays, wanted: Collection[str]
+    ) -> Arrays:
         """The piece's share of the gradients, unrounded."""
-        call = self._call(piece, k, v, self.inputs.sinks if "sinks" in wanted else None)
+        call = self._call(piece, k, v, self.inputs["sinks"] if "sinks" in wanted else None)
         rows = map_upstream(upstream, lambda x: self.rows(x, piece.queries))
         return run_backward(call, rows, wanted, rounded=False)
 
     def _call(self, piece: Piece, k: Tensor, v: Tensor, sinks: Tensor | None) -> Call:
-        q = self.rows(self.inputs.q, piece.queries)
+        q = self.rows(self.inputs["q"], piece.queries)
         k, v = self.rows(k, piece.keys), self.rows(v, piece.keys)
-        return Call(self.options, self.inputs._replace(q=q, k=k, v=v, sinks=sinks), piece.indices)
+        inputs = present(**self.inputs | {"q": q, "k": k, "v": v, "sinks": sinks})
+        return Call(self.options._replace(return_max=True), inputs, piece.indices)

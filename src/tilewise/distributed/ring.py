@@ -15,13 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewise.arrays.torch.operators import Upstream
 from tilewise.arrays.torch.watchers import eager_when_reached, opaque
 from tilewise.distributed import shards
 from tilewise.distributed.agreement import place
 from tilewise.distributed.partial import Heads, Local, Partial, map_upstream
 from tilewise.distributed.schedule import Block, Pattern, Piece
-from tilewise.problem.call import Gradients, Inputs, Options
+from tilewise.problem.call import Arrays, Options, present
 
 # A step's work is cut up, so that its buffers stay small beside a shard: by KV heads, which costs
 # nothing, and where those run out into parcels of keys, whose results have to be joined.
@@ -29,8 +28,6 @@ MAX_HEAD_GROUPS = 8
 MAX_PARCELS = 4  # over all groups
 MIN_PAIRS = {"cpu": 2**22, "cuda": 2**29}  # of query and key in a kernel call: milliseconds of work
 MIN_PARCEL = 1024  # keys; with fewer, their work no longer dwarfs the joining
-
-Arrays = dict[str, Tensor]  # of "k" and "v", or of some of their gradients
 
 
 class Exchange:
@@ -86,7 +83,7 @@ class Ring:
             self._turns += [Turn(before, x, after, y) for x, y in pairs]
 
     def forward(self, local: Local) -> Partial:
-        k, v, sinks = local.inputs.k, local.inputs.v, local.inputs.sinks
+        k, v, sinks = local.inputs["k"], local.inputs["v"], local.inputs.get("sinks")
         starts = [local.forward(piece, k, v, sinks) for piece in self._starts]
         total = Partial(*(torch.cat(halves, local.axis) for halves in zip(*starts, strict=True)))
         del starts
@@ -98,22 +95,25 @@ class Ring:
                         part.accumulate(part_total, piece, arrays["k"], arrays["v"])
         return total
 
-    def backward(self, local: Local, upstream: Upstream, wanted: Sequence[str]) -> Arrays:
+    def backward(self, local: Local, upstream: Arrays, wanted: Sequence[str]) -> Arrays:
         """The unrounded gradients."""
-        k, v, wide = local.inputs.k, local.inputs.v, upstream.row_max.dtype
-        totals = {name: _zeros(getattr(local.inputs, name), wide) for name in wanted}
+        k, v, wide = local.inputs["k"], local.inputs["v"], upstream["row_max"].dtype
+        totals = {name: _zeros(local.inputs[name], wide) for name in wanted}
         if "sinks" in wanted:
             for piece in self._starts:
-                totals["sinks"] += local.backward(piece, k, v, upstream, ["sinks"]).sinks
+                totals["sinks"] += local.backward(piece, k, v, upstream, ["sinks"])["sinks"]
         if rest := {name: x for name, x in totals.items() if name != "sinks"}:
             for heads in self._head_groups:
                 part_upstream = map_upstream(upstream, functools.partial(local.heads, heads=heads))
                 self._add_gradients(local.part(heads), part_upstream, local.each(rest, heads))
         return totals
 
-    def _add_gradients(self, local: Local, upstream: Upstream, totals: Arrays) -> None:
+    def _add_gradients(self, local: Local, upstream: Arrays, totals: Arrays) -> None:
         """The gradients of a parcel go back to its owner during the next turn."""
-        own, wide = {name: totals[name] for name in "kv" if name in totals}, upstream.row_max.dtype
+        own, wide = (
+            {name: totals[name] for name in "kv" if name in totals},
+            upstream["row_max"].dtype,
+        )
         lent: list[Block] = []
         returning = Exchange(self._group)
         for turn, parcel in self._circulate(local):
@@ -134,7 +134,7 @@ class Ring:
 
     def _circulate(self, local: Local) -> Iterator[tuple[Turn, list[Arrays]]]:
         """Each turn with its parcel. The next one is under way while the caller works on this."""
-        own = {"k": local.inputs.k, "v": local.inputs.v}
+        own = {"k": local.inputs["k"], "v": local.inputs["v"]}
         parcel = [_block_of(local, own, block) for block in self._turns[0].borrowed]
         coming = Exchange(self._group)
         for turn, following in itertools.pairwise(self._turns):
@@ -151,43 +151,47 @@ class RingAttention(torch.autograd.Function):
     """Saves only the rank's own tensors; the backward pass fetches the others' keys again."""
 
     @staticmethod
-    def forward(ctx: Any, ring: Ring, options: Options, *inputs: Any) -> tuple[Tensor, Tensor]:
-        local = Local(options, Inputs(*inputs))
-        unrounded, lse, row_max, row_sum, _ = ring.forward(local).finish()
-        ctx.ring, ctx.options = ring, options
-        ctx.save_for_backward(row_max, row_sum, unrounded, *inputs)
+    def forward(ctx: Any, ring: Ring, options: Options, names: list[str], *inputs: Tensor) -> Any:
+        """Returns out, lse and the largest score."""
+        outputs = ring.forward(Local(options, dict(zip(names, inputs, strict=True)))).finish()
+        ctx.ring, ctx.options, ctx.names = ring, options, names
+        ctx.save_for_backward(outputs["row_max"], outputs["row_sum"], outputs["out"], *inputs)
         ctx.set_materialize_grads(False)
-        return unrounded.to(local.inputs.q.dtype), lse
+        ctx.mark_non_differentiable(outputs["max"])
+        return outputs["out"].to(inputs[0].dtype), outputs["lse"], outputs["max"]
 
     @staticmethod
     @eager_when_reached
-    def backward(ctx: Any, d_out: Any, d_lse: Any) -> Any:
+    def backward(ctx: Any, d_out: Any, d_lse: Any, _: Any) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError(
                 "tilewise has no second derivative of attention, so create_graph must be False"
             )
         row_max, row_sum, unrounded, *arrays = ctx.saved_tensors
-        inputs = Inputs(*arrays)
+        inputs = dict(zip(ctx.names, arrays, strict=True))
         if d_out is None:
-            d_out = inputs.q.new_zeros(()).expand(unrounded.shape)
+            d_out = inputs["q"].new_zeros(()).expand(unrounded.shape)
         d_out, d_lse = (x.clone() if opaque([x]) else x for x in (d_out, d_lse))
-        needed = zip(Inputs._fields, ctx.needs_input_grad[2:], strict=True)
+        needed = zip(ctx.names, ctx.needs_input_grad[3:], strict=True)
         totals = ctx.ring.backward(
             Local(ctx.options, inputs),
-            Upstream(row_max, row_sum, unrounded, d_out, d_lse),
+            present(
+                row_max=row_max, row_sum=row_sum, unrounded=unrounded, d_out=d_out, d_lse=d_lse
+            ),
             [name for name, need in needed if need],
         )
-        return None, None, *map(totals.get, Inputs._fields)  # autograd rounds them
+        return None, None, None, *map(totals.get, ctx.names)  # autograd rounds them
 
 
 def _cuts(pattern: Pattern, ranks: int, local: Local) -> tuple[list[Heads], int]:
     """The groups of heads, and the parcels of a step. Every rank comes to the same."""
-    q, kv_heads = local.inputs.q, local.inputs.k.shape[local.head_axis]
+    q, kv_heads = local.inputs["q"], local.inputs["k"].shape[local.head_axis]
     keys = min(pattern.k_len // (2 * ranks), pattern.left + pattern.right)
     queries = pattern.q_len // (2 * ranks) * math.prod(q.shape[:-3]) * q.shape[local.head_axis]
     cuts = max(1, queries * keys // MIN_PAIRS[q.device.type])
-    # A dropout pattern depends on a head's number within the call.
-    groups = 1 if local.options.dropout else min(cuts, kv_heads, MAX_HEAD_GROUPS)
+    # A dropout pattern depends on a head's number within the call, and so may a rule.
+    whole = local.options.dropout or local.options.rules
+    groups = 1 if whole else min(cuts, kv_heads, MAX_HEAD_GROUPS)
     bounds = [kv_heads * i // groups for i in range(groups + 1)]
     head_groups = [Heads(*pair, kv_heads) for pair in itertools.pairwise(bounds)]
     return head_groups, max(1, min(min(cuts, MAX_PARCELS) // groups, keys // MIN_PARCEL))
@@ -212,11 +216,10 @@ def _collect(local: Local, totals: Arrays, lent: list[Block], returned: list[Arr
             total.add_(shares[name])
 
 
-def _add(local: Local, totals: Arrays, piece: Piece, gradients: Gradients) -> None:
+def _add(local: Local, totals: Arrays, piece: Piece, gradients: Arrays) -> None:
     rows = {"q": piece.queries, "k": piece.keys, "v": piece.keys}
-    for name, gradient in gradients._asdict().items():
-        if gradient is not None:
-            (local.rows(totals[name], rows[name]) if name in rows else totals[name]).add_(gradient)
+    for name, gradient in gradients.items():
+        (local.rows(totals[name], rows[name]) if name in rows else totals[name]).add_(gradient)
 
 
 def _zeros(like: Tensor, dtype: torch.dtype) -> Tensor:

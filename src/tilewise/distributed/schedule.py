@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewise.distributed import shards
 from tilewise.problem import visibility
-from tilewise.problem.call import Indices
+from tilewise.problem.call import Arrays
 from tilewise.problem.sequences import Integers
 
 
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
     queries: Rows
     keys: Rows
-    indices: Indices
+    indices: Arrays
 
 
 class Block(NamedTuple):
@@ -86,14 +86,17 @@ class Pattern:
     def piece(self, queries: Rows, keys: Rows) -> Piece:
         """Offsets keep every row at its position, so the rules apply as in a single call."""
         if self.cu_seqlens is None:
-            offsets = self.q_offset + queries.positions.start, self.k_offset + keys.positions.start
-            return Piece(queries, keys, Indices(*offsets))
+            q_offset, k_offset = queries.positions.start, keys.positions.start
+            return Piece(queries, keys, self._offsets(q_offset, k_offset))
         # Every document takes part, if only with no rows, so that each keeps its number.
         cu, runs = self.cu_seqlens, (queries.positions, keys.positions)
         cu_q, cu_k = (np.clip(cu - run.start, 0, len(run)) for run in runs)
         q_offset, k_offset = (np.maximum(run.start - cu[:-1], 0) for run in runs)
-        each = self.q_offset + q_offset, self.k_offset + k_offset
-        return Piece(queries, keys, Indices(*each, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k))
+        offsets = self._offsets(q_offset, k_offset)
+        return Piece(queries, keys, offsets | {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k})
+
+    def _offsets(self, q_offset: int | Integers, k_offset: int | Integers) -> Arrays:
+        return {"q_offset": self.q_offset + q_offset, "k_offset": self.k_offset + k_offset}
 
     def _reach(self, sources: range, lower: int, upper: int, targets: range) -> range:
         """The `targets` that `sources` reach through a band, each within its own document."""

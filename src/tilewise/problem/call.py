@@ -3,13 +3,17 @@
 import operator
 import sys
 from numbers import Real
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from tilewise.problem.visibility import UNBOUNDED
 
+if TYPE_CHECKING:
+    from tilewise.rules.rules import Rules
+
 Array = Any  # NumPy, torch or JAX
+Arrays = dict[str, Array]
 Kind = Literal["dense", "packed", "cached"]
 _LARGEST = sys.float_info.max
 
@@ -26,66 +30,48 @@ class Options(NamedTuple):
     dropout: float
     check_finite: bool
     backend: str | None
-
-
-class Inputs(NamedTuple):
-    """The arrays that a kernel reads, all of one framework and device. None is absent."""
-
-    q: Array
-    k: Array
-    v: Array
-    mask: Array = None
-    bias: Array = None
-    sinks: Array = None
-    alibi_slopes: Array = None
-    seed: Array = None  # one int64, present exactly when there is dropout
-    k_new: Array = None
-    v_new: Array = None
-    k_scale: Array = None
-    v_scale: Array = None
-
-
-class Indices(NamedTuple):
-    """Where the sequences lie. Each is None, an int, or an integer array of any framework."""
-
-    q_offset: Any = None
-    k_offset: Any = None
-    q_start: Any = None
-    q_stop: Any = None
-    k_start: Any = None
-    k_stop: Any = None
-    cu_seqlens_q: Any = None
-    cu_seqlens_k: Any = None
-    cache_lens: Any = None
-    block_table: Any = None
+    check_slots: bool = True  # whether an append refuses to send two tokens to one slot
+    return_max: bool = False
+    rules: "Rules | None" = None  # `mask_mod` and `score_mod`, traced
+    numbers: tuple[int | float, ...] = ()  # the Python numbers that they captured
+    # Set where it would be unclear which positions a rule sees if q and k differed in length.
+    equal_lengths: bool = False
 
 
 class Call(NamedTuple):
+    """Only the arrays that are present are listed, so a call may bring any number of them.
+
+    The inputs go by the names of their arguments, with "k" and "v" for caches too. "seed" is one
+    int64, present exactly when there is dropout. "captured0" and so on are what the rules read.
+    """
+
     options: Options
-    inputs: Inputs
-    indices: Indices
+    inputs: Arrays  # what a kernel reads, all of one framework and device
+    indices: Arrays  # where the sequences lie: ints, lists, or integer arrays of any framework
 
 
-class Outputs(NamedTuple):
-    """What a forward pass writes, each contiguous. All but `out` are in the accumulator type."""
-
-    out: Array
-    lse: Array = None
-    # Kept for a backward pass. The sink is part of `row_max` and `row_sum`.
-    row_max: Array = None
-    row_sum: Array = None
-    unrounded: Array = None  # `out` before its rounding; None where that would be `out` itself
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "alibi_slopes")
+# These indices have one entry for each sequence, or one for all.
+PER_SEQUENCE = ("q_offset", "k_offset", "q_start", "q_stop", "k_start", "k_stop", "cache_lens")
+INDICES = (*PER_SEQUENCE, "cu_seqlens_q", "cu_seqlens_k", "block_table")
+# A backward pass reads "row_max" and "row_sum", which include the sink, and "unrounded", which is
+# "out" in the accumulator type. "max" is the largest score without the sink.
+OUTPUTS = ("out", "lse", "row_max", "row_sum", "unrounded", "max")
 
 
-class Gradients(NamedTuple):
-    """A gradient for each input of the same name; None where none is wanted."""
+def is_captured(name: str) -> bool:
+    """Whether this is an array that a rule captured, or one made from it, such as its gradient."""
+    return "captured" in name
 
-    q: Array = None
-    k: Array = None
-    v: Array = None
-    bias: Array = None
-    sinks: Array = None
-    alibi_slopes: Array = None
+
+def is_differentiable(name: str) -> bool:
+    """Whether this input has a gradient if it holds floats."""
+    return name in DIFFERENTIABLE or is_captured(name)
+
+
+def present(**arrays: Array) -> Arrays:
+    """The arguments that are not None."""
+    return {name: x for name, x in arrays.items() if x is not None}
 
 
 def check_options(
@@ -98,6 +84,8 @@ def check_options(
     dropout: Any,
     check_finite: Any,
     backend: Any,
+    return_max: Any,
+    check_slots: Any = True,
 ) -> Options:
     if type(layout) is not str or layout not in ("bhsd", "bshd"):
         raise ValueError(f"layout must be 'bhsd' or 'bshd', got {layout!r}")
@@ -115,9 +103,10 @@ def check_options(
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must lie in [0, 1), got {dropout}")
     right = 0 if causal else right
+    flags = flag("check_slots", check_slots), flag("return_max", return_max)
     check_finite = flag("check_finite", check_finite)
     return Options(
-        kind, layout, left, right, scale, softcap or None, dropout, check_finite, backend
+        kind, layout, left, right, scale, softcap or None, dropout, check_finite, backend, *flags
     )
 
 

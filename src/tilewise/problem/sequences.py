@@ -1,40 +1,39 @@
-"""Dense, packed and cached inputs as one list of sequences, from indices held on the host."""
+"""Dense, packed and cached inputs as one list of sequences, and the errors for bad indices.
+
+Each back end resolves and checks the sequences in its own code, by the rules in `visibility`. This
+NumPy form serves indices that a GPU call has on the host, and words every error.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewise.problem import visibility
-from tilewise.problem.call import Indices
+from tilewise.problem.call import Arrays
 from tilewise.problem.shapes import Problem
 
 Integers = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """An entry for each sequence, in the order of the flattened batch."""
+class Sequences(NamedTuple):
+    """Each field has an entry for each sequence, in the order of the flattened batch."""
 
-    q_first: Integers  # its first row in a packed array, else 0
-    k_first: Integers
-    q_len: Integers
-    k_len: Integers  # in a cache, after the append
-    appended: Integers
-    q_offset: Integers
-    k_offset: Integers
-    lower: Integers  # see `visibility.band`
-    upper: Integers
+    q_first: Any  # its first row in a packed array, else 0
+    k_first: Any
+    q_len: Any
+    k_len: Any  # in a cache, after the append
+    appended: Any
+    q_offset: Any
+    k_offset: Any
+    lower: Any  # see `visibility.band`
+    upper: Any
     # The queries that see some key, and the keys that some query sees, masks aside.
-    q_start: Integers
-    q_stop: Integers
-    k_start: Integers
-    k_stop: Integers
-
-    def __len__(self) -> int:
-        return len(self.q_len)
+    q_start: Any
+    q_stop: Any
+    k_start: Any
+    k_stop: Any
 
     def new_keys(self) -> tuple[Integers, Integers]:
         """For each appended token in turn: its sequence, and the key that it becomes there."""
@@ -42,50 +41,50 @@ class Sequences:
         return sequence, (self.k_len - self.appended)[sequence] + rank
 
 
-def check_sequences(problem: Problem, indices: Indices) -> Sequences:
-    """Check the contents of `indices`: ints and NumPy arrays whose shapes `problem` has passed."""
+def check_sequences(problem: Problem, indices: Arrays) -> Sequences:
+    """Check the contents of `indices`: ints and int64 arrays whose shapes `problem` has passed."""
     count = math.prod(problem.batch)
 
-    def each(value: Any, default: Any = 0) -> Integers:
-        if value is None and isinstance(default, np.ndarray):
-            return default
+    def each(value: Any) -> Integers:
         column = np.empty(problem.batch, np.int64)
-        column[...] = default if value is None else value
+        column[...] = value
         return column.reshape(count)
 
-    q_first = k_first = appended = each(0)
+    def index(name: str, default: Integers) -> Integers:
+        return each(indices[name]) if name in indices else default
+
+    zeros = q_first = k_first = appended = each(0)
     q_len, k_len = each(problem.q_len), each(problem.k_len)
     if problem.packed:
-        q_first, q_len = check_offsets("cu_seqlens_q", indices.cu_seqlens_q, "q", problem.q_len)
+        q_first, q_len = check_offsets("cu_seqlens_q", indices["cu_seqlens_q"], "q", problem.q_len)
     if problem.options.kind == "packed":
-        name = "cu_seqlens_q" if indices.cu_seqlens_k is None else "cu_seqlens_k"
-        k_first, k_len = check_offsets(name, getattr(indices, name), "k", problem.k_len)
+        name = "cu_seqlens_k" if "cu_seqlens_k" in indices else "cu_seqlens_q"
+        k_first, k_len = check_offsets(name, indices[name], "k", problem.k_len)
     if problem.options.kind == "cached":
         if "k_new" in problem.specs:
-            axes, shape = problem.axes["k_new"], problem.specs["k_new"].shape
-            appended = q_len if problem.packed else each(shape[axes.index("s") - len(axes)])
-        k_len = _cache_lengths(each(indices.cache_lens), appended, problem.k_len)
+            appended = q_len if problem.packed else each(problem.new_len)
+        k_len = _cache_lengths(index("cache_lens", zeros), appended, problem.k_len)
 
-    k_offset = each(indices.k_offset)
-    if indices.q_offset is None and k_offset.any():
+    k_offset = index("k_offset", zeros)
+    if "q_offset" not in indices and k_offset.any():
         raise ValueError("k_offset needs q_offset, without which it would change nothing")
-    q_offset = each(indices.q_offset, k_len - q_len)
+    if problem.options.equal_lengths and (q_len != k_len).any():
+        i = (q_len != k_len).argmax()
+        raise ValueError(
+            f"with {q_len[i]} queries and {k_len[i]} keys, it is unclear which positions mask_mod "
+            "and score_mod should see; pass causal=True to end the queries at the last key, or "
+            "q_offset=0 to count both from 0, as FlexAttention does"
+        )
+    q_offset = index("q_offset", k_len - q_len)
     left, right = problem.options.left, problem.options.right
-    bounds = np.minimum, np.maximum
-    lower, upper = visibility.band(q_offset - k_offset, left, right, q_len, k_len, *bounds)
-
-    q_start, q_stop = np.maximum(each(indices.q_start), 0), each(indices.q_stop, q_len)
-    k_start, k_stop = np.maximum(each(indices.k_start), 0), each(indices.k_stop, k_len)
-    q_start, q_stop = _reach(
-        (k_start, np.minimum(k_stop, k_len)),
-        (1 - upper, 1 - lower),
-        (q_start, np.minimum(q_stop, q_len)),
+    extremes = np.minimum, np.maximum
+    band = visibility.band(q_offset - k_offset, left, right, q_len, k_len, *extremes)
+    queries, keys = (
+        (np.maximum(index(f"{x}_start", zeros), 0), np.minimum(index(f"{x}_stop", length), length))
+        for x, length in (("q", q_len), ("k", k_len))
     )
-    k_start, k_stop = _reach(
-        (q_start, q_stop), (lower, upper), (k_start, np.minimum(k_stop, k_len))
-    )
-    rows = (q_first, k_first, q_len, k_len, appended)
-    return Sequences(*rows, q_offset, k_offset, lower, upper, q_start, q_stop, k_start, k_stop)
+    live = visibility.live_ranges(*band, queries, keys, *extremes, np.where)
+    return Sequences(q_first, k_first, q_len, k_len, appended, q_offset, k_offset, *band, *live)
 
 
 def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -> None:
@@ -108,7 +107,7 @@ def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -
                 f"block_table[{row}, {column}] is {block_table[row, column]}, "
                 f"but the cache has the pages 0 to {pages - 1}"
             )
-    if "k_new" in problem.specs:
+    if "k_new" in problem.specs and problem.options.check_slots:
         sequence, j = sequences.new_keys()
         entry, row = np.divmod(j, size)
         slots = block_table[sequence, entry] * size + row
@@ -118,9 +117,7 @@ def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -
 
 def refuse_nan(problem: Problem, sequences: Sequences, name: str, new: NDArray[Any]) -> None:
     """Check one of `problem.without_nan`. Tokens that are padding may hold anything."""
-    if not (found := np.isnan(new)).any():
-        return
-    axes = problem.axes[name]
+    found, axes = np.isnan(new), problem.axes[name]
     tokens = found.any(tuple(i - len(axes) for i, role in enumerate(axes) if role != "s")).ravel()
     sequence, j = sequences.new_keys()
     seen = visibility.visible(j, sequences.k_start[sequence], sequences.k_stop[sequence])
@@ -134,18 +131,6 @@ def enumerate_runs(counts: Integers) -> tuple[Integers, Integers]:
     """For runs of these lengths laid end to end: each element's run, and its rank in the run."""
     run = np.arange(len(counts)).repeat(counts)
     return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
-
-
-def _reach(
-    sources: tuple[Integers, Integers],
-    band: tuple[Integers, Integers],
-    targets: tuple[Integers, Integers],
-) -> tuple[Integers, Integers]:
-    """The range of `targets` that a range of `sources` reaches through a band; (0, 0) if none."""
-    start, _ = visibility.span(sources[0], *band, *targets, np.minimum, np.maximum)
-    _, stop = visibility.span(sources[1] - 1, *band, *targets, np.minimum, np.maximum)
-    some = (sources[0] < sources[1]) & (band[0] < band[1]) & (start < stop)
-    return start * some, stop * some
 
 
 def check_offsets(name: str, offsets: Integers, array: str, rows: int) -> tuple[Integers, Integers]:

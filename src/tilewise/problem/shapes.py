@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tilewise.problem.call import Options
+from tilewise.problem.call import PER_SEQUENCE, Options, is_captured
 from tilewise.problem.dtypes import FLOATS, INTEGERS, QUANTISED
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**30  # indices within a sequence, and the sum of two, fit int32
 
-# The indices that have one entry for each sequence, or one for all.
-PER_SEQUENCE = ("q_offset", "k_offset", "q_start", "q_stop", "k_start", "k_stop", "cache_lens")
+CAPTURED = ("bool", *INTEGERS, *FLOATS)  # the dtypes that a rule can read
 
 Shape = tuple[int, ...]
 
@@ -49,7 +48,10 @@ class Problem:
     head_size: int
     value_size: int
     page_size: int | None
-    scale: float
+
+    @property
+    def scale(self) -> float:
+        return score_scale(self.options, self.head_size)
 
     @property
     def dtype(self) -> str:
@@ -58,12 +60,20 @@ class Problem:
     @property
     def group(self) -> int:
         """The query heads that share a KV head."""
-        return self.q_heads // self.kv_heads
+        return self.q_heads // max(self.kv_heads, 1)
 
     @property
     def packed(self) -> bool:
         """Whether the sequences' queries follow each other along one axis."""
         return "cu_seqlens_q" in self.specs
+
+    @property
+    def new_len(self) -> int:
+        """The rows of `k_new`: of one sequence, or of all of them when packed."""
+        if "k_new" not in self.specs:
+            return 0
+        axes = self.axes["k_new"]
+        return self.specs["k_new"].shape[axes.index("s") - len(axes)]
 
     @cached_property
     def written(self) -> tuple[str, ...]:
@@ -95,7 +105,8 @@ class Problem:
             return self._shape(self.q_heads, self.q_len, self.head_size)
         if name in ("k", "v"):
             return self._shape(self.kv_heads, self.k_len, self.specs[name].shape[-1])
-        return self.specs["bias"].shape if name == "bias" else (*self.batch, self.q_heads)
+        per_head = name in ("sinks", "alibi_slopes")
+        return (*self.batch, self.q_heads) if per_head else self.specs[name].shape
 
     def strides(self, name: str, shape: Sequence[int], strides: Sequence[int]) -> Strides:
         """Sort by role the strides of an array whose axes are those of `name`."""
@@ -134,8 +145,14 @@ def check_shapes(
     return _Checker(options, specs, known).problem()
 
 
+def score_scale(options: Options, head_size: int) -> float:
+    return 1 / math.sqrt(head_size) if options.scale is None else options.scale
+
+
 def argument(name: str, kind: str = "dense") -> str:
     """The argument by which a user knows an input or index."""
+    if is_captured(name):
+        return "an array that mask_mod or score_mod reads"
     if kind == "cached" and name in ("k", "v"):
         return f"{name}_cache"
     return f"{name[0]}_range" if name.endswith(("_start", "_stop")) else name
@@ -176,9 +193,8 @@ class _Checker:
         for name in PER_SEQUENCE:
             self._check_broadcast(name, batch)
 
-        scale = 1 / math.sqrt(q.size) if options.scale is None else options.scale
         sizes = (q.heads, k.heads, q.length, k_len, q.size, v.size)
-        return Problem(options, specs, axes, batch, *sizes, page_size, scale)
+        return Problem(options, specs, axes, batch, *sizes, page_size)
 
     def _check_dtypes(self) -> None:
         kind, like_q = self.options.kind, (self.specs["q"].dtype,)
@@ -187,7 +203,7 @@ class _Checker:
         floating = ("q", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale")
         allowed |= dict.fromkeys(floating, FLOATS)
         for name, (_, dtype) in self.specs.items():
-            expected = allowed.get(name, INTEGERS)
+            expected = allowed.get(name, CAPTURED if is_captured(name) else INTEGERS)
             if dtype not in expected:
                 choice = "integers" if expected is INTEGERS else " or ".join(expected)
                 choice += " (the dtype of q)" * (expected == like_q)
@@ -216,7 +232,8 @@ class _Checker:
             raise ValueError(f"{q.label} and {k.label} must have the same head size")
         if self._differ((k.length, k.heads), (v.length, v.heads)):
             raise ValueError(f"{k.label} and {v.label} must have the same length and heads")
-        if self.known(k.heads == 0) or self.known(q.heads % k.heads != 0):
+        spare = q.heads if self.known(k.heads == 0) else q.heads % k.heads
+        if self.known(spare != 0):
             raise ValueError(
                 f"the {q.heads} heads of {q.label} must be a multiple of the {k.heads} of {k.label}"
             )

@@ -31,5 +31,22 @@ def span(
     return maximum(i + lower, start), minimum(i + upper, stop)
 
 
+def live_ranges(
+    lower: Any, upper: Any, queries: Any, keys: Any, minimum: Any, maximum: Any, where: Any
+) -> tuple[Any, Any, Any, Any]:
+    """The queries that see some key through a band, and the keys that some query sees.
+
+    `queries` and `keys` are the (start, stop) of the rows that are not padding, within the lengths.
+    Returns (q_start, q_stop, k_start, k_stop), all 0 if no query sees any key.
+    """
+    q_start = maximum(keys[0] + 1 - upper, queries[0])
+    q_stop = minimum(keys[1] - lower, queries[1])
+    k_start = maximum(q_start + lower, keys[0])
+    k_stop = minimum(q_stop - 1 + upper, keys[1])
+    some = (keys[0] < keys[1]) & (lower < upper) & (q_start < q_stop)
+    q_start, q_stop = where(some, q_start, 0), where(some, q_stop, 0)
+    return q_start, q_stop, where(some, k_start, 0), where(some, k_stop, 0)
+
+
 def visible(j: Any, first: Any, last: Any) -> Any:
     return (j >= first) & (j < last)

@@ -1,6 +1,6 @@
 """Gradients: one autograd node, for plain tensors and for the operators alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,18 +10,15 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from tilewise.arrays.accept import host_index
-from tilewise.arrays.passes import Keep
-from tilewise.arrays.plans import NO_INDICES
-from tilewise.arrays.torch import operators
-from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, LIBRARY, Upstream
+from tilewise.arrays.framework import Keep
+from tilewise.arrays.torch import operators, schema
+from tilewise.arrays.torch.operators import BACKWARDS, LIBRARY, OPERATORS
 from tilewise.arrays.torch.snapshots import SNAPSHOT, snapshot
 from tilewise.arrays.torch.watchers import eager_when_reached, watched
-from tilewise.problem.call import Call, Gradients, Indices, Inputs
+from tilewise.problem.call import Arrays, Call, is_captured
 from tilewise.problem.shapes import argument
 
-Run = Callable[[Call, Keep], Sequence[Tensor]]
-
-_RESULTS = {"out": 1, "lse": 2, "all": None}  # how many of the outputs each `Keep` gives
+Run = Callable[[Call, Keep], Arrays]
 
 
 class _FirstOrder(_SingleLevelFunction):
@@ -40,43 +37,44 @@ class _FirstOrder(_SingleLevelFunction):
 
 class Attention(_FirstOrder):
     @staticmethod
-    def forward(ctx: Any, run: Run, call: Call, keep: Keep, *differentiable: Any) -> Any:
-        outputs = run(call, "all")
-        out, _, row_max, row_sum, *unrounded = outputs
-        ctx.options = call.options
-        ctx.host_indices, index_tensors = _split_indices(call.indices)
-        # torch refuses to save a tensor that was made in inference mode, as a mask often is.
-        given = [
-            snapshot(x) if x is not None and x.is_inference() else x
-            for x in (*call.inputs, *index_tensors)
-        ]
-        ctx.save_for_backward(row_max, row_sum, unrounded[0] if unrounded else out, *given)
+    def forward(ctx: Any, run: Run, call: Call, keep: Keep, *inputs: Tensor) -> Any:
+        outputs, tensors = run(call, "all"), {}
+        ctx.options, ctx.inputs, ctx.host_indices = call.options, [*call.inputs], {}
+        for name, x in (call.inputs | call.indices).items():
+            if not isinstance(x, Tensor):
+                ctx.host_indices[name] = x if isinstance(x, torch.SymInt) else host_index(name, x)
+            # torch refuses to save a tensor that was made in inference mode, as a mask often is.
+            # And what a rule reads is often refilled for the next call before the backward pass.
+            elif x.is_inference() or (call.options.rules and _is_refilled(name, x)):
+                tensors[name] = snapshot(x)
+            else:
+                tensors[name] = x
+        ctx.names, ctx.keep = [*tensors], keep
+        unrounded = outputs.get("unrounded", outputs["out"])
+        ctx.save_for_backward(outputs["row_max"], outputs["row_sum"], unrounded, *tensors.values())
         ctx.set_materialize_grads(False)
-        if keep == "all":
-            ctx.mark_non_differentiable(*outputs[2:])
-        return tuple(outputs[: _RESULTS[keep]])
+        if keep != "all":
+            outputs = {name: outputs[name] for name in outputs if name in ("out", keep, "max")}
+        ctx.mark_non_differentiable(*[x for n, x in outputs.items() if n not in ("out", "lse")])
+        return tuple(outputs.values())
 
     @staticmethod
     @eager_when_reached
     def backward(ctx: Any, d_out: Any, d_lse: Any = None, *_: Any) -> Any:
-        row_max, row_sum, out, *arrays = ctx.saved_tensors
-        inputs, tensors = Inputs(*arrays[: len(Inputs._fields)]), arrays[len(Inputs._fields) :]
-        indices = NO_INDICES
-        if tensors:
-            pairs = zip(ctx.host_indices, tensors, strict=True)
-            indices = Indices(*[host if tensor is None else tensor for host, tensor in pairs])
-        call = Call(ctx.options, inputs, indices)
+        row_max, row_sum, out, *tensors = ctx.saved_tensors
+        indices = dict(zip(ctx.names, tensors, strict=True))
+        inputs = {name: indices.pop(name) for name in ctx.inputs}
+        call = Call(ctx.options, inputs, indices | ctx.host_indices)
         if d_out is None:
-            d_out = inputs.q.new_zeros(()).expand(out.shape)
-        upstream = Upstream(row_max, row_sum, out, d_out, d_lse)
-        needed = ctx.needs_input_grad[3:]
-        wanted = [name for name, need in zip(Gradients._fields, needed, strict=True) if need]
+            d_out = inputs["q"].new_zeros(()).expand(out.shape)
+        upstream = {"row_max": row_max, "row_sum": row_sum, "unrounded": out, "d_out": d_out}
+        if d_lse is not None and ctx.keep != "out":
+            upstream["d_lse"] = d_lse
+        wanted = [name for name, x in zip(inputs, ctx.needs_input_grad[3:], strict=True) if x]
 
-        if torch.is_grad_enabled() or watched((*upstream, *arrays)):
-            results = BACKWARD(*operators.flatten(call), *upstream, " ".join(wanted))
-            gradients = [x if need else None for x, need in zip(results, needed, strict=True)]
-            return None, None, None, *gradients
-        return None, None, None, *operators.run_backward(call, upstream, wanted)
+        recorded = torch.is_grad_enabled() or watched((*upstream.values(), *tensors))
+        run = operators.backward if recorded else operators.run_backward
+        return None, None, None, *map(run(call, upstream, wanted).get, inputs)
 
 
 class _Final(_FirstOrder):
@@ -103,53 +101,43 @@ class _Snapshot(_FirstOrder):
         return None, *gradients
 
 
-def needs_gradient(arrays: Sequence[Any]) -> bool:
+def needs_gradient(tensors: Iterable[Tensor]) -> bool:
     if torch.is_grad_enabled():
-        for x in arrays:
-            if x is not None and x.requires_grad:
+        for x in tensors:
+            if x.requires_grad:
                 return True
     return False
 
 
-def record(run: Run, call: Call, keep: Keep) -> Sequence[Tensor]:
+def record(run: Run, call: Call, keep: Keep) -> Arrays:
     """`run(call, keep)`, as a node of the autograd graph."""
     if call.options.kind == "cached":
         refuse_gradients(call.inputs)
-    q, k, v, _, bias, sinks, alibi_slopes = call.inputs[:7]
-    results: Sequence[Tensor] = Attention.apply(run, call, keep, q, k, v, bias, sinks, alibi_slopes)
-    return results
+    return operators.name_outputs(
+        call, keep, Attention.apply(run, call, keep, *call.inputs.values())
+    )
 
 
-def _split_indices(indices: Indices) -> tuple[list[Any], list[Tensor | None]]:
-    """Private copies of the lists and NumPy arrays; and the tensors, which torch guards."""
-    if indices is NO_INDICES:
-        return [], []
-    host = [
-        None if isinstance(x, Tensor) else _host_copy(name, x)
-        for name, x in zip(Indices._fields, indices, strict=True)
-    ]
-    return host, [x if isinstance(x, Tensor) else None for x in indices]
-
-
-def _host_copy(name: str, x: Any) -> Any:
-    return x if x is None or isinstance(x, torch.SymInt) else host_index(name, x)
-
-
-def refuse_gradients(inputs: Inputs) -> None:
-    for name, x in zip(Inputs._fields, inputs, strict=True):
-        if x is not None and x.requires_grad:
+def refuse_gradients(inputs: Arrays) -> None:
+    for name, x in inputs.items():
+        if x.requires_grad:
             raise ValueError(
                 f"cached_attention has no gradient, but {argument(name, 'cached')} requires one; "
                 "call it under torch.no_grad(), or use attention"
             )
 
 
-def _with_own_indices(arguments: Sequence[Any]) -> tuple[Any, ...]:
+def _is_refilled(name: str, x: Tensor) -> bool:
+    """torch guards a learned array as it does any weight, so that one needs no copy."""
+    return is_captured(name) and not x.requires_grad
+
+
+def _with_own_indices(call: Call) -> Call:
     """In a compiled graph, an index may be a view of a NumPy array, whose changes torch misses."""
-    indices = range(len(Inputs._fields), len(Inputs._fields) + len(Indices._fields))
-    return tuple(
-        snapshot(x) if i in indices and x is not None else x for i, x in enumerate(arguments)
-    )
+    indices = {
+        name: snapshot(x) if isinstance(x, Tensor) else x for name, x in call.indices.items()
+    }
+    return call._replace(indices=indices)
 
 
 def _autograd_kernel(operator: Any) -> Callable[..., Any]:
@@ -167,22 +155,25 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
             with torch.set_grad_enabled(recording), forward_ad._set_fwd_grad_enabled(True):
                 return below(*arguments)
 
-        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        def run(call: Call, keep: Keep) -> Arrays:
+            return operators.name_outputs(call, keep, from_node(*schema.flatten(call, keep)))
+
+        flat = (x for each in arguments for x in (each if isinstance(each, list) else [each]))
+        tensors = [x for x in flat if isinstance(x, Tensor)]
         reverse = needs_gradient(tensors)
         if not reverse and forward_ad._current_level < 0:
             return below(*arguments)
         with enable_single_level_autograd_function():
             if operator is SNAPSHOT:
                 return _Snapshot.apply(lambda: from_node(*arguments), *tensors)
-            if reverse and operator is not BACKWARD:
-                arguments = _with_own_indices(arguments)
-                call, extra = operators.unflatten(arguments)
-                keep: Keep = extra[0] if extra else "lse"
-                return list(record(lambda _, keep: from_node(*arguments[:-1], keep), call, keep))
-            return _Final.apply(lambda: from_node(*arguments), *tensors)
+            if reverse and operator not in BACKWARDS:
+                call, own = operators.unflatten(operator, arguments)
+                return [*record(run, _with_own_indices(call), own[0] if own else "lse").values()]
+            results = _Final.apply(lambda: from_node(*arguments), *tensors)
+            return operators.as_results(operator, results)
 
     return kernel
 
 
-for _operator in (ATTENTION, BACKWARD, APPEND, SNAPSHOT):
+for _operator in (*OPERATORS, SNAPSHOT):
     LIBRARY.impl(_operator, _autograd_kernel(_operator), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]

@@ -1,7 +1,7 @@
 """torch tensors as memory: all that a back end needs of them."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import torch
 
 from tilewise.arrays import passes
 from tilewise.arrays.accept import seed_bits
-from tilewise.arrays.framework import Eager
-from tilewise.problem.call import Array, Call
-from tilewise.problem.shapes import Spec
+from tilewise.arrays.framework import Eager, Keep
+from tilewise.arrays.numpy import NUMPY
+from tilewise.problem.call import Array, Arrays, Call
+from tilewise.problem.shapes import Shape, Spec
 
 # Types that torch and NumPy exchange only as integers of the same width.
 _FOREIGN = {"bfloat16": "int16", "float8_e4m3fn": "int8"}
@@ -47,30 +48,35 @@ class Tensors(Eager):
             return seed.to(like.device, torch.int64, copy=True)  # unread, so vmap can map it
         return torch.full((), seed_bits(seed), dtype=torch.int64, device=like.device)
 
-    def attend(self, call: Call, with_lse: bool) -> tuple[Array, Array]:
-        return passes.forward(self, call, "lse" if with_lse else "out")[:2]
+    def detach(self, x: Array) -> Array:
+        return x.detach()
 
-    def signature(self, arrays: Iterable[Array]) -> tuple[Hashable, ...]:
-        return tuple([x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in arrays])
+    def attend(self, call: Call, keep: Keep) -> Arrays:
+        return passes.forward(self, call, keep)
 
-    def contents(self, x: Array) -> Hashable:
-        short = x.ndim == 1 and x.numel() <= 64  # then a list is quicker to get than a view
-        return (x.dtype, *x.tolist()) if short else super().contents(x)
+    def header(self, x: Array) -> tuple[Hashable, int, Shape, Shape]:
+        if type(x) is np.ndarray:
+            return NUMPY.header(x)
+        strides = x.stride()
+        kind = x.dtype, x.device, len(strides), strides[-1:] == (1,)
+        return kind, x.data_ptr(), x.shape, strides
+
+    def stride_unit(self, x: Array) -> int:
+        return 1 if type(x) is np.ndarray else int(x.itemsize)
 
     def device(self, x: Array) -> str:
         return "cpu" if x.is_cpu else str(x.device)
 
-    def allocator(self, spec: Spec, like: Array) -> Callable[[], Array]:
-        how: Any = {"dtype": getattr(torch, spec.dtype), "device": like.device}
-        return functools.partial(torch.empty, *spec.shape or [()], **how)
+    def allocator(self, dtype: str, like: Array) -> Callable[[Shape], Array]:
+        return functools.partial(torch.empty, dtype=getattr(torch, dtype), device=like.device)
 
-    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
-
-    def byte_strides(self, x: Array) -> tuple[int, ...]:
-        return tuple(stride * x.itemsize for stride in x.stride())
+    def copy(self, x: Array) -> Array:
+        return x.clone()
 
     def numpy(self, x: Array) -> np.ndarray[Any, Any]:
         """Not by `Tensor.numpy`, after which a tensor can never be resized."""
+        if type(x) is np.ndarray:
+            return x
         name, x = _dtype_name(x.dtype), x.detach() if x.requires_grad else x
         if name not in _FOREIGN:
             return np.from_dlpack(x)

@@ -1,7 +1,7 @@
 """The operators' rules for `torch.vmap`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,59 +9,65 @@ from torch import Tensor
 
 from tilewise.arrays import batching
 from tilewise.arrays.plans import describe
-from tilewise.arrays.torch import operators
-from tilewise.arrays.torch.operators import APPEND, ATTENTION, BACKWARD, FAKES, LIBRARY
+from tilewise.arrays.torch import operators, schema
+from tilewise.arrays.torch.operators import APPENDS, BACKWARDS, LIBRARY, OPERATORS, UPSTREAM
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.arrays.torch.watchers import known
-from tilewise.problem.call import Inputs
 from tilewise.problem.shapes import argument
 
 
-def _rule(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
+def _rule(operator: Any, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
     size = info.batch_size
-    leading = [
-        x if not isinstance(x, Tensor) else x[None] if dim is None else x.movedim(dim, 0)
-        for x, dim in zip(arguments, in_dims, strict=True)
-    ]
-    example = [
-        torch.empty(x.shape[1:], dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
-        for x in leading
-    ]
-    problem = describe(TENSORS, operators.unflatten(example)[0], known)
-    likes = FAKES[operator](*example)
 
-    if operator is APPEND:
+    def each(view: Callable[[Tensor, int | None], Tensor]) -> list[Any]:
+        return _map_tensors(view, arguments, in_dims)
+
+    def lead(x: Tensor, dim: int | None) -> Tensor:
+        return x[None] if dim is None else x.movedim(dim, 0)
+
+    example = each(lambda x, dim: torch.empty(lead(x, dim).shape[1:], dtype=x.dtype, device="meta"))
+    problem = describe(TENSORS, operators.unflatten(operator, example)[0], known)
+    likes = operators.fake(operator, *example)
+
+    if operator in APPENDS:
         for name in problem.written:
-            if in_dims[Inputs._fields.index(name)] is None:
+            if in_dims[schema.INPUTS.index(name)] is None:
                 shown = argument(name, "cached")
                 raise ValueError(f"an append writes to {shown}, so vmap must map it too")
     if size == 0:
-        results = [torch.empty(0, *x.shape, dtype=x.dtype, device=leading[0].device) for x in likes]
+        device = arguments[0].device
+        results = [torch.empty(0, *x.shape, dtype=x.dtype, device=device) for x in likes]
     elif batching.foldable(problem):
-        call, extra = operators.unflatten(leading)
-        wanted = extra[-1].split() if operator is BACKWARD else ()
+        call, own = operators.unflatten(operator, each(lead))
+        wanted = own[-1].split() if operator in BACKWARDS else ()
         call = batching.fold(TENSORS, problem, call, (size,), wanted)
-        if operator is BACKWARD:
+        if operator in BACKWARDS:
             shape = describe(TENSORS, call, known).out_shape
-            upstream = [
+            own[:-1] = [
                 x if x is None else batching.like_out(TENSORS, name, x, (size,), shape)
-                for name, x in zip(operators.Upstream._fields, extra, strict=False)
+                for name, x in zip(UPSTREAM, own, strict=False)
             ]
-            extra = (*upstream, extra[-1])
-        folded = operator(*operators.flatten(call), *extra)
+        folded = operator(*schema.flatten(call, *own))
         results = [x.reshape(size, *like.shape) for x, like in zip(folded, likes, strict=True)]
     else:
-        parts = [
-            operator(*[_example(x, dim, i) for x, dim in zip(arguments, in_dims, strict=True)])
-            for i in range(size)
-        ]
+        parts = [operator(*each(functools.partial(_example, i))) for i in range(size)]
         results = [torch.stack(part) for part in zip(*parts, strict=True)]
-    return results if operator is ATTENTION else tuple(results), 0
+    return operators.as_results(operator, results), 0
 
 
-def _example(x: Any, dim: int | None, i: int) -> Any:
+def _map_tensors(view: Any, arguments: Sequence[Any], dims: Sequence[Any]) -> list[Any]:
+    """`view(tensor, its mapped axis)` in the place of each tensor, also within a list."""
+    mapped = []
+    for x, dim in zip(arguments, dims, strict=True):
+        if isinstance(x, list):
+            x = _map_tensors(view, x, dim or [None] * len(x))
+        mapped.append(view(x, dim) if isinstance(x, Tensor) else x)
+    return mapped
+
+
+def _example(i: int, x: Tensor, dim: int | None) -> Tensor:
     return x if dim is None else x.select(dim, i)
 
 
-for _operator in FAKES:
+for _operator in OPERATORS:
     torch.library.register_vmap(_operator, functools.partial(_rule, _operator), lib=LIBRARY)

@@ -1,6 +1,6 @@
 """The backward kernel: one sweep of five products over the tiles that the forward pass visits."""
 
-from tilewise.cpu.kernels import sweep, turns
+from tilewise.cpu.kernels import ordering, sweep
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient
 from tilewise.cpu.kernels.pack import PackedKeys
@@ -16,7 +16,7 @@ from tilewise.cpu.simd.control import when
 def backward(worker: Worker) -> None:
     for task in worker.tasks():
         _differentiate(task)
-        turns.finish(task)
+        ordering.finish(task)
 
 
 def _differentiate(task: Task) -> None:
@@ -36,7 +36,7 @@ def _differentiate(task: Task) -> None:
     prefetcher = ChunkPrefetcher(panel, chunk_size, ("q", "d_out", "unrounded"), ("d_q",))
 
     for chunk in sweep.chunks(panel, chunk_size):
-        turn = turns.Turn(task, chunk)
+        turn = ordering.Turn(task, chunk)
         d_v.clear(chunk, turn)
         d_k.clear(chunk, turn)
         turn.await_bias()

@@ -1,13 +1,13 @@
 """Where gradients are summed, and how they reach their arrays."""
 
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product, word
+from tilewise.cpu.kernels.ordering import Turn, bias_order
 from tilewise.cpu.kernels.pack import PackedKeys, Source, pack_across, transpose_matrix
 from tilewise.cpu.kernels.panel import Panel, PerRow, Range
 from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.products import WeightedSums
 from tilewise.cpu.kernels.rows import Row, blank, columns, runs
 from tilewise.cpu.kernels.sweep import Chunk, Tile
-from tilewise.cpu.kernels.turns import Turn, bias_turn
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import sum_each
 from tilewise.cpu.simd.memory import Pointer
@@ -117,7 +117,7 @@ class BiasGradient:
         keys = round_up(largest + SLACK, structure.lanes)
         self.tile = Matrix.allocate(task, structure.real, keys, structure.lanes)
         self._rows = Matrix.padded(task, structure.real, structure.lanes, keys)
-        self._copy = bias_turn(task).copy
+        self._copy = bias_order(task).copy
 
     def add(self, strip: Value, tile: Tile) -> None:
         panel, structure, lanes = self._panel, self._panel.structure, self._panel.structure.lanes

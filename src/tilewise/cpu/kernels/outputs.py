@@ -12,7 +12,7 @@ from tilewise.problem import softmax
 def write_outputs(panel: Panel, strip: Value, partial: Partial) -> None:
     task, structure, lanes = panel.task, panel.structure, panel.structure.lanes
     row_max, row_sum = partial.row_max.load(lanes), partial.row_sum.load(lanes)
-    gain = task.worker.real("dropout_gain")
+    gain, largest = task.worker.real("dropout_gain"), row_max
     if structure.has("sinks"):
         row_max, row_sum, rescale, _ = add_partials(
             row_max, row_sum, panel.gather("sinks", strip), 1.0
@@ -28,6 +28,6 @@ def write_outputs(panel: Panel, strip: Value, partial: Partial) -> None:
                     row, factor = panel.row(name, strip + lane), factors[lane]
                     for column, count in columns(structure.value_size, lanes):
                         row.store(column, partial.sums.at(lane, column).load(lanes) * factor, count)
-    for name, x in (("lse", lse), ("row_max", row_max), ("row_sum", row_sum)):
+    for name, x in {"lse": lse, "row_max": row_max, "row_sum": row_sum, "max": largest}.items():
         with when(task[name].given):
             panel.scatter(name, strip, x)

@@ -35,9 +35,9 @@ def deliver(panel: Panel, fill: Step, finish: Step) -> None:
     strips = panel.strip_count(panel.rows)
 
     def shared(strip: Value, part: Value) -> Pointer:
-        first = item.partial * task.worker.constants.kv_heads + task.kv_head * strips * item.parts
+        first = item.partial * task.worker.launch.heads + task.kv_head * strips * item.parts
         offset: Value = (first + part * strips + strip // structure.lanes) * structure.partial_size
-        return Pointer.at(task.worker.frame.partials, structure.real) + offset
+        return Pointer.at(task.worker.launch.partials, structure.real) + offset
 
     # A first round fills each strip, and in the last part to arrive a second round joins each.
     # They share a loop so that `finish` is traced only once.
@@ -52,8 +52,10 @@ def deliver(panel: Panel, fill: Step, finish: Step) -> None:
                 _join(panel, strip, Partial(structure, own), shared)
             with when(joining | ~split), subroutine():
                 finish(strip, Partial(structure, own))
-        with when(filling & split), when(task.ticket(item.ticket).increment() == item.parts - 1):
-            rounds.value = 2
+        with when(filling & split):
+            arrived = task.progress(task.identity(task.item_index - item.part)).arrived
+            with when(arrived.increment() == item.parts - 1):
+                rounds.value = 2
         round.value += 1
 
 

@@ -79,7 +79,7 @@ class ChunkPrefetcher:
 
     def plan(self, chunk: Chunk) -> None:
         self.queue.clear()
-        with when(self._panel.task.worker.constants.brief == 0):
+        with when(self._panel.task.worker.launch.small == 0):
             self._plan(chunk)
 
     def _plan(self, chunk: Chunk) -> None:
@@ -94,7 +94,7 @@ class ChunkPrefetcher:
         with subroutine():
             with when(last & (task.item.parts == 1)):
                 self._add_rows(task, self._outputs)
-            with when((number >= 0) & (number < task.worker.frame.stop)):
+            with when((number >= 0) & (number < task.worker.launch.stop)):
                 ahead = Task(task.worker, number)
                 with when(last):
                     self._add_rows(ahead, self._inputs)

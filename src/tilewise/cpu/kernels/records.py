@@ -1,86 +1,193 @@
-"""What the host hands to a kernel: records of 64-bit fields, laid out in this order."""
+"""What the host, the prologue and the kernels hand to each other: records of 64-bit fields.
 
-from typing import Any, NamedTuple
+Each class lists its fields in the order in which they lie in memory.
+"""
 
-Field = Any  # a number on the host, a column of them in a table, or a traced value in a kernel
+from typing import Any, NamedTuple, TypeVar, cast
 
+from tilewise.cpu.simd.memory import Index, Pointer
+from tilewise.cpu.simd.values import I64, Number, Value
 
-class Frame(NamedTuple):
-    """A call. It follows the threads' `COUNTERS`, and each array's address follows it."""
+Field = Any  # a number on the host, or a traced value in generated code
+Record = TypeVar("Record", bound=tuple[Any, ...])
 
-    stop: Field  # the first task that is not to be run
-    scratch: Field  # the first thread's
-    scratch_bytes: Field
-    constants: Field
-    partials: Field  # the results of split keys
-    tickets: Field  # a word for each task, at first 0, by which tasks wait for each other
-
-
-COUNTERS = 8  # words: the next task and the next thread, on a cache line of their own
+# The kernels, by their numbers. A call runs those that it needs, in this order.
+APPEND, SUMMARISE, FORWARD, DECODE, BACKWARD = KERNELS = range(5)
+NO_KEY = 2**31  # lies past any key
 
 
 class Constants(NamedTuple):
-    """A plan. Each array's `Strides` follow it."""
+    """What the kernels know of a whole call."""
 
-    # As float64:
+    # These three are float64:
     scale: Field
     softcap: Field
     dropout_gain: Field
-    # As int64:
     dropout_threshold: Field
-    kv_heads: Field
-    group: Field
     page_size: Field
-    threads: Field
-    # Filled in by `Launch`:
-    run: Field = 1  # the tasks that a thread takes at once
-    brief: Field = 0  # 1 if the call is too short to repay balancing or prefetching
-    sequences: Field = 0  # a table of `Sequence`
-    offsets: Field = 0  # (sequence, array): where the sequence starts in the array, in bytes
-    items: Field = 0  # a table of `Item`
-    give_way: Field = 0  # see `Pointer.await_at_least`
+    operand_count: Field
+    scratch_bytes: Field  # of each thread
+    yield_function: Field  # see `Pointer.await_at_least`
+    # Where these tables start, in words from this record:
+    operands: Field  # an `Operand` for each name in `INDICES`, then for each array of the structure
+    numbers: Field  # the numbers that the rules captured, as int64 or float64
+    # The prologue fills in the rest.
+    group: Field = 0  # the query heads of a KV head
+    float_mode: Field = 0  # the caller's, which every thread takes on
+    sequences: Field = 0  # the address of a table of `Sequence`
+    starts: Field = 0  # the address of a table: where each sequence starts in each operand
+    report: Field = 0  # the address of the `Report`
+    scratch_end: Field = 0  # the threads' scratch lies below this address
 
 
-class Strides(NamedTuple):
-    """In bytes."""
+class Operand(NamedTuple):
+    """An array's place in memory. The strides are in bytes, and 0 where it broadcasts."""
 
-    page: Field
-    head: Field
-    row: Field
-    column: Field
+    address: Field = 0  # 0 for an output that the call does not want
+    page: Field = 0
+    head: Field = 0
+    row: Field = 0
+    column: Field = 0
+    # In a packed call, whether a sequence starts at its first query or at its first key:
+    by_query: Field = 0
+    by_key: Field = 0
+    # For an index: its bytes, negative if it is unsigned, or 0 if `address` holds the value itself.
+    integer: Field = 0
+    # For a captured array: where its axes' (size, stride) start, in words from `Constants`.
+    axes: Field = 0
 
 
 class Sequence(NamedTuple):
     """See `problem.sequences.Sequences`."""
 
+    q_first: Field
+    k_first: Field
+    q_len: Field
     k_len: Field
+    appended: Field
     q_offset: Field
     k_offset: Field
     lower: Field
     upper: Field
+    q_start: Field
+    q_stop: Field
+    k_start: Field
+    k_stop: Field
+    pages: Field = 0  # the address of its row of the page table, as int64; only those in use exist
 
 
 class Item(NamedTuple):
-    """A panel of rows against a range of keys. Task t is item `t // kv_heads` of one KV head."""
+    """A panel of rows against a range of keys. A task is an item for one head."""
 
     sequence: Field
     row_start: Field
     row_stop: Field
     key_start: Field
     key_stop: Field
-    # Where a panel's keys are split over several items:
+    cost: Field  # of one task, in FMA instructions
+    priority: Field  # items are handed out from the highest priority down
+    # Where a panel's keys are split over several items, which follow each other in the table:
     parts: Field = 1
     part: Field = 0
-    partial: Field = 0  # the first of the panel's strips in `Frame.partials`, in units of heads
-    ticket: Field = 0  # the item at which the parts that have finished are counted
-    # Backward, where a sequence's panels add to dk and dv in turn, from the last to the first:
-    previous: Field = 0  # the item before this one
-    previous_start: Field = 0  # its `key_start`, or past any key if there is none
-    next_stop: Field = 0  # the `key_stop` of the item after this one, or 0
+    partial: Field = 0  # the first of the panel's strips in `Launch.partials`, in units of heads
+    # In the backward pass, a sequence's panels add to dk and dv in order, from the last one:
+    previous: Field = 0  # the item that adds to these keys before this one
+    previous_start: Field = NO_KEY  # its `key_start`
+    next_stop: Field = 0  # the `key_stop` of the item that adds after this one, if there is one
 
 
-class BiasTurn(NamedTuple):
+class BiasOrder(NamedTuple):
     """How a backward task adds to a gradient of the bias that it shares with others."""
 
-    copy: Field  # the offset of the copy that it adds to, in bytes
-    after: Field  # the task that must pass each chunk first, or -1
+    copy: Field  # the distance in bytes from the gradient to the copy that this task adds to
+    after: Field  # the `Task.identity` of the task that must pass each chunk first, or -1
+
+
+class Progress(NamedTuple):
+    """The words by which tasks wait for one task. They start at 0."""
+
+    passed: Field  # it has added its share of the gradients for the chunks that start below this
+    arrived: Field  # in the first part of split keys, the number of parts that have finished
+
+
+COUNTERS = 8  # words before a `Launch`: the next task and the next thread, on their own cache line
+
+
+class Launch(NamedTuple):
+    """One run of a kernel on the threads. A long call has many, so that Ctrl-C is noticed."""
+
+    kernel: Field
+    threads: Field
+    following: Field  # the next launch, in words from the start of the workspace; 0 for none
+    stop: Field  # the first task that is not to be run
+    heads: Field  # task t is the item `order[t // heads]` for the head `t % heads`
+    run: Field  # the tasks that a thread takes at once
+    small: Field  # 1 if the call is too short to repay balancing or prefetching
+    # The addresses of:
+    constants: Field
+    items: Field
+    order: Field
+    partials: Field  # the results of split keys
+    progress: Field  # a `Progress` for each task, by its `identity`
+    bias_order: Field  # likewise, a `BiasOrder`
+
+
+class Report(NamedTuple):
+    """What the prologue and the kernels tell the host. It starts the workspace."""
+
+    status: Field  # one of the numbers below
+    needed: Field  # with NO_ROOM, a size in bytes that the workspace must exceed
+    first_launch: Field  # like `Launch.following`
+    fault: Field  # 1 + the place in `Rules.fallible` of a node that has failed, or 0
+    sequences: Field  # the table of `Sequence`, in words from the start of the workspace
+    q_rows: Field  # the rows of all sequences together
+    k_rows: Field
+    unseen_keys: Field  # how many of those keys no query sees
+    bias_copies: Field  # of the bias's gradient, beside the gradient itself
+    bias_copy: Field  # the first of them, in words from the start of the workspace
+
+
+READY, BAD_INDEX, NO_ROOM = range(3)
+
+
+class _Fields:
+    """Loads a field each time that it is named, so that none has to live in a register."""
+
+    def __init__(self, names: tuple[str, ...], pointer: Pointer, constant: bool) -> None:
+        vars(self).update(_names=names, _pointer=pointer, _constant=constant)
+
+    def __getattr__(self, name: str) -> Value:
+        place = self._pointer + self._names.index(name)
+        return cast(Value, place.load_constant() if self._constant else place.load())
+
+    def __setattr__(self, name: str, value: Number) -> None:
+        self._pointer[self._names.index(name)] = value
+
+
+def entry(record: type[Record], table: Pointer | Value, index: Index = 0) -> Pointer:
+    """Where entry `index` of a table of records lies. The table may be given by its address."""
+    start = table if isinstance(table, Pointer) else Pointer.at(table, I64)
+    return start + index * words(record)
+
+
+def read(record: type[Record], table: Pointer | Value, index: Index = 0) -> Record:
+    """An entry that does not change while this code runs."""
+    return cast(Record, _Fields(_names(record), entry(record, table, index), constant=True))
+
+
+def edit(record: type[Record], table: Pointer | Value, index: Index = 0) -> Any:
+    """An entry whose fields may be assigned to."""
+    return _Fields(_names(record), entry(record, table, index), constant=False)
+
+
+def write(values: tuple[Any, ...], place: Pointer) -> None:
+    for i, value in enumerate(values):
+        place[i] = value
+
+
+def words(record: type[Record]) -> int:
+    return len(_names(record))
+
+
+def _names(record: Any) -> tuple[str, ...]:
+    return cast(tuple[str, ...], record._fields)

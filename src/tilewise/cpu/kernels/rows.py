@@ -131,7 +131,7 @@ def page_runs(task: Task, start: Value, stop: Value) -> Iterator[tuple[Value, Va
     key, entry = Variable(start), Variable(start // size)
     with repeat_while(lambda: key.value < stop):
         first, page_start = key.value, entry.value * size
-        page = task["block_table"].pointer(column=entry.value).load()
+        page = task.page(entry.value)
         key.value, entry.value = minimum(page_start + size, stop), entry.value + 1
         yield first, key.value - first, page, first - page_start
 

@@ -8,6 +8,7 @@ from tilewise.cpu.simd.casts import STORAGE
 from tilewise.cpu.simd.targets import Target
 from tilewise.cpu.simd.values import Type, round_up
 from tilewise.problem.dtypes import QUANTISED, accumulator
+from tilewise.rules.rules import Rules
 
 TILE_BYTES = 24 * 1024  # a tile's scores, in L1 beside a block's queries or outputs
 WIDE_TILE_BYTES = 33 * 1024  # where those do not fit, fewer passes over them count for more
@@ -37,10 +38,16 @@ class Structure:
     softcap: bool
     paged: bool
     arrays: tuple[Storage, ...]
+    rules: Rules | None = None  # the user's `mask_mod` and `score_mod`
     written: tuple[str, ...] = ()  # by an append
 
     def has(self, name: str) -> bool:
         return any(array.name == name for array in self.arrays)
+
+    @property
+    def number_types(self) -> tuple[str, ...]:
+        """Of the numbers that the rules captured: "int" or "float"."""
+        return () if self.rules is None else self.rules.numbers
 
     def size_of(self, name: str) -> int:
         """The columns of an array of rows."""

@@ -1,47 +1,44 @@
 """A kernel's outermost loop, and a task's view of the call."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import cast
 
 from tilewise.cpu.kernels import records
+from tilewise.cpu.kernels.records import entry, read
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.simd.casts import STORAGE, widen
-from tilewise.cpu.simd.control import Variable, repeat_while, when
+from tilewise.cpu.simd.control import Variable, repeat_while, return_if, when
+from tilewise.cpu.simd.float_mode import float_mode, set_float_mode
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer, gather
 from tilewise.cpu.simd.values import F64, I64, U8, Type, Value, round_up, where
+from tilewise.problem.call import INDICES
 
-Record = TypeVar("Record", bound=tuple[Any, ...])
-
-
-class _Fields:
-    """Loads a field each time that it is named, so that none has to live in a register."""
-
-    def __init__(self, names: tuple[str, ...], pointer: Pointer) -> None:
-        self._names, self._pointer = names, pointer
-
-    def __getattr__(self, name: str) -> Value:
-        return (self._pointer + self._names.index(name)).load_constant()
+Kernel = Callable[["Worker"], None]
 
 
-def read(record: type[Record], table: Pointer, index: Index = 0) -> Record:
-    """Entry `index` of a table of records."""
-    names = record._fields  # type: ignore[attr-defined]
-    return cast(Record, _Fields(names, table + index * len(names)))
+def trace_thread(kernel: Kernel, structure: Structure, argument: Pointer) -> int:
+    """Trace what each thread of a launch runs. Returns the bytes of scratch that a thread needs."""
+    worker = Worker(structure, argument)
+    own_mode = float_mode()
+    set_float_mode(worker.constants.float_mode)  # or the bits would depend on who runs a task
+    kernel(worker)
+    set_float_mode(own_mode)
+    return worker.scratch_bytes
 
 
 class Worker:
-    """One thread in one call."""
+    """One thread in one launch."""
 
     def __init__(self, structure: Structure, argument: Pointer) -> None:
         self.structure = structure
-        self.frame = read(records.Frame, argument + records.COUNTERS)
-        self.addresses = argument + (records.COUNTERS + len(records.Frame._fields))
-        self.plan = Pointer.at(self.frame.constants, I64)
-        self.constants = read(records.Constants, self.plan)
+        self.launch = read(records.Launch, argument + records.COUNTERS)
+        self.tables = Pointer.at(self.launch.constants, I64)
+        self.constants = read(records.Constants, self.tables)
         self.scratch_bytes = 0
-        start = self.frame.scratch + (argument + 1).increment() * self.frame.scratch_bytes
+        self._counter, thread = argument, (argument + 1).increment()
+        return_if(thread >= self.launch.threads)  # torch's team comes whole, needed or not
+        start = self.constants.scratch_end - (thread + 1) * self.constants.scratch_bytes
         self._scratch = Pointer.at(start, U8)
-        self._counter = argument
 
     def allocate(self, element: Type, count: int) -> Pointer:
         """Scratch memory of this thread's own, laid out while tracing."""
@@ -54,11 +51,23 @@ class Worker:
         value: Value = getattr(self.constants, name)
         return value.view(F64).to(self.structure.real)
 
+    def number(self, place: int) -> Value:
+        """One of the numbers that the rules captured, as int64 or in the accumulator type."""
+        assert self.structure.rules is not None
+        value = (self.tables + self.constants.numbers + place).load_constant()
+        is_float = self.structure.rules.numbers[place] == "float"
+        return value.view(F64).to(self.structure.real) if is_float else value
+
+    def report_fault(self, place: Index) -> None:
+        """Have the call raise, because the node at this place of `Rules.fallible` has failed."""
+        report = Pointer.at(self.constants.report, I64)
+        (report + records.Report._fields.index("fault")).publish(place + 1)
+
     def tasks(self) -> Iterator["Task"]:
         """Pull tasks until none is left."""
         self._next, self._end = Variable(0), Variable(0)
         self._claim()
-        with repeat_while(lambda: self._next.value < self.frame.stop):
+        with repeat_while(lambda: self._next.value < self.launch.stop):
             task = Task(self, self._next.value)
             yield task
             with when(self._next.value == task.number):
@@ -69,47 +78,56 @@ class Worker:
 
         It is -1 near the end, where holding a second task would leave other threads idle.
         """
-        with when(self._plenty(task.number, 1) | (self.constants.threads == 1)):
+        with when(self._plenty(task.number, 1) | (self.launch.threads == 1)):
             self._claim()
         return where(self._next.value == task.number, -1, self._next.value)
 
     def _claim(self) -> None:
         self._next.value += 1
         with when(self._next.value >= self._end.value):
-            run = self.constants.run
+            run = self.launch.run
             count = Variable(run)
-            with when(self.constants.brief == 0):
+            with when(self.launch.small == 0):
                 count.value = where(self._plenty(self._counter.peek(), run), run, 1)
             self._next.value = self._counter.increment(count.value)
             self._end.value = self._next.value + count.value
 
     def _plenty(self, first: Value, each: Index) -> Value:
-        stop: Value = self.frame.stop
-        threads: Value = self.constants.threads
+        stop: Value = self.launch.stop
+        threads: Value = self.launch.threads
         return first + threads * (2 * each) < stop
 
 
 class Task:
-    """One item for one KV head."""
+    """One item for one KV head. Tasks are numbered in the order in which they are handed out."""
 
     def __init__(self, worker: Worker, number: Value) -> None:
         self.worker, self.structure, self.number = worker, worker.structure, number
-        constants = worker.constants
-        index, self.kv_head = number // constants.kv_heads, number % constants.kv_heads
-        self.item = read(records.Item, Pointer.at(constants.items, I64), index)
+        launch, constants = worker.launch, worker.constants
+        rank, self.kv_head = number // launch.heads, number % launch.heads
+        self.item_index = (Pointer.at(launch.order, I64) + rank).load_constant()
+        self.item = read(records.Item, launch.items, self.item_index)
         sequence = self.item.sequence
-        self.sequence = read(records.Sequence, Pointer.at(constants.sequences, I64), sequence)
-        self.offsets = Pointer.at(constants.offsets, I64) + sequence * len(self.structure.arrays)
+        self.sequence = read(records.Sequence, constants.sequences, sequence)
+        self.starts = Pointer.at(constants.starts, I64) + sequence * constants.operand_count
         self.rows: Value = self.item.row_stop - self.item.row_start
 
     def __getitem__(self, name: str) -> "Operand":
         return Operand(self, [array.name for array in self.structure.arrays].index(name))
 
-    def ticket(self, item: Value) -> Pointer:
-        """The word of `item` for this KV head."""
-        tickets = Pointer.at(self.worker.frame.tickets, I64)
-        index: Value = item * self.worker.constants.kv_heads + self.kv_head
-        return tickets + index
+    def identity(self, item_index: Value | None = None) -> Value:
+        """Names this task, or the one that has the same head and another item."""
+        index = self.item_index if item_index is None else item_index
+        return cast(Value, index * self.worker.launch.heads + self.kv_head)
+
+    def progress(self, identity: Value) -> records.Progress:
+        """Pointers to the words of a task."""
+        place = entry(records.Progress, self.worker.launch.progress, identity)
+        return records.Progress(place, place + 1)
+
+    def page(self, column: Value) -> Value:
+        """An entry of the sequence's row of the page table."""
+        return Pointer.at(self.sequence.pages, I64)[column]
 
 
 class Operand:
@@ -119,23 +137,24 @@ class Operand:
         self.name, self.dtype, self.contiguous = task.structure.arrays[index]
         self.element = STORAGE[self.dtype]
         self.structure = task.structure
-        table = task.worker.plan + len(records.Constants._fields)
-        self.strides = read(records.Strides, table, index)
-        self._task, self._index = task, index
+        self._task, self._index, worker = task, len(INDICES) + index, task.worker
+        self.strides = read(records.Operand, worker.tables + worker.constants.operands, self._index)
 
     @property
     def given(self) -> Value:
         """False for an output that this call does not want."""
-        return (self._task.worker.addresses + self._index).load_constant() != 0
+        return cast(Value, self.strides.address != 0)
+
+    def axis(self, axis: int) -> tuple[Value, Value]:
+        """(size, stride in bytes) of an axis of a captured array, whose start is `address()`."""
+        place = self._task.worker.tables + self.strides.axes + 2 * axis
+        return place.load_constant(), (place + 1).load_constant()
 
     def address(self, head: Index = 0, row: Index = 0, column: Index = 0) -> Value:
         """The indices may be vectors."""
-        task, index = self._task, self._index
-        address = (task.worker.addresses + index).load_constant()
-        address += (task.offsets + index).load_constant()
-        strides = self.strides
+        start, strides = (self._task.starts + self._index).load_constant(), self.strides
         return cast(
-            Value, address + head * strides.head + row * strides.row + column * strides.column
+            Value, start + head * strides.head + row * strides.row + column * strides.column
         )
 
     def pointer(self, head: Index = 0, row: Index = 0, column: Index = 0) -> Pointer:

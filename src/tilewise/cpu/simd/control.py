@@ -37,6 +37,12 @@ def when(condition: Value | bool) -> Iterator[None]:
     program().emit(f"br label %{end}\n{end}:")
 
 
+def return_if(condition: Value) -> None:
+    """Leave the function that is being traced: the kernel, or the innermost `subroutine`."""
+    leave, stay = program().label(), program().label()
+    program().emit(f"br {condition}, label %{leave}, label %{stay}\n{leave}:\nret void\n{stay}:")
+
+
 @contextmanager
 def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
     body, end = program().label(), program().label()

@@ -39,7 +39,7 @@ def _machine(target: Target, triple: str) -> Any:
 
 
 def _module(body: Body, target: Target, machine: Any) -> Any:
-    program = Program(target)
+    program = Program(target, machine.triple)
     with program.entry("kernel") as argument:
         body(Pointer(argument, I64))
     module = llvm.parse_assembly(program.text(), llvm.create_context())

@@ -92,12 +92,12 @@ class Pointer:
         """Store after all of this thread's earlier writes."""
         program().emit(f"store atomic {constant(I64, number)}, ptr {self.name} release, align 8")
 
-    def await_at_least(self, number: Index, give_way: Value) -> None:
+    def await_at_least(self, number: Index, yield_function: Value) -> None:
         """Wait until another thread has published `number` or more.
 
-        `give_way` is the address of a function that offers the core, which that thread may need.
+        `yield_function` is the address of a function that offers the core to that thread.
         """
-        function = Pointer.at(give_way, I64)
+        function = Pointer.at(yield_function, I64)
         with repeat_while(lambda: self.peek() < number):
             compute(I32, f"call i32 {function.name}()")
 

@@ -20,8 +20,8 @@ class _Function:
 
 
 class Program:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, triple: str) -> None:
+        self.target, self.architecture = target, triple.partition("-")[0]
         self._names = itertools.count()
         self._types: dict[str, str] = {}
         self._open: list[_Function] = []

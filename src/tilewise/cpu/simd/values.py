@@ -67,6 +67,7 @@ class Value:
     __truediv__ = _operator("fdiv", "", "")
     __rtruediv__ = _operator("fdiv", "", "", swap=True)
     __floordiv__ = _operator("", "udiv", "udiv")
+    __rfloordiv__ = _operator("", "udiv", "udiv", swap=True)
     __mod__ = _operator("", "urem", "urem")
     __and__ = __rand__ = _operator("", "and", "and")
     __or__ = __ror__ = _operator("", "or", "or")

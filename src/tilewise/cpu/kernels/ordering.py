@@ -1,16 +1,15 @@
 """Backward tasks that add to the same gradient pass each chunk of keys in a fixed order.
 
 That keeps the sums' bits the same from run to run, with no copy of a gradient for each thread. A
-task waits only for tasks that were handed out before it, so they are running or done. Its ticket
-holds a key that it has passed.
+task waits only for tasks that were handed out before it, so they are running or done.
 """
 
 from tilewise.cpu.kernels import records
 from tilewise.cpu.kernels.sweep import Chunk
-from tilewise.cpu.kernels.task import Task, read
+from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import when
-from tilewise.cpu.simd.memory import Index, Pointer
-from tilewise.cpu.simd.values import I64
+from tilewise.cpu.simd.memory import Index
+from tilewise.cpu.simd.values import Value
 
 FINISHED = 2**62
 
@@ -30,28 +29,31 @@ class Turn:
     def await_keys(self) -> None:
         task = self._task
         with when(~self.first):
-            ticket = task.ticket(task.item.previous)
-            ticket.await_at_least(self._passed, task.worker.constants.give_way)
+            _await(task, task.identity(task.item.previous), self._passed)
 
     def end(self) -> None:
-        _ticket(self._task, self._task.number).publish(self._passed)
+        _announce(self._task, self._passed)
 
 
 def finish(task: Task) -> None:
     _await_bias(task, FINISHED)  # for the chunks that this task has no keys in
-    _ticket(task, task.number).publish(FINISHED)
+    _announce(task, FINISHED)
 
 
-def bias_turn(task: Task) -> records.BiasTurn:
-    return read(records.BiasTurn, task["bias_turns"].pointer(), task.number)
+def bias_order(task: Task) -> records.BiasOrder:
+    return records.read(records.BiasOrder, task.worker.launch.bias_order, task.identity())
 
 
 def _await_bias(task: Task, passed: Index) -> None:
     if task.structure.has("d_bias"):
-        after = bias_turn(task).after
+        after = bias_order(task).after
         with when(after >= 0):
-            _ticket(task, after).await_at_least(passed, task.worker.constants.give_way)
+            _await(task, after, passed)
 
 
-def _ticket(task: Task, number: Index) -> Pointer:
-    return Pointer.at(task.worker.frame.tickets, I64) + number
+def _await(task: Task, other: Value, passed: Index) -> None:
+    task.progress(other).passed.await_at_least(passed, task.worker.constants.yield_function)
+
+
+def _announce(task: Task, passed: Index) -> None:
+    task.progress(task.identity()).passed.publish(passed)

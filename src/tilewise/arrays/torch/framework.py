@@ -1,0 +1,69 @@
+"""A call on torch tensors takes the cheapest of three routes that is right.
+
+Plain tensors go straight to the passes, or through one autograd node if they need a gradient.
+All else (`torch.compile`, `torch.func`, modes, subclasses) goes through custom operators.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from tilewise.arrays import passes
+from tilewise.arrays.framework import Keep
+from tilewise.arrays.torch import operators
+from tilewise.arrays.torch.autograd import needs_gradient, record
+from tilewise.arrays.torch.snapshots import snapshot
+from tilewise.arrays.torch.tensors import Tensors
+from tilewise.arrays.torch.watchers import eager_when_reached, watched
+from tilewise.problem.call import Array, Arrays, Call
+
+_any_autocast = torch._C._is_any_autocast_enabled
+_AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Torch(Tensors):
+    def adopt_traced(self, x: Any, dtype: str | None, like: Array) -> Array:
+        if not is_dynamo_compiling():
+            return None
+        how: Any = {
+            "dtype": None if dtype is None else getattr(torch, dtype),
+            "device": like.device,
+        }
+        if type(x) in (int, float):
+            return torch.full((), x, **how)
+        tensor = torch.as_tensor(x, **how)
+        # torch cannot see a change to a NumPy array, so a backward pass needs its own copy.
+        return snapshot(tensor) if isinstance(x, np.ndarray) and torch.is_grad_enabled() else tensor
+
+    @eager_when_reached
+    def attend(self, call: Call, keep: Keep) -> Arrays:
+        if is_dynamo_compiling() or _any_autocast():
+            call = Call(call.options, autocast(call.inputs, call.options.kind), call.indices)
+        inputs = call.inputs.values()
+        if watched((*inputs, *call.indices.values())):
+            return operators.forward(call, keep)
+        if needs_gradient(inputs):
+            return record(operators.run_forward, call, keep)
+        return passes.forward(self, call, keep)
+
+
+def autocast(inputs: Arrays, kind: str) -> Arrays:
+    """Cast the operands of the two products, as torch's own attention does."""
+    device = inputs["q"].device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return inputs
+    dtype, names = torch.get_autocast_dtype(device), ("q", "k", "v")
+    if kind == "cached":  # a cache is used in place, so the rest follow it
+        names = ("q", "k_new", "v_new")
+        for cache in (inputs["k"], inputs["v"]):
+            if cache.dtype in _AUTOCAST_TYPES:
+                dtype = cache.dtype
+    return {
+        name: x.to(dtype) if name in names and x.dtype in _AUTOCAST_TYPES else x
+        for name, x in inputs.items()
+    }
+
+
+TORCH = Torch()

@@ -1,0 +1,27 @@
+"""The prologue, from the call record to a list of launches."""
+
+from tilewise.cpu.kernels import records
+from tilewise.cpu.prologue.items import Items
+from tilewise.cpu.prologue.launches import Launches
+from tilewise.cpu.prologue.sequences import resolve_sequences
+from tilewise.cpu.prologue.workspace import Workspace
+from tilewise.cpu.simd.control import loop, when
+from tilewise.cpu.simd.float_mode import float_mode
+from tilewise.cpu.simd.memory import Pointer
+from tilewise.cpu.simd.values import maximum
+
+
+def prologue(start: Pointer) -> None:
+    """It writes only to the workspace, so a call that it refuses has changed nothing."""
+    workspace = Workspace(start)
+    workspace.constants.group = workspace.sizes.q_heads // maximum(workspace.sizes.kv_heads, 1)
+    workspace.constants.float_mode = float_mode()
+    totals = resolve_sequences(workspace)
+    launches = Launches(workspace)
+    for kernel in loop(0, len(records.KERNELS)):
+        with when(workspace.settings.kernels >> kernel & 1 != 0):
+            items = Items(workspace, totals, kernel)
+            with when(items.count * items.heads > 0):
+                launches.add(kernel, items)
+    workspace.reserve_scratch(launches.most_threads)
+    workspace.report.status = records.READY

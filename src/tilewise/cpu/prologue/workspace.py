@@ -1,0 +1,125 @@
+"""The prologue's view of a call: what the host has written, and room for the tables.
+
+A workspace is one block of memory. It holds, in this order: the `Report`, the `Request`, the call
+record, the tables, free room, and the threads' scratch.
+"""
+
+from typing import NamedTuple
+
+from tilewise.cpu.kernels import records
+from tilewise.cpu.kernels.records import Constants, Field, Report, edit, words
+from tilewise.cpu.simd.control import Variable, loop, return_if, when
+from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
+from tilewise.cpu.simd.values import I64, Value, constant, round_up
+from tilewise.problem.signature import Sizes
+
+REQUEST = words(Report)  # where it starts, in words
+
+
+class Request(NamedTuple):
+    workspace_bytes: Field
+    record_words: Field
+    # The address of a table of (position in the record, factor). Their products are, in this order,
+    # the `Constants`, the `Sizes`, the `Settings` and the tables that those point to.
+    layout: Field
+    layout_length: Field
+
+
+class Settings(NamedTuple):
+    """What only the prologue needs to know of a call."""
+
+    left: Field
+    right: Field
+    check_slots: Field
+    equal_lengths: Field
+    threads: Field  # the most that may be used
+    handover_cost: Field  # the work that repays bringing in another thread
+    bias_bytes: Field  # of the bias's gradient
+    bias_entry_bytes: Field  # of the part of it that belongs to one batch entry
+    # The rest is fixed by the structure.
+    kernels: Field  # a bit for each kernel that the call may run
+    packed_queries: Field
+    packed_keys: Field
+    cached: Field
+    has_q_offset: Field
+    d_bias: Field  # its place among the operands, or 0
+    batch_axes: Field
+    # Where these tables start, in words from the `Constants`:
+    batch: Field  # the size of each batch axis
+    batch_strides: Field  # for each of those axes, each operand's stride
+    # See `Structure`:
+    lanes: Field
+    block: Field
+    panel: Field
+    few_rows: Field
+    decode_rows: Field
+    partial_bytes: Field
+    columns: Field  # of a key and a value together
+
+
+class Workspace:
+    def __init__(self, start: Pointer) -> None:
+        self._start, self.report = start, edit(Report, start)
+        request = records.read(Request, start + REQUEST)
+        record = start + (REQUEST + words(Request))
+        self._top = Variable((record + request.record_words).address)
+        self._end = Variable((start.address + request.workspace_bytes) & -CACHE_LINE)
+        self.report.first_launch = self.report.fault = self.report.bias_copies = 0
+
+        self.tables, layout = self.reserve(request.layout_length), Pointer.at(request.layout, I64)
+        for i in loop(0, request.layout_length):
+            self.tables[i] = record[layout[2 * i]] * layout[2 * i + 1]
+        self.constants = edit(Constants, self.tables)
+        self.sizes = edit(Sizes, self.tables + words(Constants))
+        self.settings = edit(Settings, self.tables + (words(Constants) + words(Sizes)))
+        self.constants.report, self.constants.scratch_end = start.address, self._end.value
+
+    def operand(self, index: Index) -> records.Operand:
+        operand: records.Operand = edit(
+            records.Operand, self.tables + self.constants.operands, index
+        )
+        return operand
+
+    def sequence(self, index: Index) -> records.Sequence:
+        sequence: records.Sequence = edit(records.Sequence, self.constants.sequences, index)
+        return sequence
+
+    def starts(self, sequence: Index) -> Pointer:
+        """Where a sequence starts in each operand."""
+        return Pointer.at(self.constants.starts, I64) + sequence * self.constants.operand_count
+
+    def reserve(self, count: Index, fill: int | None = None) -> Pointer:
+        """Room for so many words, from the start of a cache line."""
+        self._top.value = round_up(self._top.value, CACHE_LINE)
+        table = self.extend(count)
+        if fill is not None:
+            for i in loop(0, count):
+                table[i] = fill
+        return table
+
+    def extend(self, count: Index) -> Pointer:
+        """Room for so many words, right after the last that were reserved."""
+        table = Pointer.at(self._top.value, I64)
+        self._top.value += 8 * constant(I64, count)
+        self._check_room()
+        return table
+
+    def reserve_scratch(self, threads: Value) -> None:
+        self._end.value -= threads * self.constants.scratch_bytes
+        self._check_room()
+
+    def offset(self, pointer: Pointer) -> Value:
+        """In words from the start of the workspace."""
+        return (pointer.address - self._start.address) >> 3
+
+    def refuse_if(self, bad: Value) -> None:
+        """End the prologue. The host then finds the index that is wrong, and words the error."""
+        self.report.status = records.BAD_INDEX
+        return_if(bad)
+
+    def _check_room(self) -> None:
+        missing = self._top.value - self._end.value
+        with when(missing > 0):
+            size = records.read(Request, self._start + REQUEST).workspace_bytes
+            self.report.status, self.report.needed = records.NO_ROOM, size + missing
+        return_if(missing > 0)
