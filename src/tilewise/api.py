@@ -1,10 +1,10 @@
 """The public functions. Each sorts its arguments into a `Call` and hands it to q's framework."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewise.arrays.accept import accept_inputs, accept_parts, accept_range, refuse_ambiguous_range
+from tilewise.arrays.accept import accept_inputs, accept_parts, add_ranges
 from tilewise.arrays.detect import framework_of
 from tilewise.arrays.framework import Framework
 from tilewise.arrays.merge import check_parts, convert_lse, merge_parts
@@ -12,6 +12,8 @@ from tilewise.problem.call import Array, Arrays, Call, Options, check_options, f
 
 Window = int | tuple[int | None, int | None] | None
 Range = tuple[Any, Any] | None
+MaskMod = Callable[[Any, Any, Any, Any], Any]  # (b, h, q_idx, kv_idx)
+ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]  # (score, b, h, q_idx, kv_idx)
 
 
 def attention(
@@ -31,6 +33,8 @@ def attention(
     alibi_slopes: Array = None,
     bias: Array = None,
     sinks: Array = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     seed: Any = None,
     layout: str = "bhsd",
@@ -62,6 +66,9 @@ def attention(
         alibi_slopes: broadcasts to `(..., Hq)`; a score loses `slope * |p - t|`.
         bias: broadcasts to `(..., Hq, Sq, Sk)` and is added last; -inf hides a key.
         sinks: broadcasts to `(..., Hq)`; a score that joins the softmax and has no value.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)` says whether a key is visible, from the batch
+            entry, the query head, and the positions p and t. It is traced into the kernel.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)` gives the final score; -inf hides a key.
         dropout: the probability of dropping a weight.
         seed: fixes the dropout pattern; by default drawn from the framework's generator.
         layout: "bshd" swaps the head and sequence axes of q, k, v and the results.
@@ -84,10 +91,12 @@ def attention(
     )
     inputs = {"q": q, "k": k, "v": v}
     inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
-    ranges = present(q_range=q_range, k_range=k_range)
-    return _attend(
-        options, inputs, _offsets(q_offset, k_offset), ranges, seed, return_lse, lse_base
-    )
+    framework, call = _accept(options, inputs, _offsets(q_offset, k_offset), seed)
+    if q_range is not None or k_range is not None:
+        add_ranges(call, present(q_range=q_range, k_range=k_range))
+    if mask_mod is not None or score_mod is not None:
+        call = framework.with_rules(call, mask_mod, score_mod, causal or q_offset is not None)
+    return _attend(framework, call, return_lse, lse_base)
 
 
 def varlen_attention(
@@ -105,6 +114,8 @@ def varlen_attention(
     softcap: float | None = None,
     alibi_slopes: Array = None,
     sinks: Array = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     seed: Any = None,
     return_lse: bool = False,
@@ -141,7 +152,10 @@ def varlen_attention(
     inputs = {"q": q, "k": k, "v": v} | present(sinks=sinks, alibi_slopes=alibi_slopes)
     indices = _offsets(q_offset, k_offset)
     indices |= present(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    return _attend(options, inputs, indices, {}, seed, return_lse, lse_base)
+    framework, call = _accept(options, inputs, indices, seed)
+    if mask_mod is not None or score_mod is not None:
+        call = framework.with_rules(call, mask_mod, score_mod, causal or q_offset is not None)
+    return _attend(framework, call, return_lse, lse_base)
 
 
 def cached_attention(
@@ -165,6 +179,8 @@ def cached_attention(
     alibi_slopes: Array = None,
     bias: Array = None,
     sinks: Array = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
     layout: str = "bhsd",
     return_lse: bool = False,
     return_max: bool = False,
@@ -217,7 +233,12 @@ def cached_attention(
     inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
     inputs |= present(k_new=k_new, v_new=v_new, k_scale=k_scale, v_scale=v_scale)
     indices = present(cache_lens=cache_lens, cu_seqlens_q=cu_seqlens_q, block_table=block_table)
-    return _attend(options, inputs, indices, present(k_range=k_range), None, return_lse, lse_base)
+    framework, call = _accept(options, inputs, indices, None)
+    if k_range is not None:
+        add_ranges(call, {"k_range": k_range})
+    if mask_mod is not None or score_mod is not None:
+        call = framework.with_rules(call, mask_mod, score_mod, aligned=True)
+    return _attend(framework, call, return_lse, lse_base)
 
 
 def merge(
@@ -255,27 +276,19 @@ def _offsets(q_offset: Any, k_offset: Any) -> Arrays:
     return offsets
 
 
-def _attend(
-    options: Options,
-    inputs: Arrays,
-    indices: Arrays,
-    ranges: dict[str, Any],
-    seed: Any,
-    return_lse: Any,
-    lse_base: Any,
-) -> Any:
+def _accept(options: Options, inputs: Arrays, indices: Arrays, seed: Any) -> tuple[Framework, Call]:
+    framework = framework_of(inputs["q"])
+    inputs = accept_inputs(framework, inputs, options.kind)
+    if options.dropout:
+        inputs["seed"] = framework.seed(seed, inputs["q"])
+    return framework, Call(options, inputs, indices)
+
+
+def _attend(framework: Framework, call: Call, return_lse: Any, lse_base: Any) -> Any:
     unit = 1.0 if lse_base is math.e else lse_unit(lse_base)
     return_lse = flag("return_lse", return_lse)
-    framework = framework_of(inputs["q"])
-    call = Call(options, accept_inputs(framework, inputs, options.kind), indices)
-    for name, bounds in ranges.items():
-        indices |= accept_range(name, bounds)
-        if type(bounds) is list:
-            refuse_ambiguous_range(name, bounds, call)
-    if options.dropout:
-        call.inputs["seed"] = framework.seed(seed, call.inputs["q"])
     outputs = framework.attend(call, "lse" if return_lse else "out")
-    return results(framework, options, outputs, unit if return_lse else None)
+    return results(framework, call.options, outputs, unit if return_lse else None)
 
 
 def results(framework: Framework, options: Options, outputs: Arrays, unit: float | None) -> Any:

@@ -14,6 +14,7 @@ from tilewise.problem.visibility import MAX_OFFSET
 
 _PYTHON = (list, tuple, int, float)
 _HOST = (*_PYTHON, np.ndarray, np.generic)
+_BOUNDS = {"q_range": ("q_start", "q_stop"), "k_range": ("k_start", "k_stop")}
 
 
 def accept_inputs(framework: Framework, inputs: Arrays, kind: str) -> Arrays:
@@ -54,19 +55,23 @@ def accept_parts(framework: Framework, name: str, parts: Sequence[Any]) -> list[
     return [x if framework.owns(x) else _as_numpy(name, x, "float64") for x in parts]
 
 
-def accept_range(name: str, bounds: Any) -> Arrays:
-    """The indices that the range `name` stands for."""
-    if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
-        error = ValueError if isinstance(bounds, (tuple, list)) else TypeError
-        raise error(
-            f"{name} must be a pair (start, stop), got {bounds!r}; "
-            f"for a length for each sequence, write {name}=(0, lengths)"
-        )
-    names = f"{name[0]}_start", f"{name[0]}_stop"
-    return {name: x for name, x in zip(names, bounds, strict=True) if x is not None}
+def add_ranges(call: Call, ranges: dict[str, Any]) -> None:
+    """Add to the indices of `call` those that "q_range" and "k_range" stand for."""
+    for name, bounds in ranges.items():
+        if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
+            error = ValueError if isinstance(bounds, (tuple, list)) else TypeError
+            raise error(
+                f"{name} must be a pair (start, stop), got {bounds!r}; "
+                f"for a length for each sequence, write {name}=(0, lengths)"
+            )
+        if type(bounds) is list:
+            _refuse_ambiguous_range(name, bounds, call)
+        for index, x in zip(_BOUNDS[name], bounds, strict=True):
+            if x is not None:
+                call.indices[index] = x
 
 
-def refuse_ambiguous_range(name: str, bounds: list[Any], call: Call) -> None:
+def _refuse_ambiguous_range(name: str, bounds: list[Any], call: Call) -> None:
     """With two sequences, a list of two ints could as well be their two lengths."""
     if "cu_seqlens_q" in call.indices:
         two = np.shape(call.indices["cu_seqlens_q"]) == (3,)

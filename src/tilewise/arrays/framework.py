@@ -9,6 +9,8 @@ import numpy as np
 
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.problem.shapes import Shape, Spec
+from tilewise.rules.rules import captured_name
+from tilewise.rules.trace import Rule, trace
 
 # The outputs to compute. Each includes those of the one before, and a backward pass needs "all".
 Keep = Literal["out", "lse", "all"]
@@ -45,6 +47,18 @@ class Framework(ABC):
     @abstractmethod
     def detach(self, x: Array) -> Array:
         """`x` as a constant, through which no gradient flows."""
+
+    def with_rules(self, call: Call, mask_mod: Rule, score_mod: Rule, aligned: bool) -> Call:
+        """`call` with a user's functions, traced, and with the arrays that they read.
+
+        `aligned` says whether the user has said where the queries stand among the keys.
+        """
+        rules, numbers, arrays = trace(mask_mod, score_mod, call.inputs["q"])
+        if rules is None:
+            return call
+        options = call.options._replace(rules=rules, numbers=numbers, equal_lengths=not aligned)
+        captured = {captured_name(place): x for place, x in enumerate(arrays)}
+        return Call(options, call.inputs | captured, call.indices)
 
     @abstractmethod
     def attend(self, call: Call, keep: Keep) -> Arrays:

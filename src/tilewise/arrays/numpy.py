@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tilewise.arrays import passes
-from tilewise.arrays.accept import seed_bits
+from tilewise.arrays.accept import accept_inputs, seed_bits
 from tilewise.arrays.framework import Eager, Keep
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.problem.shapes import Shape, Spec, argument
+from tilewise.rules.trace import Rule
 
 # In NumPy's C ABI the data pointer follows the object's header. Reading it there takes a seventh
 # of the time of `x.ctypes.data`, which for four arrays would be a third of a small call.
@@ -42,6 +43,11 @@ class NumPy(Eager):
 
     def detach(self, x: Array) -> Array:
         return x
+
+    def with_rules(self, call: Call, mask_mod: Rule, score_mod: Rule, aligned: bool) -> Call:
+        """A rule may have captured a subclass, or an array in another byte order."""
+        options, inputs, indices = super().with_rules(call, mask_mod, score_mod, aligned)
+        return Call(options, accept_inputs(self, inputs, options.kind), indices)
 
     def attend(self, call: Call, keep: Keep) -> Arrays:
         return passes.forward(self, call, keep)

@@ -35,6 +35,8 @@ PER_HEAD = ("sinks", "alibi_slopes")  # the kernel gives each row's share of the
 
 class CpuBackend:
     def __init__(self, signature: Signature, call: Call, memory: Memory) -> None:
+        if call.options.rules is not None:
+            raise NotImplementedError("the CPU kernels do not apply mask_mod and score_mod yet")
         self._signature, self._memory = signature, memory
         self._wide = accumulator(signature.first.dtype)
         self._launchers: dict[Hashable, Launcher] = {}  # by the structure of what a pass adds

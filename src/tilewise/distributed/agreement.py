@@ -44,8 +44,7 @@ def agreement(group: Any) -> Iterator[Terms]:
     described = {name: repr(value) for name, value in terms.shared.items()}
     digest = int.from_bytes(hashlib.sha256(repr(described).encode()).digest()[:7])
 
-    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
-    own = torch.tensor([-1 if failure else digest, *terms.own], device=device)
+    own = torch.tensor([-1 if failure else digest, *terms.own], device=_host_or_gpu(group))
     digests, *terms.everyones = torch.stack(gather(own, group), dim=1).tolist()
     if failure is None and len(set(digests)) == 1:
         return
@@ -55,6 +54,22 @@ def agreement(group: Any) -> Iterator[Terms]:
     if failure:
         raise failure
     raise ValueError(_explain(reports))
+
+
+@contextmanager
+def shared_faults(fallible: bool, group: Any) -> Iterator[list[IndexError]]:
+    """Gives a list for a rule's errors. If any rank has put one in, every rank raises at the end.
+
+    A rank that raised at once would leave the others waiting for its keys.
+    """
+    faults: list[IndexError] = []
+    yield faults
+    if fallible:
+        flags = gather(torch.tensor([len(faults)], device=_host_or_gpu(group)), group)
+        if torch.cat(flags).any():
+            everyones: list[Any] = [None] * len(flags)
+            dist.all_gather_object(everyones, faults[:1], group)
+            raise next(error for errors in everyones for error in errors)
 
 
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -82,6 +97,10 @@ def gather(x: torch.Tensor, group: Any) -> list[torch.Tensor]:
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, x, group)
     return parts
+
+
+def _host_or_gpu(group: Any) -> str:
+    return "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
 
 
 def _explain(reports: list[Any]) -> str:

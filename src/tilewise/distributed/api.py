@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewise.api import Window, lse_unit, results
+from tilewise.api import MaskMod, ScoreMod, Window, lse_unit, results
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import arguments, decode, documents, shards
@@ -13,6 +13,7 @@ from tilewise.distributed.agreement import agreement, uncompiled
 from tilewise.distributed.ring import Ring, RingAttention
 from tilewise.distributed.schedule import Pattern
 from tilewise.problem.call import Arrays, check_options, flag, present, within
+from tilewise.problem.sequences import check_equal_lengths
 from tilewise.problem.shapes import Problem
 
 
@@ -32,6 +33,8 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     layout: str = "bhsd",
@@ -51,8 +54,8 @@ def attention(
             alike. A query sees only its own document, as in `tilewise.varlen_attention`.
 
     The other options are those of `tilewise.attention`, the same on every rank; the offsets are
-    ints. The gradient of `sinks` and `alibi_slopes` is this rank's share, to be summed over the
-    ranks like that of any weight that they all hold.
+    ints. The gradient of `sinks`, `alibi_slopes` and each array that a rule reads is this rank's
+    share, to be summed over the ranks like that of any weight that they all hold.
 
     Returns:
         This rank's shard of `out`, or of `(out, lse)`.
@@ -75,6 +78,9 @@ def attention(
         if options.dropout:
             inputs["seed"] = TENSORS.seed(seed, arguments.plain("q", q))
         local, problem = arguments.accept(options, inputs, group)
+        if cu is not None:
+            mask_mod, score_mod = documents.with_own_heads(mask_mod, score_mod, problem.q_heads)
+        local = arguments.add_rules(local, mask_mod, score_mod)
         arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
         q_offset, k_offset = arguments.offsets(problem, q_offset, k_offset)
         terms.shared |= {
@@ -85,6 +91,8 @@ def attention(
         terms.own = problem.q_len, problem.k_len
 
     q_len, k_len = map(shards.whole_length, "qk", terms.everyones)
+    if local.options.rules is not None and not causal and q_offset is None:
+        check_equal_lengths(q_len, k_len)
     if cu is not None:
         documents.check_lengths(cu, q_len, k_len)
         cu = cu if math.prod(problem.batch) else None  # an empty batch would pack into no heads
@@ -117,6 +125,8 @@ def cached_attention(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    mask_mod: MaskMod | None = None,
+    score_mod: ScoreMod | None = None,
     layout: str = "bhsd",
     return_lse: bool = False,
     return_max: bool = False,
@@ -157,6 +167,7 @@ def cached_attention(
         inputs = {"q": q, "k": k_cache, "v": v_cache}
         inputs |= present(sinks=sinks, alibi_slopes=alibi_slopes, k_new=k_new, v_new=v_new)
         local, problem = arguments.accept(options, inputs, group)
+        local = arguments.add_rules(local, mask_mod, score_mod)
         arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
         prompt_len = None if prompt_len is None else within("prompt_len", prompt_len, 0)
         generated = within("generated", generated, 0)

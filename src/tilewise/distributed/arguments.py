@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewise.arrays.accept import accept_inputs, host_index
 from tilewise.arrays.plans import check_devices, describe
-from tilewise.arrays.torch.framework import autocast
+from tilewise.arrays.torch.framework import TORCH, autocast
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.arrays.torch.watchers import opaque
 from tilewise.distributed.agreement import Terms
@@ -16,6 +16,7 @@ from tilewise.distributed.partial import PER_HEAD, Local
 from tilewise.problem.call import Arrays, Call, Options, integer, is_captured, present
 from tilewise.problem.sequences import check_sequences
 from tilewise.problem.shapes import Problem, argument
+from tilewise.rules.trace import Rule
 
 # Options of one process's calls, which may be passed only as None or False.
 _IDLE = ("mask", "bias", "q_range", "k_range", "check_finite", "block_table", "k_scale", "v_scale")
@@ -51,6 +52,13 @@ def accept(options: Options, inputs: Arrays, group: Any) -> tuple[Local, Problem
     return _with_heads(Local(options, inputs), problem.q_heads), problem
 
 
+def add_rules(local: Local, mask_mod: Rule, score_mod: Rule) -> Local:
+    if mask_mod is None and score_mod is None:
+        return local
+    options, inputs, _ = TORCH.with_rules(Call(*local, {}), mask_mod, score_mod, aligned=True)
+    return Local(options, {name: plain(argument(name), x) for name, x in inputs.items()})
+
+
 def _with_heads(local: Local, q_heads: int) -> Local:
     """Matrices as arrays of one head, and a number for all heads as one for each."""
     changed = {}
@@ -66,6 +74,8 @@ def declare(terms: Terms, local: Local, **others: Any) -> None:
     """All that the ranks must agree on. Of q, k and v they may hold different numbers of rows."""
     options = local.options._asdict()
     options["causal and window"] = options.pop("left"), options.pop("right")
+    options["mask_mod and score_mod"] = getattr(options.pop("rules"), "text", None)
+    options["the numbers that the rules use"] = options.pop("numbers")
     terms.shared |= options | others
     for name, x in local.inputs.items():
         if name != "seed":

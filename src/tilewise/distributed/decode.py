@@ -10,7 +10,7 @@ from tilewise.arrays.plans import find_plan
 from tilewise.arrays.torch.autograd import needs_gradient, refuse_gradients
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import shards
-from tilewise.distributed.agreement import gather, place
+from tilewise.distributed.agreement import gather, place, shared_faults
 from tilewise.distributed.partial import Local, Partial
 from tilewise.distributed.schedule import Pattern
 from tilewise.problem.call import Arrays, Call
@@ -67,9 +67,11 @@ def attend(local: Local, prompt_len: int, generated: int, group: Any) -> Arrays:
     pattern = Pattern(q_len, k_len, options.left, options.right, k_len - q_len, 0)
     (start,) = pattern.without_keys(q_runs)
     own = local.forward(start, k, v, local.inputs.get("sinks") if rank == 0 else None)
-    for block in pattern.blocks(q_runs, k_runs):
-        for piece in block.pieces:
-            local.accumulate(own, piece, local.rows(k, block.keys), local.rows(v, block.keys))
+    with shared_faults(local.fallible, group) as faults:
+        for block in pattern.blocks(q_runs, k_runs):
+            keys, values = local.rows(k, block.keys), local.rows(v, block.keys)
+            for piece in block.pieces:
+                local.accumulate(own, piece, keys, values, faults)
 
     sizes = [x.shape[-1] for x in own]
     parts = gather(torch.cat(own, -1), group)

@@ -9,6 +9,7 @@ from tilewise.distributed.partial import PER_HEAD, Local
 from tilewise.problem.call import Arrays
 from tilewise.problem.sequences import Integers, check_offsets
 from tilewise.problem.shapes import Problem
+from tilewise.rules.trace import Rule
 
 
 def host_offsets(cu_seqlens: Any) -> Integers:
@@ -37,6 +38,17 @@ def pack(local: Local, problem: Problem) -> Local:
             packed[name] = x.expand(*problem.batch, problem.q_heads).flatten()
     options = local.options._replace(kind="packed", layout="bshd")
     return Local(options, local.inputs | packed)
+
+
+def with_own_heads(mask_mod: Rule, score_mod: Rule, heads: int) -> tuple[Rule, Rule]:
+    """The rules for a call that `pack` has made, in which the batch has joined the heads."""
+
+    def renumbered(rule: Rule) -> Rule:
+        if not callable(rule):
+            return rule
+        return lambda *x: rule(*x[:-3], x[-3] % max(heads, 1), *x[-2:])
+
+    return renumbered(mask_mod), renumbered(score_mod)
 
 
 def unpack(outputs: Arrays, problem: Problem) -> Arrays:

@@ -98,8 +98,20 @@ class Local(NamedTuple):
         rows = (outputs[name][..., None] for name in ("row_max", "row_sum", "max"))
         return Partial(outputs.get("unrounded", outputs["out"]), *rows)
 
-    def accumulate(self, total: Partial, piece: Piece, k: Tensor, v: Tensor) -> None:
-        Partial(*(self.rows(x, piece.queries) for x in total)).join(self.forward(piece, k, v))
+    @property
+    def fallible(self) -> bool:
+        """Whether a rule may read outside an array, or divide by zero."""
+        return self.options.rules is not None and bool(self.options.rules.fallible)
+
+    def accumulate(
+        self, total: Partial, piece: Piece, k: Tensor, v: Tensor, faults: list[IndexError]
+    ) -> None:
+        try:
+            part = self.forward(piece, k, v)
+        except IndexError as error:
+            faults.append(error)
+        else:
+            Partial(*(self.rows(x, piece.queries) for x in total)).join(part)
 
     def backward(
         self, piece: Piece, k: Tensor, v: Tensor, upstream: Arrays, wanted: Collection[str]

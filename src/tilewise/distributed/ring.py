@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tilewise.arrays.torch.watchers import eager_when_reached, opaque
 from tilewise.distributed import shards
-from tilewise.distributed.agreement import place
+from tilewise.distributed.agreement import place, shared_faults
 from tilewise.distributed.partial import Heads, Local, Partial, map_upstream
 from tilewise.distributed.schedule import Block, Pattern, Piece
 from tilewise.problem.call import Arrays, Options, present
@@ -87,12 +87,13 @@ class Ring:
         starts = [local.forward(piece, k, v, sinks) for piece in self._starts]
         total = Partial(*(torch.cat(halves, local.axis) for halves in zip(*starts, strict=True)))
         del starts
-        for heads in self._head_groups:
-            part, part_total = local.part(heads), Partial(*(local.heads(x, heads) for x in total))
-            for turn, parcel in self._circulate(part):
-                for block, arrays in zip(turn.borrowed, parcel, strict=True):
-                    for piece in block.pieces:
-                        part.accumulate(part_total, piece, arrays["k"], arrays["v"])
+        with shared_faults(local.fallible, self._group) as faults:
+            for heads in self._head_groups:
+                part, sums = local.part(heads), Partial(*(local.heads(x, heads) for x in total))
+                for turn, parcel in self._circulate(part):
+                    for block, arrays in zip(turn.borrowed, parcel, strict=True):
+                        for piece in block.pieces:
+                            part.accumulate(sums, piece, arrays["k"], arrays["v"], faults)
         return total
 
     def backward(self, local: Local, upstream: Arrays, wanted: Sequence[str]) -> Arrays:

@@ -70,11 +70,7 @@ def check_sequences(problem: Problem, indices: Arrays) -> Sequences:
         raise ValueError("k_offset needs q_offset, without which it would change nothing")
     if problem.options.equal_lengths and (q_len != k_len).any():
         i = (q_len != k_len).argmax()
-        raise ValueError(
-            f"with {q_len[i]} queries and {k_len[i]} keys, it is unclear which positions mask_mod "
-            "and score_mod should see; pass causal=True to end the queries at the last key, or "
-            "q_offset=0 to count both from 0, as FlexAttention does"
-        )
+        check_equal_lengths(q_len[i], k_len[i])
     q_offset = index("q_offset", k_len - q_len)
     left, right = problem.options.left, problem.options.right
     extremes = np.minimum, np.maximum
@@ -85,6 +81,16 @@ def check_sequences(problem: Problem, indices: Arrays) -> Sequences:
     )
     live = visibility.live_ranges(*band, queries, keys, *extremes, np.where)
     return Sequences(q_first, k_first, q_len, k_len, appended, q_offset, k_offset, *band, *live)
+
+
+def check_equal_lengths(q_len: int, k_len: int) -> None:
+    """See `Options.equal_lengths`."""
+    if q_len != k_len:
+        raise ValueError(
+            f"with {q_len} queries and {k_len} keys, it is unclear which positions mask_mod and "
+            "score_mod should see; pass causal=True to end the queries at the last key, or "
+            "q_offset=0 to count both from 0, as FlexAttention does"
+        )
 
 
 def check_pages(problem: Problem, sequences: Sequences, block_table: Integers) -> None:

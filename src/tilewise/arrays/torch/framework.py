@@ -18,6 +18,7 @@ from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.arrays.torch.tensors import Tensors
 from tilewise.arrays.torch.watchers import eager_when_reached, watched
 from tilewise.problem.call import Array, Arrays, Call
+from tilewise.rules.trace import Rule
 
 _any_autocast = torch._C._is_any_autocast_enabled
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -36,6 +37,10 @@ class Torch(Tensors):
         tensor = torch.as_tensor(x, **how)
         # torch cannot see a change to a NumPy array, so a backward pass needs its own copy.
         return snapshot(tensor) if isinstance(x, np.ndarray) and torch.is_grad_enabled() else tensor
+
+    @eager_when_reached
+    def with_rules(self, call: Call, mask_mod: Rule, score_mod: Rule, aligned: bool) -> Call:
+        return super().with_rules(call, mask_mod, score_mod, aligned)
 
     @eager_when_reached
     def attend(self, call: Call, keep: Keep) -> Arrays:

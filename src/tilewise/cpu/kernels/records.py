@@ -153,12 +153,16 @@ READY, BAD_INDEX, NO_ROOM = range(3)
 class _Fields:
     """Loads a field each time that it is named, so that none has to live in a register."""
 
+    _names: tuple[str, ...]
+    _pointer: Pointer
+    _constant: bool
+
     def __init__(self, names: tuple[str, ...], pointer: Pointer, constant: bool) -> None:
         vars(self).update(_names=names, _pointer=pointer, _constant=constant)
 
     def __getattr__(self, name: str) -> Value:
         place = self._pointer + self._names.index(name)
-        return cast(Value, place.load_constant() if self._constant else place.load())
+        return place.load_constant() if self._constant else place.load()
 
     def __setattr__(self, name: str, value: Number) -> None:
         self._pointer[self._names.index(name)] = value

@@ -54,7 +54,7 @@ class Worker:
     def number(self, place: int) -> Value:
         """One of the numbers that the rules captured, as int64 or in the accumulator type."""
         assert self.structure.rules is not None
-        value = (self.tables + self.constants.numbers + place).load_constant()
+        value: Value = (self.tables + self.constants.numbers + place).load_constant()
         is_float = self.structure.rules.numbers[place] == "float"
         return value.view(F64).to(self.structure.real) if is_float else value
 
