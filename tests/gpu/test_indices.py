@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from tests.behaviour.accuracy import check_forward, check_gradients
 from tests.behaviour.backend import Backend
 from tests.behaviour.draw import Structure, cached_case, dense_case, normal, packed_case
-from tilewise.arrays.torch import TORCH
+from tilewise.gpu import indices
 
 INDICES = ("q_offset", "k_offset", "cu_seqlens_q", "cu_seqlens_k", "cache_lens", "block_table")
 
@@ -36,7 +36,8 @@ class Resident(Backend):
 @pytest.fixture
 def resident(triton_backend, monkeypatch):
     if triton_backend.interpreted:
-        monkeypatch.setattr(type(TORCH), "device", lambda self, x: "cuda:0")
+        monkeypatch.setattr(indices, "_on_device", lambda _, x: torch.is_tensor(x))
+        monkeypatch.setattr("tilewise.arrays.plans._plans", {})
     return Resident("triton", triton_backend.device)
 
 

@@ -72,7 +72,7 @@ def test_a_graph_of_a_training_step_follows_its_inputs(gpu, on_device):
 def test_a_graph_outlives_the_plan_that_uploaded_its_lengths(gpu, monkeypatch):
     q, cache = random(2, 4, 1), random(2, 2, 64)
     graph, out = captured(lambda: gpu.cached_attention(q, cache, cache, [3, 41]))
-    monkeypatch.setattr("tilewise.arrays.plans.MAX_PLANS", 1)
+    monkeypatch.setattr("tilewise.gpu.plan.MAX_BINDINGS", 1)
     for length in range(10):
         gpu.cached_attention(q, cache, cache, [length, length])
     graph.replay()

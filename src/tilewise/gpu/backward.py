@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import triton
 
 from tilewise.gpu import hopper
 from tilewise.gpu.geometry import Geometry
@@ -17,7 +16,7 @@ from tilewise.gpu.kernels.terms import Upstream, UpstreamParams
 from tilewise.gpu.launch import ALIGNMENT, Launch, LaunchSpec, Long, multiple
 from tilewise.gpu.masks import MaskExtents
 from tilewise.gpu.tiled import TiledKernel
-from tilewise.gpu.tiles import Kernel, Tiles
+from tilewise.gpu.tiles import Kernel, Tiles, cdiv
 
 WAVES = 4  # programs for each multiprocessor, which shares of the bias's gradient make up
 TOGETHER = 256  # bytes of the widest head whose dk and dv both fit in the registers
@@ -34,7 +33,7 @@ class Backward:
         self._batch_heads = (1 if problem.packed else geometry.count) * problem.q_heads
         regular = geometry.regular and geometry.is_regular("out", d_out)
         self._aligned = geometry.aligned | {"d_out"} if regular else geometry.aligned
-        pitch = multiple(Long, VECTOR)(triton.cdiv(problem.q_len, VECTOR) * VECTOR)
+        pitch = multiple(Long, VECTOR)(cdiv(problem.q_len, VECTOR) * VECTOR)
         self._up = UpstreamParams(geometry.strides("out", d_out, regular), pitch)
         self._apart = geometry.width * geometry.itemsize > TOGETHER and not geometry.config.slab
         self._extents = {
@@ -75,7 +74,7 @@ class Backward:
     def _row_terms(self, *arrays: Any) -> None:
         if self._terms is None:
             geometry, problem = self._geometry, self._problem
-            grid = self._batch_heads * triton.cdiv(problem.q_len, terms.ROWS.value), 1, 1
+            grid = self._batch_heads * cdiv(problem.q_len, terms.ROWS.value), 1, 1
             sizes = problem.q_len, problem.value_size
             fixed = geometry.params, self._up, *sizes, geometry.config.fused
             spec = LaunchSpec(terms.row_terms, grid, fixed, aligned=self._aligned)
@@ -148,7 +147,7 @@ class Backward:
 
     def _bias_spec(self, tiles: Tiles, divided: bool) -> LaunchSpec:
         geometry, problem, params = self._geometry, self._problem, self._geometry.params
-        counts = triton.cdiv(problem.q_len, tiles.queries), triton.cdiv(problem.k_len, tiles.keys)
+        counts = cdiv(problem.q_len, tiles.queries), cdiv(problem.k_len, tiles.keys)
         sizes = *params.batch, params.heads, *counts
         shape = problem.specs["bias"].shape
         shape = (1,) * (len(sizes) - len(shape)) + shape

@@ -3,7 +3,6 @@
 import math
 
 import torch
-import triton
 
 from tilewise.gpu.geometry import Geometry
 from tilewise.gpu.kernels import join
@@ -13,7 +12,7 @@ from tilewise.gpu.kernels.forward import forward
 from tilewise.gpu.launch import Launch, LaunchSpec, Long
 from tilewise.gpu.masks import MaskExtents
 from tilewise.gpu.tiled import TiledKernel
-from tilewise.gpu.tiles import DECODE_ROWS, Kernel, Tiles
+from tilewise.gpu.tiles import DECODE_ROWS, Kernel, Tiles, cdiv
 
 SPLIT_KEYS = 256  # the fewest keys that repay a split's start and its partial result
 ENOUGH_WARPS = 3.6  # on each multiprocessor, to take the whole bandwidth without splits
@@ -21,15 +20,20 @@ WARPS = 8  # on each multiprocessor, which splits make up otherwise
 MAX_SPLITS = 128  # one on each multiprocessor already takes the whole bandwidth
 APPENDED = 16  # tokens for a program
 
+NewTokens = tuple[torch.Tensor, torch.Tensor]  # keys and values to append
+
 _PARTIAL = Writes(out=0, lse=0, row_max=1, row_sum=1, unrounded=1)
 
 
 class Forward:
-    def __init__(self, geometry: Geometry, sources: Sources, outputs: Outputs) -> None:
+    def __init__(
+        self, geometry: Geometry, sources: Sources, new: NewTokens | None, outputs: Outputs
+    ) -> None:
         problem = self._problem = geometry.problem
         self._geometry, self._rows = geometry, math.prod(problem.out_shape[:-1])
         self._unused = sources.q.new_empty(0, dtype=torch.float32)
         self._writes = Writes(*[int(x is not None) for x in outputs])
+        self._append = new and _append_launch(geometry, sources, new)
         self._extents = MaskExtents(geometry, sources, by_key=False)
         outputs = self._complete(outputs)
 
@@ -46,15 +50,17 @@ class Forward:
         if self._may_split:  # also if these keys are too few, so that more of them compile nothing
             rows = join.rows_at_once(self._attend.shares)
             grid = (
-                triton.cdiv(self._rows, rows),
-                triton.cdiv(problem.value_size, join.COLUMNS.value),
+                cdiv(self._rows, rows),
+                cdiv(problem.value_size, join.COLUMNS.value),
                 1,
             )
             fixed = (self._writes, self._attend.shares, self._rows, rows, problem.value_size)
             spec = LaunchSpec(join.join, grid, fixed, aligned=geometry.aligned)
             self._join = Launch(spec, (outputs, outputs), geometry.chip)
 
-    def __call__(self, sources: Sources, outputs: Outputs) -> None:
+    def __call__(self, sources: Sources, new: NewTokens | None, outputs: Outputs) -> None:
+        if self._append:
+            self._append(sources, new)
         sources, outputs = self._extents(sources), self._complete(outputs)
         if self._attend.shares == 1:
             self._attend((sources, outputs), self._attend.new_signals(sources.q))
@@ -93,11 +99,10 @@ class Forward:
         return max(min(wanted, keys // SPLIT_KEYS, MAX_SPLITS), 1)
 
 
-def append_launch(geometry: Geometry, sources: Sources, new: tuple[torch.Tensor, ...]) -> Launch:
+def _append_launch(geometry: Geometry, sources: Sources, new: NewTokens) -> Launch:
     problem = geometry.problem
     strides = geometry.strides("k_new", new[0]), geometry.strides("v_new", new[1])
-    axes = problem.axes["k_new"]
-    grid = geometry.grid(problem.kv_heads, new[0].shape[axes.index("s") - len(axes)], APPENDED, 0)
+    grid = geometry.grid(problem.kv_heads, problem.new_len, APPENDED, 0)
     fills = ["s" in problem.axes.get(name, "") for name in ("k_scale", "v_scale")]
     fixed = geometry.params, grid, strides, *fills, geometry.config._replace(keys=APPENDED)
     spec = LaunchSpec(

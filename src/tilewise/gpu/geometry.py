@@ -4,21 +4,22 @@ import math
 from typing import Any
 
 import torch
-import triton
 
 from tilewise.gpu import tiles
 from tilewise.gpu.chip import Chip
 from tilewise.gpu.kernels.arguments import Config, Grid, Params, Sequence, Sources
 from tilewise.gpu.launch import ALIGNMENT, Long, multiple
-from tilewise.gpu.tiles import Tiles
+from tilewise.gpu.tiles import Tiles, cdiv, next_power_of_2
 from tilewise.problem import dropout
 from tilewise.problem.shapes import Problem, Strides
 
-# The arrays that are written a vector at a time.
-RESULTS = ("out", "unrounded", "terms", "shares")
 UNIT: Any = None  # a stride of 1, known to the compiler; see `schedule.step`
 COMMON_PAGE_SIZES = [2**n for n in range(9)]
 PROMPT = 256  # tokens, beyond one for each sequence, that tell a mixed batch from one that decodes
+
+_TOGETHER = frozenset(("q", "k", "v", "out", "unrounded", "terms", "shares"))  # aligned, or none is
+_STRIDED = {"q", "k", "v", "mask", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale"}
+_ABSENT: dict[str, Strides | None] = dict.fromkeys(Sources._fields)
 
 
 class Geometry:
@@ -31,14 +32,19 @@ class Geometry:
         self.itemsize = sources.q.itemsize
         self.rows = _typical_rows(problem, self.count)
         self.width = max(problem.head_size, problem.value_size)
+        self._by_role = {
+            name: problem.strides(name, x.shape, x.stride())
+            for name, x in zip(Sources._fields, sources, strict=True)
+            if x is not None and name in _STRIDED
+        }
         # q, k and v are taken together, which keeps the number of kernels down.
-        self.regular = aligned and all(self.is_regular(n, getattr(sources, n)) for n in "qkv")
-        self.aligned = {*RESULTS, *"qkv"} if self.regular else set()
-        for name in ("mask", "bias"):
-            if (x := getattr(sources, name)) is not None and self.is_regular(name, x):
-                self.aligned.add(name)
+        self.regular = aligned and all(map(self.is_regular, "qkv", sources))
+        self.aligned = _TOGETHER if self.regular else frozenset()
+        for name, x in ("mask", sources.mask), ("bias", sources.bias):
+            if x is not None and self.is_regular(name, x):
+                self.aligned |= {name}
 
-        options = problem.options
+        options, page_size = problem.options, problem.page_size or 0
         self.params = Params(
             self._strides(sources),
             self._result_rows(problem.out_shape[:-1]),
@@ -48,7 +54,7 @@ class Geometry:
             self.count,
             problem.q_heads,
             problem.group,
-            problem.page_size or 0,
+            page_size,
             problem.scale,
             options.softcap or 0.0,
             dropout.threshold(options.dropout),
@@ -69,21 +75,27 @@ class Geometry:
             approximate_tanh=self.itemsize == 2 and not chip.interpreted,
             packed=problem.packed,
             paged=problem.page_size is not None,
-            page_size=next((n for n in COMMON_PAGE_SIZES if n == problem.page_size), 0),
+            page_size=page_size if page_size in COMMON_PAGE_SIZES else 0,
             native_float8=chip.capability >= 89,
         )
 
+    def by_role(self, name: str, x: torch.Tensor) -> Strides:
+        """The strides of `x`, which is the input `name` or has the axes of `name`."""
+        return self._by_role.get(name) or self.problem.strides(name, x.shape, x.stride())
+
     def is_regular(self, name: str, x: torch.Tensor) -> bool:
         """Whether each row of `x` is contiguous and aligned."""
-        batch, head, row, column = self.problem.strides(name, x.shape, x.stride())
-        byte_steps = [x.data_ptr(), *(step * x.itemsize for step in (*batch, head, row))]
-        return column == 1 and row < 2**31 and all(n % ALIGNMENT == 0 for n in byte_steps)
+        batch, head, row, column = self.by_role(name, x)
+        steps = math.gcd(*batch, head, row) * x.itemsize
+        return column == 1 and row < 2**31 and (steps | x.data_ptr()) % ALIGNMENT == 0
 
     def strides(self, name: str, x: torch.Tensor, regular: bool = False) -> Strides:
-        batch, head, row, column = self.problem.strides(name, x.shape, x.stride())
+        """As a kernel's argument."""
+        batch, head, row, column = self.by_role(name, x)
         if not regular:
             return Strides(tuple(map(Long, batch or (0,))), Long(head), Long(row), Long(column))
-        long, short = (multiple(kind, ALIGNMENT // x.itemsize) for kind in (Long, int))
+        divisor = ALIGNMENT // x.itemsize
+        long, short = multiple(Long, divisor), multiple(int, divisor)
         return Strides(tuple(map(long, batch or (0,))), long(head), short(row), UNIT)
 
     def grid(self, heads: int, rows: int, size: int, streamed: int) -> Grid:
@@ -96,16 +108,16 @@ class Geometry:
         l2_group = min(self.chip.cache // 3 // max(head_bytes, 1), batch_heads)
         bias = self.params.strides.bias
         by_head = int(bias is not None and bias.head != 0 and not any(bias.batch))
-        return Grid(heads, batch_heads, triton.cdiv(rows, size), by_head, max(l2_group, 1))
+        return Grid(heads, batch_heads, cdiv(rows, size), by_head, max(l2_group, 1))
 
     def slabs(self, size: int) -> int:
-        return triton.cdiv(size, self.config.slab) if self.config.slab else 1
+        return cdiv(size, self.config.slab) if self.config.slab else 1
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:
         chosen = tiles.choose(kernel, self.chip, self.width, self.itemsize)
         if kernel in ("decode", "quantised"):
-            queries = max(triton.next_power_of_2(self.rows), tiles.SMALLEST)
-            widest = triton.next_power_of_2(max(self.width, 64))
+            queries = max(next_power_of_2(self.rows), tiles.SMALLEST)
+            widest = next_power_of_2(max(self.width, 64))
             warps = min(max(chosen.warps, queries * widest // 2048, queries // 16), 8)
             chosen = chosen._replace(queries=queries, warps=warps)
         head, value = self.problem.head_size, self.problem.value_size
@@ -119,13 +131,12 @@ class Geometry:
         return chosen
 
     def _strides(self, sources: Sources) -> Sources:
-        strides: dict[str, Strides | None] = dict.fromkeys(Sources._fields)
-        for name in ("q", "k", "v", "mask", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale"):
-            if (x := getattr(sources, name)) is not None:
-                strides[name] = self.strides(name, x, name in self.aligned)
+        strides = dict(_ABSENT)
+        for name in self._by_role:
+            strides[name] = self.strides(name, getattr(sources, name), name in self.aligned)
         if sources.block_table is not None:
             strides["block_table"] = Strides((0,), 0, *map(Long, sources.block_table.stride()))
-        return Sources(**strides)
+        return Sources._make(strides.values())
 
     def _result_rows(self, shape: tuple[int, ...]) -> Strides:
         steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -1,13 +1,11 @@
 """When the Hopper kernels apply, and their launches."""
 
+import functools
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-import triton
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tilewise.gpu import tiles
 from tilewise.gpu.geometry import Geometry
@@ -17,8 +15,8 @@ from tilewise.gpu.kernels.hopper.bias import hopper_bias_gradient
 from tilewise.gpu.kernels.hopper.forward import hopper_forward
 from tilewise.gpu.kernels.hopper.pipeline import ROWS
 from tilewise.gpu.kernels.terms import Upstream
-from tilewise.gpu.launch import Launch, LaunchSpec
-from tilewise.gpu.tiles import Kernel, ScoreCost, Tiles
+from tilewise.gpu.launch import Descriptor, Launch, LaunchSpec
+from tilewise.gpu.tiles import Kernel, ScoreCost, Tiles, cdiv, next_power_of_2
 
 KERNELS = {
     "forward": hopper_forward,
@@ -30,27 +28,28 @@ NARROWEST = 64  # columns of a tile: a row of 128 bytes, as the widest swizzle n
 MAX_STRIDE = 2**39  # in elements, for TMA
 
 _AXES = "q", "k", "v", "bias", "out"  # of the operands
-View = dict[str, Any]  # the fields of a descriptor but for its array and its block
+View = tuple[list[int], list[int]]  # an operand's shape and strides
+
+SIGNALS = torch.empty(0, dtype=torch.int32, device="cpu")  # stands for them when compiling
 
 
 class HopperKernel:
-    """A Hopper kernel. It takes the arrays of the general one, and then the signals."""
+    """A warp-specialised kernel. It takes the arrays of the general one, and then the signals."""
 
-    def __init__(self, launch: Launch, descriptors: list[TensorDescriptor | None]) -> None:
+    def __init__(self, launch: Launch, descriptors: list[Descriptor | None]) -> None:
         self._launch = launch
-        self._views = [x and {n: v for n, v in vars(x).items() if n != "base"} for x in descriptors]
+        self._fields = [x and (x.shape, x.strides, x.block_shape, x.layout) for x in descriptors]
 
     def __call__(self, *arrays: Any) -> None:
-        # The launcher only reads a descriptor's fields, and a real one is slow to check itself.
         descriptors = [
-            view and SimpleNamespace(base=x, **view)
-            for x, view in zip(_operands(arrays), self._views, strict=True)
+            fields and Descriptor(x, *fields)
+            for x, fields in zip(_operands(arrays), self._fields, strict=True)
         ]
         self._launch(*descriptors, *arrays)
 
 
 def new_signals(like: torch.Tensor) -> torch.Tensor:
-    """The alarm, and for each kernel of a pass a counter from which its programs take work."""
+    """The redo flag, and for each kernel of a pass a counter from which its programs take jobs."""
     return like.new_zeros(4, dtype=torch.int32)
 
 
@@ -82,8 +81,8 @@ def hopper_kernel(
         streamed = problem.k_len // problem.group
         grid = geometry.grid(problem.q_heads, problem.q_len, chosen.queries, streamed)
     elif kernel == "dbias":  # a tile of keys takes the place of a sequence
-        key_tiles = triton.cdiv(problem.k_len, chosen.keys)
-        query_tiles = triton.cdiv(problem.q_len, chosen.queries)
+        key_tiles = cdiv(problem.k_len, chosen.keys)
+        query_tiles = cdiv(problem.q_len, chosen.queries)
         grid = Grid(problem.q_heads, problem.q_heads * key_tiles, query_tiles, 1, key_tiles)
     programs = min(grid.batch_heads * grid.tiles, geometry.chip.processors), 1, 1
     in_registers = cost == "plain" and geometry.width <= NARROWEST  # the registers have room
@@ -93,14 +92,14 @@ def hopper_kernel(
         )
         fixed = *general.fixed[:2], grid, config
         own = LaunchSpec(KERNELS[kernel], programs, fixed, aligned=general.aligned)
-        launch = Launch(own, (*descriptors, *arrays, new_signals(sources.q)), geometry.chip)
+        launch = Launch(own, (*descriptors, *arrays, SIGNALS), geometry.chip)
         if launch.usable:
             return HopperKernel(launch, descriptors)
     return None
 
 
 def _applies(geometry: Geometry, sources: Sources) -> bool:
-    """Not to a cache, whose unused slots would arrive with the last tile and raise the alarm."""
+    """Not to a cache, whose unused slots would arrive with the last tile and force a redo."""
     problem = geometry.problem
     return (
         geometry.config.fast
@@ -123,7 +122,7 @@ def _blocks(kernel: Kernel, geometry: Geometry, chosen: Tiles) -> dict[str, tupl
     queries = chosen.queries if kernel == "dkv" else ROWS.value
     keys = chosen.keys if kernel in ("forward", "dq") else ROWS.value
     sizes = geometry.problem.head_size, geometry.problem.value_size
-    head, value = (max(triton.next_power_of_2(size), NARROWEST) for size in sizes)
+    head, value = (max(next_power_of_2(size), NARROWEST) for size in sizes)
     blocks = {"q": (queries, head), "k": (keys, head), "v": (keys, value)}
     return blocks | {"bias": (queries, keys), "out": (queries, value)}
 
@@ -131,19 +130,21 @@ def _blocks(kernel: Kernel, geometry: Geometry, chosen: Tiles) -> dict[str, tupl
 def _view(geometry: Geometry, name: str, x: torch.Tensor) -> View | None:
     """`x` as (sequences, heads, rows, columns), or None if TMA cannot read it."""
     problem = geometry.problem
-    batch, head, row, _ = problem.strides(name, x.shape, x.stride())
-    steps = [*(batch or (0,)), head, row]
-    if not (geometry.is_regular(name, x) and row and x.numel() and max(steps) < MAX_STRIDE):
+    batch, head, row, _ = geometry.by_role(name, x)
+    sequence = batch[0] if batch else 0
+    regular = name in geometry.aligned if name != "out" else geometry.is_regular(name, x)
+    if not (regular and row and x.numel() and max(sequence, head, row) < MAX_STRIDE):
         return None
     of_keys = name in ("k", "v")
-    sizes = (problem.kv_heads, problem.k_len) if of_keys else (problem.q_heads, problem.q_len)
-    shape = [
-        size if step else 1 for size, step in zip((geometry.count, *sizes), steps, strict=True)
-    ]
-    strides = [step or row for step in steps]
-    return {"shape": [*shape, x.shape[-1]], "strides": [*strides, 1], "padding": "zero"}
+    heads, rows = (problem.kv_heads, problem.k_len) if of_keys else (problem.q_heads, problem.q_len)
+    shape = [geometry.count if sequence else 1, heads if head else 1, rows, x.shape[-1]]
+    return shape, [sequence or row, head or row, row, 1]
 
 
-def _descriptor(x: torch.Tensor, view: View, block: tuple[int, int]) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(min(block[1] * x.itemsize, 128), 8 * x.itemsize, rank=4)
-    return TensorDescriptor(x, block_shape=[1, 1, *block], layout=layout, **view)
+def _descriptor(x: torch.Tensor, view: View, block: tuple[int, int]) -> Descriptor:
+    return Descriptor(x, *view, [1, 1, *block], _shared_layout(block[1], x.itemsize))
+
+
+@functools.cache
+def _shared_layout(columns: int, itemsize: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(columns * itemsize, 128), 8 * itemsize, rank=4)

@@ -7,7 +7,7 @@ every argument on every call. Here the compiler is told only what the host marks
 
 import functools
 import threading
-from collections.abc import Collection
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +15,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import mangle_type
 
 from tilewise.gpu.assembler import is_miscompiled
 from tilewise.gpu.chip import Chip
+from tilewise.gpu.kernels.arguments import Params
 
 ALIGNMENT = 16  # bytes: the widest load, and the only one that is asynchronous past L1
 TENSOR_MEMORY = 512  # columns, on the chips that have any
@@ -26,6 +28,7 @@ TENSOR_MEMORY = 512  # columns, on the chips that have any
 Path = tuple[int, ...]
 _NO_HOOKS = None, None, None  # Triton's, for its profiler, which cost as much as the launch
 _lock = threading.Lock()  # Triton's own loading of a kernel is not safe among threads
+_found: dict[Hashable, Any] = {}
 
 
 class Long(int):
@@ -40,6 +43,13 @@ def multiple(kind: type[int], divisor: int) -> type[int]:
     return type("Multiple", (kind,), {"divisor": divisor})
 
 
+class Descriptor(TensorDescriptor):  # type: ignore[misc]
+    """Describes an array to TMA. Its maker checks the array once, and not for every launch."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
 class LaunchSpec(NamedTuple):
     """A launch but for its arrays, which are the kernel's first arguments."""
 
@@ -47,14 +57,14 @@ class LaunchSpec(NamedTuple):
     grid: tuple[int, int, int]
     fixed: tuple[Any, ...]
     warps: int = 4
-    aligned: Collection[str] = ()
+    aligned: frozenset[str] = frozenset()  # the names of the arrays that begin on `ALIGNMENT`
 
 
 class Launch:
     def __init__(self, spec: LaunchSpec, arrays: tuple[Any, ...], chip: Chip) -> None:
         """`arrays` are examples: later ones have the same dtypes, and None in the same places."""
         self.spec, self._chip = spec, chip
-        self.compiled: Any = None if chip.interpreted else _compile_for(spec, arrays, chip)
+        self.compiled: Any = None if chip.interpreted else _find(spec, arrays, chip)
         self._loaded: tuple[Any, Any] | None = None
 
     @property
@@ -83,6 +93,39 @@ def _is_usable(compiled: Any, chip: Chip) -> bool:
     needs = compiled.metadata
     fits = needs.shared <= chip.shared and (needs.tmem_size or 0) <= TENSOR_MEMORY
     return fits and not is_miscompiled(compiled)
+
+
+def _find(spec: LaunchSpec, arrays: tuple[Any, ...], chip: Chip) -> Any:
+    """The compiled kernel, by a key that is much cheaper to make than its signature."""
+    arguments, count = arrays + spec.fixed, _run_time_count(spec.kernel)
+    key = spec.kernel, spec.warps, spec.aligned, chip, _kinds(arguments[:count]), arguments[count:]
+    if (compiled := _found.get(key)) is None:
+        compiled = _found[key] = _compile_for(spec, arrays, chip)
+    return compiled
+
+
+@functools.cache
+def _run_time_count(kernel: Any) -> int:
+    """A kernel's constants are its last parameters."""
+    return sum(not parameter.is_constexpr for parameter in kernel.params)
+
+
+def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
+    """Equal only for arguments that have the same types in a kernel's signature."""
+    kinds: list[Hashable] = []
+    for x in arguments:
+        kind = type(x)
+        if x is None or kind is int:
+            kinds.append(kind)
+        elif kind is Params:  # Only its rank and the types of its strides vary, and a row's tells.
+            kinds.append((len(x.batch), *[strides and type(strides.row) for strides in x.strides]))
+        elif isinstance(x, tuple):
+            kinds.append(_kinds(x))
+        elif kind is Descriptor:
+            kinds.append((x.base.dtype, *x.block_shape))
+        else:
+            kinds.append(getattr(x, "dtype", kind))
+    return tuple(kinds)
 
 
 def _compile_for(spec: LaunchSpec, arrays: tuple[Any, ...], chip: Chip) -> Any:

@@ -3,12 +3,12 @@
 import math
 
 import torch
-import triton
 
 from tilewise.gpu.geometry import Geometry
 from tilewise.gpu.kernels.arguments import Params, Sources
 from tilewise.gpu.kernels.extents import ROWS, mask_extents
 from tilewise.gpu.launch import Launch, LaunchSpec, Long
+from tilewise.gpu.tiles import cdiv
 from tilewise.problem.shapes import Strides
 
 
@@ -36,7 +36,7 @@ class MaskExtents:
         *batch, head, row, _ = map(Long, extents.expand(*sizes, 2).stride())
         with_extents = params.strides._replace(extents=Strides(tuple(batch), head, row, 0))
         self.params = params._replace(strides=with_extents)
-        programs = math.prod(own[:-1]) * triton.cdiv(own[-1], ROWS.value)
+        programs = math.prod(own[:-1]) * cdiv(own[-1], ROWS.value)
         fixed = strides, tuple(own[:-2]), own[-2], own[-1], columns
         spec = LaunchSpec(mask_extents, (programs, 1, 1), fixed, 8, geometry.aligned)
         self._launch = Launch(spec, (sources.mask, extents), geometry.chip)

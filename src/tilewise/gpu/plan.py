@@ -1,80 +1,129 @@
-"""The GPU back end's `Plan`."""
+"""The GPU back end for all calls of one structure."""
 
+import operator
 from collections.abc import Hashable
 
 import torch
 
+from tilewise.arrays.framework import Eager
 from tilewise.gpu.backward import Backward
-from tilewise.gpu.chip import chip_of
-from tilewise.gpu.forward import Forward, append_launch
+from tilewise.gpu.chip import Chip, chip_of
+from tilewise.gpu.forward import Forward
 from tilewise.gpu.geometry import Geometry
-from tilewise.gpu.indices import SequenceTable
-from tilewise.gpu.kernels.arguments import Sources
-from tilewise.gpu.launch import ALIGNMENT, Launch
-from tilewise.problem.backend import Memory
-from tilewise.problem.call import Array, Call, Gradients, Outputs
-from tilewise.problem.shapes import Problem
+from tilewise.gpu.indices import SequenceTable, sequence_table
+from tilewise.gpu.kernels.arguments import Gradients, Outputs, Sources
+from tilewise.gpu.launch import ALIGNMENT
+from tilewise.problem.call import Array, Arrays, Call, Options
+from tilewise.problem.record import Record, positions
+from tilewise.problem.shapes import Problem, Spec
+from tilewise.problem.signature import Signature
 
 MAX_ROWS = 2**31 - 2**10  # of a group's heads together, with room in int32 for a last tile
+MAX_BINDINGS = 128  # enough for a scale or a window in each layer; each takes a few KiB
+
+_READ = Sources._fields[: Sources._fields.index("block_table")]  # the inputs, in the kernels' order
 
 
-class GpuPlan:
-    """Keeps a pass for each thing that a plan's key leaves open: alignment, and what is wanted."""
+class GpuBackend:
+    """Binds a call's sizes, strides and scalars to compiled kernels, and launches those.
 
-    def __init__(self, problem: Problem, call: Call, memory: Memory) -> None:
-        if problem.dtype == "float64":
+    The layers of a model repeat those numbers, so the latest bindings are kept.
+    """
+
+    def __init__(self, signature: Signature, call: Call, framework: Eager) -> None:
+        if signature.first.dtype == "float64":
             raise TypeError(
                 "q must hold float32, bfloat16 or float16 on a GPU, got float64, "
                 "which only the CPU back end has"
             )
-        if problem.q_len * problem.group > MAX_ROWS:
-            raise ValueError(f"q {problem.specs['q'].shape} has too many rows for one KV head")
-        device = call.inputs.q.device
-        self._problem, self._chip = problem, chip_of(device)
-        self._device = device.index if device.type == "cuda" else -1
-        self._table = SequenceTable(problem, call.indices, device, self._chip)
-        self._forwards: dict[Hashable, tuple[Launch | None, Forward]] = {}
+        if call.options.rules is not None:
+            raise NotImplementedError("the GPU's kernels do not take mask_mod or score_mod")
+        self._signature, self._framework = signature, framework
+        device = call.inputs["q"].device
+        self._chip, self._device = chip_of(device), device.index if device.type == "cuda" else -1
+        numbers = []
+        for entry in signature.entries.values():
+            numbers += [*positions(entry.sizes), *positions(entry.strides)]
+            numbers += [entry.address] if entry.dtype is None else []  # an int's value
+        self._numbers = operator.itemgetter(*numbers)
+        self._bindings: dict[Hashable, _Binding] = {}
+
+    def forward(self, call: Call, record: Record, outputs: Arrays) -> None:
+        if call.options.return_max:
+            raise NotImplementedError("the GPU's kernels do not take return_max")
+        with torch.cuda.device(self._device):
+            self._bind(call, record).forward(call, Outputs(**outputs))
+
+    def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
+        with torch.cuda.device(self._device):
+            self._bind(call, record).backward(call, upstream, Gradients(**gradients))
+
+    def _bind(self, call: Call, record: Record) -> "_Binding":
+        key = call.options, self._numbers(record)
+        if (binding := self._bindings.get(key)) is None:
+            problem = self._problem(call.options, record)
+            if problem.q_len * problem.group > MAX_ROWS:
+                raise ValueError(f"q {problem.specs['q'].shape} has too many rows for one KV head")
+            table = sequence_table(problem, call, self._framework, self._chip)
+            if len(self._bindings) >= MAX_BINDINGS:
+                self._bindings.clear()  # unlike an eviction, this is safe among threads
+            binding = self._bindings[key] = _Binding(problem, table, self._chip)
+        return binding
+
+    def _problem(self, options: Options, record: Record) -> Problem:
+        """What `Signature.problem` gives, without checking the shapes again."""
+        signature, first = self._signature, self._signature.first
+        specs = {
+            name: Spec(tuple(record[entry.sizes]), entry.dtype or "int64")
+            for name, entry in signature.entries.items()
+        }
+        batch = tuple([record[at] for at in signature.batch])
+        q_heads, kv_heads, q_len, k_len, _, page_size, _ = [record[at] for at in signature.sizes]
+        sizes = q_heads, kv_heads, q_len, k_len, first.head_size, first.value_size
+        return Problem(options, specs, first.axes, batch, *sizes, first.page_size and page_size)
+
+
+class _Binding:
+    """The launches of one problem, for each alignment and each choice of results."""
+
+    def __init__(self, problem: Problem, table: SequenceTable, chip: Chip) -> None:
+        self._problem, self._table, self._chip = problem, table, chip
+        self._forwards: dict[Hashable, Forward] = {}
         self._backwards: dict[Hashable, Backward] = {}
 
     def forward(self, call: Call, outputs: Outputs) -> None:
-        with torch.cuda.device(self._device):
-            sources, new = self._sources(call), (call.inputs.k_new, call.inputs.v_new)
-            aligned = _alignment(sources, outputs.out, outputs.unrounded)
-            key = aligned, outputs.lse is None, outputs.row_max is None, outputs.unrounded is None
-            if key not in self._forwards:
-                geometry = self._geometry(sources, aligned)
-                append = None if new[0] is None else append_launch(geometry, sources, new)
-                self._forwards[key] = append, Forward(geometry, sources, outputs)
-            append, forward = self._forwards[key]
-            if append is not None:
-                append(sources, new)
-            forward(sources, outputs)
+        sources, inputs = self._sources(call), call.inputs
+        new = (inputs["k_new"], inputs["v_new"]) if "k_new" in inputs else None
+        aligned = _alignment(sources, outputs.out, outputs.unrounded)
+        pages = None if sources.block_table is None else sources.block_table.stride()
+        key = aligned, pages, *[x is None for x in outputs]
+        if key not in self._forwards:
+            self._forwards[key] = Forward(
+                self._geometry(sources, aligned[0]), sources, new, outputs
+            )
+        self._forwards[key](sources, new, outputs)
 
-    def backward(
-        self, call: Call, saved: Outputs, d_out: Array, d_lse: Array, gradients: Gradients
-    ) -> None:
-        with torch.cuda.device(self._device):
-            sources = self._sources(call)
-            aligned = _alignment(sources, saved.unrounded, d_out, *gradients[:4])
-            dtypes = [
-                x if x is None else x.dtype for x in (saved.unrounded, d_out, d_lse, *gradients)
-            ]
-            key = aligned, d_out.stride(), *dtypes
-            if key not in self._backwards:
-                self._backwards[key] = Backward(self._geometry(sources, aligned), sources, d_out)
-            self._backwards[key](sources, saved, d_out, d_lse, gradients)
+    def backward(self, call: Call, upstream: Arrays, gradients: Gradients) -> None:
+        sources, d_out, d_lse = self._sources(call), upstream["d_out"], upstream.get("d_lse")
+        saved = Outputs(None, None, *[upstream[name] for name in Outputs._fields[2:5]])
+        aligned = _alignment(sources, saved.unrounded, d_out, *gradients[:4])
+        dtypes = [x if x is None else x.dtype for x in (saved.unrounded, d_out, d_lse, *gradients)]
+        key = aligned, d_out.stride(), *dtypes
+        if key not in self._backwards:
+            self._backwards[key] = Backward(self._geometry(sources, aligned[0]), sources, d_out)
+        self._backwards[key](sources, saved, d_out, d_lse, gradients)
 
     def _sources(self, call: Call) -> Sources:
-        q, k, v, mask, bias, sinks, slopes, seed, _, _, k_scale, v_scale = call.inputs
-        if k.dtype is torch.float8_e4m3fn:
-            k = k.view(torch.uint8)
-        if v.dtype is torch.float8_e4m3fn:
-            v = v.view(torch.uint8)
-        tables = self._table(call.indices)
-        return Sources(q, k, v, mask, bias, sinks, slopes, seed, k_scale, v_scale, *tables)
+        q, k, v, *others = map(call.inputs.get, _READ)
+        return Sources._make((q, _as_codes(k), _as_codes(v), *others, *self._table(call), None))
 
-    def _geometry(self, sources: Sources, aligned: tuple[bool, ...]) -> Geometry:
-        return Geometry(self._problem, sources, self._table.common, self._chip, aligned[0])
+    def _geometry(self, sources: Sources, aligned: bool) -> Geometry:
+        return Geometry(self._problem, sources, self._table.common, self._chip, aligned)
+
+
+def _as_codes(x: Array) -> Array:
+    """The kernels read float8 as bytes."""
+    return x.view(torch.uint8) if x.dtype is torch.float8_e4m3fn else x
 
 
 def _alignment(sources: Sources, *others: torch.Tensor | None) -> tuple[bool, ...]:

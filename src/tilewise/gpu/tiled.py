@@ -1,4 +1,4 @@
-"""A kernel with the largest tiles that fit, behind its Hopper twin if it has one."""
+"""A kernel with the largest tiles that fit, behind its Hopper kernel if it has one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ class TiledKernel:
         spec: Callable[[Tiles], LaunchSpec],
         may_specialise: bool,
     ) -> None:
-        """`spec` leaves out the structures. `twin` says whether the Hopper kernel may serve."""
+        """`spec` leaves out the configs. With `may_specialise`, a Hopper kernel may serve."""
         config, first = geometry.config, geometry.tiles(kernel)
         self._hopper = (
             hopper.hopper_kernel(kernel, geometry, arrays, spec) if may_specialise else None
@@ -29,10 +29,12 @@ class TiledKernel:
         redo = None
         if self._hopper is not None:
             config, first = config.safe(), tiles.choose_redo(kernel, geometry.width)
-            redo = hopper.new_signals(arrays[0].q)
+            redo = hopper.SIGNALS
         for chosen in tiles.shrinking(first):
             general = spec(chosen)
-            if self._hopper is not None:  # its few programs nearly always find no alarm, and end
+            if (
+                self._hopper is not None
+            ):  # its few programs nearly always find nothing to redo, and end
                 programs = min(general.grid[0], 2 * geometry.chip.processors)
                 general = general._replace(grid=(programs, 1, 1))
             fixed = *general.fixed, *_paths(kernel, config, chosen)

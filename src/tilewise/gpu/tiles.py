@@ -76,6 +76,15 @@ WARP_SPECIALISED: dict[Kernel, dict[int, dict[ScoreCost, tuple[int, int]]]] = {
 }
 
 
+def cdiv(n: int, size: int) -> int:
+    """Triton has this and the next function too, but they take microseconds on the host."""
+    return -(-n // size)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def choose(kernel: Kernel, chip: Chip, width: int, itemsize: int) -> Tiles:
     if chip.interpreted:
         return INTERPRETED

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tilewise.gpu.kernels import formulas
 from tilewise.gpu.kernels.arguments import Indices, Sequence
+from tilewise.gpu.kernels.formulas import maximum, minimum
 from tilewise.gpu.kernels.schedule import FIELDS, batch_offset
 from tilewise.problem import visibility
 
@@ -34,20 +35,19 @@ class Bounds(NamedTuple):
 
 @triton.jit
 def describe(
-    indices: Indices, table: tl.tensor, steps: Indices, bounds: Bounds, cached: tl.constexpr
+    indices: Indices,
+    table: tl.tensor,
+    steps: Indices,
+    bounds: Bounds,
+    cached: tl.constexpr,
+    equal_lengths: tl.constexpr,
 ) -> None:
     """A program for each row of `table`. `steps` holds an index's strides, or else its value."""
     n = tl.program_id(0)
     real = n < bounds.sequences
     zero = tl.cast(0, tl.int64)
-    q_first, q_len, k_first, k_len, bad = (
-        zero,
-        zero + bounds.q_len,
-        zero,
-        zero + bounds.k_len,
-        False,
-    )
-    appended = zero + bounds.appended
+    q_first, k_first, bad = zero, zero, False
+    q_len, k_len, appended = zero + bounds.q_len, zero + bounds.k_len, zero + bounds.appended
     if indices.cu_seqlens_q is not None:
         q_first, q_len, bad = _unpack(indices.cu_seqlens_q, steps.cu_seqlens_q[0], q_len, bounds)
         appended *= q_len
@@ -58,6 +58,8 @@ def describe(
         stored = _read(indices.cache_lens, steps.cache_lens, bounds)
         bad |= (stored < 0) | (stored > k_len - appended)
         k_len = tl.where(bad, 0, stored + appended)
+    if equal_lengths:
+        bad |= q_len != k_len
 
     k_offset = _read(indices.k_offset, steps.k_offset, bounds)
     if steps.q_offset is None:
@@ -68,13 +70,7 @@ def describe(
         bad |= tl.maximum(q_offset, k_offset) > MAX_OFFSET
         bad |= tl.minimum(q_offset, k_offset) < -MAX_OFFSET
     lower, upper = formulas.band(
-        q_offset - k_offset,
-        bounds.left,
-        bounds.right,
-        q_len,
-        k_len,
-        formulas.minimum,
-        formulas.maximum,
+        q_offset - k_offset, bounds.left, bounds.right, q_len, k_len, minimum, maximum
     )
 
     queries = (
@@ -85,18 +81,17 @@ def describe(
         _clamp(_read(indices.k_start, steps.k_start, bounds), k_len),
         _clamp(_read(indices.k_stop, steps.k_stop, bounds), k_len),
     )
-    queries = _reach(keys, 1 - upper, 1 - lower, queries)
-    keys = _reach(queries, lower, upper, keys)
+    ranges = formulas.live_ranges(lower, upper, queries, keys, minimum, maximum, formulas.where)
     if indices.block_table is not None:
         pages = indices.block_table + n.to(tl.int64) * steps.block_table[0]
         written = (k_len - appended, k_len)
         if real & ~bad:
-            bad = _bad_page(pages, steps.block_table[1], keys, bounds)
+            bad = _bad_page(pages, steps.block_table[1], ranges[2:], bounds)
             bad |= _bad_page(pages, steps.block_table[1], written, bounds)
 
     live = (real & ~bad).to(tl.int64)
     rows = (q_first, k_first, q_len, k_len, appended * live)
-    ranges = (queries[0] * live, queries[1] * live, keys[0] * live, keys[1] * live)
+    ranges = [x * live for x in ranges]
     sequence = Sequence(*rows, q_offset, k_offset, lower, upper, *ranges, real & bad)
     for field in tl.static_range(FIELDS):
         tl.store(table + n.to(tl.int64) * FIELDS + field, sequence[field].to(tl.int64))
@@ -135,16 +130,6 @@ def _unpack(
     )
     length = _clamp(tl.maximum(stop, first) - first, rows - first)
     return first, length, (tl.load(own).to(tl.int64) != first) | (stop != first + length)
-
-
-@triton.jit
-def _reach(sources: tl.tuple, lower: tl.tensor, upper: tl.tensor, targets: tl.tuple) -> tl.tuple:
-    start, _ = formulas.span(sources[0], lower, upper, *targets, formulas.minimum, formulas.maximum)
-    _, stop = formulas.span(
-        sources[1] - 1, lower, upper, *targets, formulas.minimum, formulas.maximum
-    )
-    some = (sources[0] < sources[1]) & (lower < upper) & (start < stop)
-    return tl.where(some, start, 0), tl.where(some, stop, 0)
 
 
 @triton.jit

@@ -24,6 +24,7 @@ def _compiled(rule: Callable[..., Any]) -> Any:
 
 band = _compiled(visibility.band)
 span = _compiled(visibility.span)
+live_ranges = _compiled(visibility.live_ranges)
 visible = _compiled(visibility.visible)
 cap = _compiled(scores.cap)
 cap_slope = _compiled(scores.cap_slope)
