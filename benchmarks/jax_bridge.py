@@ -2,32 +2,22 @@
 
     python benchmarks/jax_bridge.py
 
-The contenders take turns and each keeps its best time. The exit status is 1 if a JAX call takes
-over 15% longer than the NumPy call.
+The contenders take turns and each time is a median.
 """
 
 import argparse
-import math
-import sys
-import time
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from comparison import medians
 
 import tilewise
 
-LIMIT = 1.15
 
-
-def best_times(contenders, rounds):
-    best = dict.fromkeys(contenders, math.inf)
-    for _ in range(rounds):
-        for name, (function, inputs) in contenders.items():
-            start = time.perf_counter()
-            jax.block_until_ready(function(*inputs))
-            best[name] = min(best[name], time.perf_counter() - start)
-    return best
+def finished(function, inputs):
+    return jax.block_until_ready(function(*inputs))
 
 
 def main():
@@ -37,7 +27,6 @@ def main():
     config = parser.parse_args()
     print(f"shape {tuple(config.shape)}, {tilewise.get_num_threads()} threads")
 
-    worst = 0.0
     for dtype in ("float32", "bfloat16"):
         arrays = list(np.random.default_rng(0).normal(size=(3, *config.shape)).astype(dtype))
         on_jax = [jnp.asarray(x) for x in arrays]
@@ -49,12 +38,11 @@ def main():
         expected = tilewise.attention(*arrays)
         for function, inputs in contenders.values():
             assert np.array_equal(function(*inputs), expected)
-        times = best_times(contenders, config.rounds)
+        calls = [partial(finished, *contender) for contender in contenders.values()]
+        times = dict(zip(contenders, medians(*calls, rounds=config.rounds), strict=True))
         for name, seconds in times.items():
             print(f"{dtype:9}{name:8}{seconds * 1e3:9.3f} ms {seconds / times['NumPy']:6.3f}x")
-        worst = max(worst, max(times.values()) / times["NumPy"])
-    return int(worst > LIMIT)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,30 +1,30 @@
-"""Whole-model times on the CPU beside transformers' default attention, and each drop-in's cost.
+"""Whole-model times on the CPU, beside transformers' default attention.
 
-    python benchmarks/models.py [--only TEXT ...] [--layers N] [--seconds S]
+    python benchmarks/models.py [--only TEXT ...] [--layers N] [--seconds S] [--save FILE]
 
 The models have the shapes of published ones and random weights, so nothing is downloaded.
-Contenders take turns and keep their best time.
+The contenders take turns, and each time is a median. Decoding never repeats a cache's length.
 """
 
 import argparse
 import inspect
 import itertools
 import time
-import timeit
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 
 import torch
 import transformers as hf
+from comparison import Table
 
-import tilewise
-import tilewise.torch
 import tilewise.transformers
+from tilewise.cli.bench.report import duration, ratio
 
 DEFAULT = "sdpa"
 DECODE_STEPS = 16
+MOST_TURNS = 40  # keeps GPT-2 within its 1,024 positions
 WARM_UP_LENGTH = 256  # enough to compile the kernels that a long prefill uses
 
 SMOLLM2_135M = partial(
@@ -38,6 +38,7 @@ SMOLLM2_135M = partial(
     max_position_embeddings=8192,
     tie_word_embeddings=True,
 )
+SMALL_GPT2 = partial(hf.GPT2Config, n_layer=6, n_embd=256, n_head=4, vocab_size=1000)
 WHISPER_BASE = partial(
     hf.WhisperConfig,
     d_model=512,
@@ -97,19 +98,41 @@ def prefill(length, padded, layers):
     return Task(model, prepare)
 
 
+def new_lengths(first):
+    """Where each turn starts to decode. Both contenders get each length, and neither twice."""
+    return (first + DECODE_STEPS * (turn // 2) for turn in itertools.count())
+
+
+def generation(config, layers):
+    """`model.generate` after a prompt, whose own forward pass is not timed."""
+    model, lengths = build(hf.AutoModelForCausalLM, config(), layers), new_lengths(32)
+    steps = {"min_new_tokens": DECODE_STEPS, "max_new_tokens": DECODE_STEPS, "pad_token_id": 0}
+
+    @torch.no_grad()
+    def prepare(*_):
+        tokens = torch.randint(1, 1000, (1, next(lengths)))
+        cache = hf.DynamicCache(config=model.config)
+        model(tokens[:, :-1], logits_to_keep=1, **cache_argument(model, cache))
+        return partial(model.generate, tokens, **steps, **cache_argument(model, cache))
+
+    return Task(model, prepare, DECODE_STEPS)
+
+
+def cache_argument(model, cache):
+    renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if renamed else "past_key_values": cache}
+
+
 def decode(dtype, our_cache, layers, length=2048):
     model = build(hf.AutoModelForCausalLM, SMOLLM2_135M(), layers, dtype)
-    renamed = "cache" in inspect.signature(model.forward).parameters
     token, past = torch.tensor([[1]]), torch.randn(2, 1, 3, 2 * length, 64, dtype=dtype)
 
     @torch.no_grad()
     def steps(cache):
         for _ in range(DECODE_STEPS):
-            model(token, **{"cache" if renamed else "past_key_values": cache})
+            model(token, **cache)
 
-    # A real decode meets each length once, so a turn must not find an earlier one's plans: the
-    # starts cycle through more lengths than tilewise keeps plans for. Both contenders get each.
-    starts = itertools.cycle(length + DECODE_STEPS * (turn // 2 - 5) for turn in range(20))
+    starts = new_lengths(length)
 
     @torch.no_grad()
     def prepare(implementation, _):
@@ -118,7 +141,7 @@ def decode(dtype, our_cache, layers, length=2048):
         stored = next(starts)
         for layer in range(model.config.num_hidden_layers):
             cache.update(*past[..., :stored, :], layer)
-        return partial(steps, cache)
+        return partial(steps, cache_argument(model, cache))
 
     return Task(model, prepare, DECODE_STEPS)
 
@@ -145,7 +168,11 @@ def gpt2_training(layers):
 
 
 IN_PLACE = tilewise.transformers.InPlaceCache
+SCALED_GPT2 = partial(SMALL_GPT2, scale_attn_by_inverse_layer_idx=True)
 MODELS = {
+    "GPT-2 of 6 layers and width 256, generate": partial(generation, SMALL_GPT2),
+    "the same with a scale for each layer, generate": partial(generation, SCALED_GPT2),
+    "SmolLM2-135M, generate": partial(generation, SMOLLM2_135M),
     "SmolLM2-135M prefill, 2k": partial(prefill, 2048, False),
     "SmolLM2-135M prefill, 2k + 1k padded": partial(prefill, 2048, True),
     "SmolLM2-135M prefill, 8k": partial(prefill, 8192, False),
@@ -159,8 +186,8 @@ MODELS = {
 }
 
 
-def race(task, stopwatch, seconds):
-    """For the default and for tilewise: the best seconds a step, and attention's share of them."""
+def measure(task, stopwatch, seconds):
+    """For each contender and turn: the seconds of a step, and attention's share of them."""
 
     def turn(implementation, warming_up=False):
         task.model.set_attn_implementation(implementation)
@@ -174,88 +201,38 @@ def race(task, stopwatch, seconds):
     for implementation in times:
         turn(implementation, warming_up=True)
     deadline = time.perf_counter() + seconds
-    while not times[DEFAULT] or time.perf_counter() < deadline:
+    for _ in range(MOST_TURNS):
         for implementation, found in times.items():
             found.append(turn(implementation))
-    return min(times[DEFAULT]), min(times["tilewise"]), len(times[DEFAULT])
-
-
-def calls():
-    """For each drop-in: a tiny call, the same work asked of tilewise directly, and a context."""
-    q, k, v = torch.randn(3, 1, 4, 2, 64)
-    views = [x.transpose(1, 2) for x in (q, k, v)]
-    direct = partial(tilewise.attention, q, k, v, causal=True)
-    direct_views = partial(direct, layout="bshd")
-    ours = partial(tilewise.torch.scaled_dot_product_attention, is_causal=True)
-    torchs = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
-    mask = hf.AttentionMaskInterface()["tilewise"](batch_size=1, q_length=4, kv_length=4)
-    keywords = {"dropout": 0.0, "scaling": 0.125, "position_ids": None, "use_cache": True}
-    layer = partial(tilewise.transformers.attention_forward, torch.nn.Module(), **keywords)
-    flash = partial(tilewise.flash_attn.flash_attn_func, causal=True)
-    patch = tilewise.torch.patch
-    return {
-        "`scaled_dot_product_attention`": (partial(ours, q, k, v), direct, nullcontext),
-        "`scaled_dot_product_attention`, transposed views": (
-            partial(ours, *views),
-            direct_views,
-            nullcontext,
-        ),
-        "`patch()`": (partial(torchs, q, k, v), direct, patch),
-        "`patch()`, transposed views": (partial(torchs, *views), direct_views, patch),
-        "transformers": (partial(layer, *views, mask), direct_views, nullcontext),
-        "`flash_attn_func`": (partial(flash, q, k, v), direct_views, nullcontext),
-    }
-
-
-def microseconds(*functions, rounds=200, number=50):
-    laps = [[timeit.timeit(f, number=number) for f in functions] for _ in range(rounds)]
-    return [min(column) / number * 1e6 for column in zip(*laps, strict=True)]
-
-
-def duration(seconds):
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
-
-
-def print_row(*cells, header=False):
-    print("|", " | ".join(cells), "|", flush=True)
-    if header:
-        print("|---" + "|--:" * (len(cells) - 1) + "|")
+        if time.perf_counter() > deadline:
+            break
+    return times
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        default=[""],
-        help="rows that contain any of these; 'call' for the costs",
-    )
+    parser.add_argument("--only", nargs="+", default=[""], help="rows that contain any of these")
     parser.add_argument("--layers", type=int, help="cut every model to this many layers")
     parser.add_argument("--seconds", type=float, default=10, help="of turns, for each row")
+    parser.add_argument("--save", metavar="FILE", help="write the rows here, as JSON")
     args = parser.parse_args()
     hf.logging.set_verbosity_error()
     rows = [name for name in MODELS if any(x.lower() in name.lower() for x in args.only)]
-    costs = any(x in "call" for x in args.only)
-    if not rows and not costs:
-        parser.error(f"--only matches none of: call, {'; '.join(MODELS)}")
+    if not rows:
+        parser.error(f"--only matches none of: {'; '.join(MODELS)}")
 
-    print(f"torch {torch.__version__}, transformers {hf.__version__}, ", end="")
-    print(f"threads: {torch.get_num_threads()}, layers: {args.layers or 'all'}\n")
-    if rows:
-        stopwatch = Stopwatch(DEFAULT, "tilewise")
-        columns = (DEFAULT, "in attention", "tilewise", "in attention", "speed-up", "turns")
-        print_row("model", *columns, header=True)
+    cut = f", cut to {args.layers} layers" if args.layers else ""
+    stopwatch = Stopwatch(DEFAULT, "tilewise")
+    with Table(args.save, f", transformers {hf.__version__}{cut}") as table:
         for name in rows:
-            *best, turns = race(MODELS[name](args.layers), stopwatch, args.seconds)
-            cells = [cell for step, share in best for cell in (duration(step), f"{share:.0%}")]
-            print_row(name, *cells, f"{best[0][0] / best[1][0]:.2f}x", str(turns))
-        print()
-    if costs:
-        print_row("drop-in", "call, µs", "`tilewise.attention`, µs", "added, µs", header=True)
-        for name, (drop_in, direct, context) in calls().items():
-            with context():
-                whole, core = microseconds(drop_in, direct)
-            print_row(name, *(f"{x:.1f}" for x in (whole, core, whole - core)))
+            row, seconds = {"model": name}, []
+            for contender, turns in measure(
+                MODELS[name](args.layers), stopwatch, args.seconds
+            ).items():
+                step, share = map(median, zip(*turns, strict=True))
+                row[f"{contender} (in attention)"] = f"{duration(step)} ({share:.0%})"
+                seconds.append(step)
+            table.add(row | {"speed-up": ratio(seconds[0] / seconds[1]), "turns": str(len(turns))})
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from tilewise.cli.bench.inputs import Inputs
 from tilewise.cli.bench.oracle import Oracle
 from tilewise.cli.bench.results import Limits, Result
 from tilewise.cli.bench.timing import Timing
+from tilewise.cli.bench.wall_clock import clock
 
 SUITE = {w.name: w for w in suites.CPU}
 LIMITS = Limits({"float32": 100e9, "bfloat16": 200e9, "read": 10e9})
@@ -105,7 +106,7 @@ def test_contenders_get_the_same_lengths_once_each():
 
         return peer("", w, build, name)
 
-    timing.measure([*map(watching, seen)], cpu.clock, 100, None)
+    timing.measure([*map(watching, seen)], clock, 100, None)
     assert seen["first"] == seen["second"]
     assert len(set(seen["first"])) == len(seen["first"]) == 20
 
@@ -124,12 +125,12 @@ def test_a_score_is_the_median_of_warm_calls_and_a_slow_form_is_dropped():
     w = small(SUITE["tiny"])
     times = iter([iter([99, 1, 5, 3]), count(50), count(50)])
 
-    def clock(w, steps):
+    def scripted(w, steps):
         own = next(times)
         return lambda: [next(own)]
 
     contenders = [peer("fast", w), peer("slow", w), peer("slow", w, column="other")]
-    results = timing.measure([replace(c, compiles=True) for c in contenders], clock, 0, None)
+    results = timing.measure([replace(c, compiles=True) for c in contenders], scripted, 0, None)
     assert [result.seconds for result in results] == [3, math.inf, 52]
 
 

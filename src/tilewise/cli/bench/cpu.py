@@ -1,25 +1,19 @@
-"""The CPU suite's clock, peers and limits."""
+"""The CPU suite's peers and limits."""
 
 import platform
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
-from itertools import islice
 
 import llvmlite.binding as llvm
 
-from tilewise.cli.bench.arrays import Step
 from tilewise.cli.bench.contenders import ort
 from tilewise.cli.bench.contenders.contender import Contender
 from tilewise.cli.bench.results import READ, Machine, Peers
-from tilewise.cli.bench.timing import MOST_ROUNDS, Turn
+from tilewise.cli.bench.wall_clock import clock
 from tilewise.cli.bench.workload import ITEM_BYTES, Workload
 from tilewise.cpu import limits
 from tilewise.cpu.simd.targets import current_target
-
-TURN = 0.04  # seconds
-FEWEST_CALLS = 6  # in a turn with changing lengths; the first finds the threads asleep
 
 
 def machine(threads: int) -> Machine:
@@ -31,41 +25,6 @@ def machine(threads: int) -> Machine:
 def sweep_machine(threads: int) -> Machine:
     """Only SDPA as a peer, and no limits, since the cases differ in their threads."""
     return replace(machine(threads), peers=sdpa_peers, measure_limits=lambda _: {})
-
-
-def clock(w: Workload, steps: Iterator[Step]) -> Turn:
-    """A turn repeats the call for a fixed time, or takes the next calls of a schedule."""
-
-    def repeated() -> list[float]:
-        deadline, samples = time.perf_counter() + TURN, [_seconds(next(steps))]
-        while time.perf_counter() < deadline:
-            samples.append(_seconds(next(steps)))
-        _wait_for_idle_threads()
-        return samples
-
-    def changing() -> list[float]:
-        count = max(len(w.schedule) // (MOST_ROUNDS + 1), FEWEST_CALLS)  # one turn only warms
-        prepared = list(islice(steps, count))
-        samples = [_seconds(step) for step in prepared]
-        _wait_for_idle_threads()
-        return samples
-
-    return changing if w.schedule else repeated
-
-
-def _seconds(step: Step) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
-def _wait_for_idle_threads() -> None:
-    """A thread pool spins for a while after its last call, which would slow the next contender."""
-    for _ in range(60):
-        before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.001:
-            return
 
 
 def peers(w: Workload) -> Iterator[Contender]:

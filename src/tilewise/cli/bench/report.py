@@ -15,7 +15,7 @@ Data = dict[str, Any]
 
 FASTEST = "fastest peer"
 TITLES = {"fixed": "fixed lengths", "changing": "new lengths on every call", "rules": "rules"}
-TEXT_COLUMNS = ("workload", "dtype", "case")  # aligned to the left
+TEXT_COLUMNS = ("dtype", "case", "compared with")  # aligned to the left, like the first column
 
 
 def summarise(machine: Machine, results: list[Result], limits: Limits) -> Data:
@@ -171,7 +171,7 @@ def aligned(lines: list[dict[str, str]]) -> str:
     """A Markdown table of the first line's columns, without those that are empty throughout."""
     widths = {name: max(len(line.get(name, "")) for line in lines) for name in lines[0]}
     widths = {name: max(width, len(name)) for name, width in widths.items() if width}
-    sides = {name: "<" if name in TEXT_COLUMNS else ">" for name in widths}
+    sides = {name: "<" if name in (next(iter(widths)), *TEXT_COLUMNS) else ">" for name in widths}
     rule = {name: "-" * (n - 1) + {"<": "-", ">": ":"}[sides[name]] for name, n in widths.items()}
 
     def text(line: dict[str, str]) -> str:

@@ -34,8 +34,6 @@ def build(inputs: Inputs, put: Put) -> Attend:
         def biased(score: Array, batch: Array, head: Array, i: Array, j: Array) -> Array:
             return score + bias[0, head, i, j]
 
-        if packed:
-            q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
         out, aux = flex_attention(
             *(q, k, v),
             score_mod=biased if w.bias else None,
@@ -45,11 +43,15 @@ def build(inputs: Inputs, put: Put) -> Attend:
         )
         if w.sinks:  # a sink takes its share of each row's weight
             out = (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
-        return out[0].transpose(0, 1) if packed else out
+        return out
 
     # Past its limit on recompiling one function, torch would fall back to eager.
     torch._dynamo.config.recompile_limit = 256
-    return torch.compile(attend, dynamic=False, fullgraph=True)
+    compiled = torch.compile(attend, dynamic=False, fullgraph=True)
+    if not packed:
+        return compiled
+    # These views stay outside the compiled function, since its CPU kernel fails on them.
+    return lambda *qkv: compiled(*(x[None].transpose(1, 2) for x in qkv))[0].transpose(0, 1)
 
 
 def _mask_mod(w: Workload, put: Put) -> Callable[..., Array] | None:

@@ -1,0 +1,127 @@
+"""Writes saved results into the tables of docs/performance.md, and draws docs/speed.svg.
+
+    python benchmarks/update_docs.py FOLDER
+
+FOLDER holds one machine's files from `--save`: `bench*.json` and `sweep.json` of `tilewise bench`,
+and `SCRIPT*.json` of the other scripts. If a row was measured twice, the file that comes later in
+the alphabet counts. A table that has no file stays as it is.
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from statistics import geometric_mean
+
+from tilewise.cli.bench import chart, report
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+SCRIPTS = ("call_costs", "rule_costs", "models")
+
+
+def read(folder, prefix):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{prefix}*.json"))]
+
+
+def merged(runs):
+    """Several runs of `tilewise bench` as one."""
+    rows = {(row["name"], row["workload"]["dtype"]): row for run in runs for row in run["results"]}
+    rates = sorted((rate, name) for run in runs for name, rate in run["limits"].items())
+    limits = {name: rate for rate, name in rates}  # the highest of each stays
+    return runs[0] | {"results": list(rows.values()), "limits": limits}
+
+
+def bench_blocks(data):
+    groups, run = report.groups(data["results"]), report.describe_run(data)
+    suites = {}
+    for (suite, dtype), rows in groups.items():
+        suites.setdefault(suite, {})[dtype] = rows
+    blocks = {"headline": f"{headline(suites)}\n\n{run}"}
+    if "fixed" in suites:
+        target = re.search(r", (\w+)\)", data["machine"])[1]  # the instruction set
+        tables = [
+            f"#### {dtype}\n\n{report.table(rows)}" for dtype, rows in suites["fixed"].items()
+        ]
+        blocks[target] = "\n\n".join([run, *tables])
+    if "changing" in suites:
+        blocks["changing"] = side_by_side(suites["changing"])
+    if "rules" in suites:
+        blocks["rules"] = report.table(suites["rules"]["float32"])
+    return blocks
+
+
+def headline(suites):
+    """The geometric mean of each suite and dtype."""
+    lines = [
+        {"workloads": report.TITLES[suite]}
+        | {dtype: report.ratio(report.mean_speedup(rows)) for dtype, rows in by_dtype.items()}
+        for suite, by_dtype in suites.items()
+    ]
+    return report.aligned(lines)
+
+
+def side_by_side(by_dtype):
+    """One table for all dtypes, of rows whose only peer is SDPA."""
+    lines = {}
+    for dtype, rows in by_dtype.items():
+        for row in rows:
+            cell = f"{report.duration(row['seconds'])} ({report.ratio(row['speedup'])})"
+            lines.setdefault(row["name"], {"workload": row["name"]})[dtype] = cell
+    return report.aligned(list(lines.values()))
+
+
+def sweep_block(data):
+    by_dtype = {}
+    for row in data["results"]:
+        if row["speedup"]:
+            by_dtype.setdefault(row["workload"]["dtype"], []).append(row["speedup"])
+    return report.aligned(
+        [
+            {
+                "dtype": dtype,
+                "cases": str(len(speedups)),
+                "geometric mean": report.ratio(geometric_mean(speedups)),
+                "worst": report.ratio(min(speedups)),
+                "slower than SDPA": str(sum(speedup < 1 for speedup in speedups)),
+            }
+            for dtype, speedups in sorted(by_dtype.items())
+        ]
+    )
+
+
+def script_block(runs):
+    rows = {next(iter(row.values())): row for run in runs for row in run["rows"]}
+    return f"{report.aligned(list(rows.values()))}\n\n{runs[0]['run']}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--docs", type=Path, default=DOCS, help="the folder of performance.md")
+    args = parser.parse_args()
+    bench, sweep = read(args.folder, "bench"), read(args.folder, "sweep")
+    failed = [row["name"] for run in bench + sweep for row in run["results"] if row["error"]]
+    if failed:
+        parser.error(f"tilewise failed in {', '.join(failed)}")
+    blocks = {name: script_block(runs) for name in SCRIPTS if (runs := read(args.folder, name))}
+    blocks |= bench_blocks(merged(bench)) if bench else {}
+    blocks |= {"sweep": sweep_block(merged(sweep))} if sweep else {}
+    if not blocks:
+        parser.error(f"{args.folder} holds no results")
+
+    page = args.docs / "performance.md"
+    text = page.read_text(encoding="utf-8")
+    for name, block in blocks.items():
+        before, begin, rest = text.partition(f"<!-- begin {name} -->")
+        _, end, after = rest.partition("<!-- end -->")
+        if not end:
+            parser.error(f"{page} needs the lines <!-- begin {name} --> and <!-- end -->")
+        text = f"{before}{begin}\n\n{block}\n\n{end}{after}"
+    page.write_text(text, encoding="utf-8")
+    if bench:
+        chart.save(merged(bench), args.docs / "speed.svg")
+    print(f"Updated: {', '.join(blocks)}.")
+
+
+if __name__ == "__main__":
+    main()
