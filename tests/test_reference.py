@@ -1,11 +1,13 @@
 import math
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tilewise import lookup
 from tilewise.reference import dense, tiled
 
 RNG = np.random.default_rng(0)
@@ -19,6 +21,11 @@ OPTIONS = {
     "ranges": {"q_range": (2, 11), "k_range": (5, None)},
     "mask": {"mask": RNG.random((13, 21)) < 0.2},
     "scores": {"scale": -0.7, "softcap": 2.0, "alibi_slopes": 0.3, "bias": RNG.normal(size=21)},
+    "rules": {
+        "q_offset": 2,
+        "mask_mod": lambda b, h, i, j: (i + j) % 3 > 0,
+        "score_mod": lambda s, b, h, i, j: s * (j - i),
+    },
     "dropout": {"dropout": 0.3, "seed": 5, "sinks": -1.0},
 }
 
@@ -44,6 +51,11 @@ def means(values, **options):
         ({"bias": [0, -np.inf, math.log(3)]}, [2.5, 2.5, 2.5]),
         ({"sinks": math.log(3)}, [1, 1, 1]),
         ({"alibi_slopes": math.log(2)}, [11 / 7, 2, 17 / 7]),
+        ({"mask_mod": lambda b, h, i, j: i != j}, [2.5, 2, 1.5]),
+        ({"mask_mod": lambda b, h, i, j: i == j, "q_offset": 5, "k_offset": 4}, [2, 3, 0]),
+        ({"score_mod": lambda s, b, h, i, j: np.log(j * (i > 0))}, [0, 8 / 3, 8 / 3]),
+        ({"score_mod": lambda s, *_: 2 * s, "bias": [0, -np.inf, math.log(3)]}, [2.8, 2.8, 2.8]),
+        ({"score_mod": lambda *_: 0.0, "bias": [0, -np.inf, 5]}, [2, 2, 2]),
     ],
 )
 def test_dense_gives_values_worked_out_on_paper(options, expected):
@@ -155,3 +167,24 @@ def test_dense_takes_a_tensor_of_zeros_for_k_offset():
 def test_a_nan_sink_shows_whether_the_keys_are_hidden_or_absent(keys):
     q, k = np.ones((2, 8)), np.ones((keys, 8))
     assert np.isnan(dense(q, k, k, sinks=np.nan, k_range=(0, 0))[0]).all()
+
+
+@pytest.mark.parametrize("put", [np.asarray, torch.from_numpy, jnp.asarray])
+def test_dense_calls_a_rule_in_the_framework_of_q(put):
+    q, table = RNG.normal(size=(2, 2, 3, 5, 5)).astype(np.float32)
+    captured = put(table)
+
+    def rule(score, b, h, i, j):
+        entry = lookup(captured, b, h, i, j) if put is np.asarray else captured[b][:, i][h][..., j]
+        return score + entry + (i - j) / 3
+
+    distance = np.arange(5)[:, None] - np.arange(5)
+    expected = dense(q, q, q, bias=table + distance / 3, mask=distance >= 0)
+    found = dense(put(q), q, q, score_mod=rule, mask_mod=lambda b, h, i, j: i >= j)
+    assert_allclose(found[0], expected[0], atol=1e-13)
+
+
+def test_dense_gives_the_largest_visible_score_without_the_sink():
+    options = {"scale": 1.0, "sinks": 9.0, "lse_base": 2, "return_max": True}
+    q, k = [[1.0], [2.0], [3.0]], [[1.0], [4.0]]
+    assert dense(q, k, k, causal=True, **options)[2].tolist() == [-np.inf, 2, 12]

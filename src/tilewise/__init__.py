@@ -6,6 +6,7 @@ from typing import Any
 from tilewise.api import attention, cached_attention, merge, varlen_attention
 from tilewise.cache import CacheFullError, KVCache
 from tilewise.cpu.threads import get_num_threads, set_num_threads
+from tilewise.rules.picture import picture
 from tilewise.rules.trace import lookup
 
 __version__ = "0.1.0"
@@ -17,11 +18,19 @@ __all__ = [
     "get_num_threads",
     "lookup",
     "merge",
+    "picture",
     "set_num_threads",
     "varlen_attention",
 ]
 
-_SUBMODULES = ("distributed", "flash_attn", "jax", "reference", "torch", "transformers")
+_SUBMODULES = (
+    "distributed",
+    "flash_attn",
+    "jax",
+    "reference",
+    "torch",
+    "transformers",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -12,24 +12,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewise.problem.dropout import keep_mask
+from tilewise.rules.pairwise import call_on_pairs
 
 __all__ = ["dense", "tiled"]
 
 Floats = NDArray[np.float64]
 
 
-def dense(q: Any, k: Any, v: Any, **options: Any) -> tuple[Floats, Floats]:
+def dense(q: Any, k: Any, v: Any, **options: Any) -> tuple[Floats, ...]:
     """Attention by its definition, with the whole score matrix in memory.
 
     Takes the arrays and options of `tilewise.attention`, in any dtype: q `(..., Hq, Sq, D)`,
     k `(..., Hkv, Sk, D)` and v `(..., Hkv, Sk, Dv)`. The offsets may also be one per batch entry.
-    Returns `out` `(..., Hq, Sq, Dv)` and `lse` `(..., Hq, Sq)` as float64 NumPy arrays.
+    Returns `out` `(..., Hq, Sq, Dv)` and `lse` `(..., Hq, Sq)` as float64 NumPy arrays, and with
+    `return_max` each row's largest score. `mask_mod` and `score_mod` are called in q's framework.
 
     >>> out, lse = dense(np.zeros((3, 8)), np.zeros((3, 8)), [[1], [2], [3]], causal=True)
     >>> out.ravel(), np.exp(lse).round()
     (array([1. , 1.5, 2. ]), array([1., 2., 3.]))
     """
-    given = _Options(**options)
+    given = _Options(q, **options)
     arrays = [_floats(x) for x in (q, k, v)]
     q, k, v = (given.heads_first(x) for x in arrays)
     formula = _Formula(given, q, k, v)
@@ -37,7 +39,8 @@ def dense(q: Any, k: Any, v: Any, **options: Any) -> tuple[Floats, Floats]:
 
     with np.errstate(all="ignore"):  # a NaN that a row sees is meant to reach its output
         scores, visible = formula.scores(queries, keys)
-        row_max = np.maximum(scores.max(-1, initial=-np.inf), formula.sink)
+        largest = scores.max(-1, initial=-np.inf)
+        row_max = np.maximum(largest, formula.sink)
         empty = ~visible.any(-1) & (formula.sink == -np.inf)
         shift = np.where(empty, 0, row_max)
         weights = np.exp(scores - shift[..., None])
@@ -52,11 +55,12 @@ def dense(q: Any, k: Any, v: Any, **options: Any) -> tuple[Floats, Floats]:
         if not finite.all():
             out[visible.astype(float) @ ~finite > 0] = np.nan
 
+    by_row = (lse, largest) if given.return_max else (lse,)
     if all(x.ndim == 2 for x in arrays):
-        return out[0], lse[0]
+        return tuple(x[0] for x in (out, *by_row))
     if given.layout == "bshd":
-        return out.swapaxes(-2, -3), lse.swapaxes(-1, -2)
-    return out, lse
+        return out.swapaxes(-2, -3), *(x.swapaxes(-1, -2) for x in by_row)
+    return out, *by_row
 
 
 def tiled(
@@ -81,9 +85,10 @@ def tiled(
     >>> np.allclose(out, dense(q, k, v)[0])
     True
     """
-    q, k, v = _matrix("q", q), _matrix("k", k), _matrix("v", v)
     options["check_finite"] = True
-    formula = _Formula(_Options(**options), q[None], k[None], v[None])
+    given = _Options(q, **options)
+    q, k, v = _matrix("q", q), _matrix("k", k), _matrix("v", v)
+    formula = _Formula(given, q[None], k[None], v[None])
     query_tiles = _tiles("block_q", block_q, len(q))
     key_tiles = _permuted(_tiles("block_k", block_k, len(k)), key_order)
 
@@ -115,6 +120,7 @@ def tiled(
 class _Options:
     """The options of `tilewise.attention`, as they were given."""
 
+    like: Any  # q, whose framework the rules are written in
     causal: bool = False
     window: Any = None
     mask: Any = None
@@ -129,7 +135,10 @@ class _Options:
     sinks: Any = None
     dropout: float = 0.0
     seed: Any = None
+    mask_mod: Any = None
+    score_mod: Any = None
     layout: str = "bhsd"
+    return_max: bool = False
     lse_base: float = math.e
     check_finite: bool = False
     return_lse: bool = True  # these two change nothing here
@@ -172,6 +181,9 @@ class _Formula:
         for name, x in {"q": q, "k": k, "v": v}.items():
             if options.check_finite and not np.isfinite(x).all():
                 raise ValueError(f"{name} must be finite, but holds NaN or infinity")
+        ruled = options.mask_mod is not None or options.score_mod is not None
+        if ruled and q.shape[-2] != k.shape[-2] and not options.causal and options.q_offset is None:
+            raise ValueError("with q and k of different lengths, a rule needs causal or q_offset")
 
         self.options = options
         self.batch = np.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
@@ -199,6 +211,11 @@ class _Formula:
             scores = scores + self.bias[..., queries[:, None], keys]
 
         visible = self._visible(queries, keys)
+        if options.mask_mod is not None:
+            visible[visible] = self._call("mask_mod", visible, p, t)
+        if options.score_mod is not None:
+            scores[visible] = self._call("score_mod", visible, p, t, scores[visible])
+            visible &= scores != -np.inf
         if options.check_finite and (visible & (overflows | ~np.isfinite(scores))).any():
             raise ValueError("the scores overflow: q, k, scale or bias is too large")
         return np.where(visible, scores, -np.inf), visible
@@ -208,10 +225,22 @@ class _Formula:
         rate, seed = float(self.options.dropout), self.options.seed
         if not rate:
             return weights
-        sequence = _per_sequence(np.arange(math.prod(self.batch)).reshape(self.batch))
-        head = np.arange(self.q.shape[-3])[:, None, None]
-        keep = keep_mask(rate, int(seed), sequence, head, *self._positions(queries, keys))
+        keep = keep_mask(rate, int(seed), *self._numbering(), *self._positions(queries, keys))
         return weights * np.where(keep, 1 / (1 - rate), 0)
+
+    def _call(self, name: str, pairs: Any, p: Any, t: Any, *scores: Floats) -> NDArray[Any]:
+        """A rule's result for each of these pairs. It never meets the others."""
+        indices = [np.broadcast_to(x, pairs.shape)[pairs] for x in (*self._numbering(), p, t)]
+        result = call_on_pairs(getattr(self.options, name), [*scores, *indices], self.options.like)
+        if (result.dtype == bool) != (name == "mask_mod"):
+            expected = "a boolean" if name == "mask_mod" else "a number"
+            raise TypeError(f"{name} must return {expected}, got {result.dtype}")
+        return result
+
+    def _numbering(self) -> tuple[Any, Any]:
+        """Each pair's sequence and head."""
+        sequence = _per_sequence(np.arange(math.prod(self.batch)).reshape(self.batch))
+        return sequence, np.arange(self.q.shape[-3])[:, None, None]
 
     def _visible(self, queries: Any, keys: Any) -> NDArray[np.bool_]:
         options, i, j = self.options, queries[:, None], keys

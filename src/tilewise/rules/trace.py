@@ -56,25 +56,26 @@ def lookup(array: Array, *indices: Any) -> Array:
     if recorder is not None:
         return recorder.index(array, indices)
     for index in indices if isinstance(array, np.ndarray) else ():
-        if _is("jax", "Array", index):
+        if is_a("jax", "Array", index):
             return sys.modules["jax"].numpy.asarray(array)[indices]
-        if _is("torch", "Tensor", index):
+        if is_a("torch", "Tensor", index):
             return sys.modules["torch"].tensor(array, device=index.device)[indices]
     return array[indices]
 
 
-def _is(module: str, name: str, x: Any) -> bool:
+def is_a(module: str, name: str, x: Any) -> bool:
+    """`isinstance` for a class of a framework that need not be loaded."""
     return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
 
 
 def _recorder(like: Array) -> Recorder:
     if type(like) is np.ndarray:
         return Recorder(like)
-    if _is("torch", "Tensor", like):
+    if is_a("torch", "Tensor", like):
         import tilewise.rules.from_torch
 
         return tilewise.rules.from_torch.recorder(like)
-    if _is("jax", "Array", like):
+    if is_a("jax", "Array", like):
         import tilewise.rules.from_jax
 
         return tilewise.rules.from_jax.JaxRecorder(like)

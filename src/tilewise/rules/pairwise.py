@@ -1,0 +1,61 @@
+"""A user's rule called on real numbers, in float64. The reference uses this, and no graph."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewise.rules.trace import is_a
+
+Rule = Callable[..., Any]
+
+
+def call_on_pairs(rule: Rule, arguments: Sequence[NDArray[Any]], like: Any) -> NDArray[Any]:
+    """Each argument has one entry for each pair. The rule runs in the framework of `like`."""
+    if is_a("torch", "Tensor", like):
+        tensors = [sys.modules["torch"].from_numpy(x).to(like.device) for x in arguments]
+        result = call_on_tensors(rule, tensors).detach().cpu()
+    elif is_a("jax", "Array", like):
+        jax = sys.modules["jax"]
+        with jax.enable_x64():
+            result = jax.vmap(rule)(*map(jax.numpy.asarray, arguments))
+    else:
+        with np.errstate(all="ignore"):
+            result = rule(*arguments)
+    return np.broadcast_to(np.asarray(result), arguments[0].shape)
+
+
+def call_on_tensors(rule: Rule, arguments: Sequence[Any]) -> Any:
+    """The same on torch's vectors, with gradients."""
+    import torch
+
+    class Scalars(torch.overrides.TorchFunctionMode):
+        """Widens every float. And `vmap` cannot follow `x[i]`, which reads a scalar's value."""
+
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            args = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
+            if func is not torch.Tensor.__getitem__:
+                return func(*args, **(kwargs or {}))
+            x, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            axis = 0
+            for number, index in enumerate(indices):
+                if torch.is_tensor(index):
+                    x = torch.ops.aten.index(x, [None] * axis + [index.long()])
+                elif index is Ellipsis:
+                    axis = x.ndim - (len(indices) - number - 1)
+                else:
+                    x, axis = x[(slice(None),) * axis + (index,)], axis + (type(index) is not int)
+            return x
+
+    def of_one_pair(*scalars: Any) -> Any:
+        with Scalars():
+            return torch.as_tensor(rule(*scalars))
+
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)  # for the quotient of two integers
+    try:
+        return torch.vmap(of_one_pair)(*arguments)
+    finally:
+        torch.set_default_dtype(default)
