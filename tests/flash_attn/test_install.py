@@ -1,4 +1,5 @@
 import ast
+import importlib.metadata
 import importlib.util
 import sys
 import types
@@ -11,12 +12,15 @@ import tilewise
 
 @pytest.fixture(autouse=True)
 def without_flash_attn():
+    importlib.import_module("tilewise.flash_attn")
+
     def remove():
         names = [name for name in sys.modules if name.split(".")[0] == "flash_attn"]
         return {name: sys.modules.pop(name) for name in names}
 
-    present = remove()
+    present, finders = remove(), list(sys.meta_path)
     yield
+    sys.meta_path[:] = finders
     remove()
     sys.modules.update(present)
 
@@ -41,6 +45,19 @@ def test_transformers_can_still_probe_for_flash_attn():
     probes = pytest.importorskip("transformers.utils.import_utils")
     tilewise.flash_attn.install()
     assert probes._is_package_available("flash_attn", return_version=True)[0]
+
+
+@pytest.mark.parametrize("imported_first", [True, False])
+def test_a_library_that_asks_who_provides_flash_attn_gets_an_answer(imported_first, monkeypatch):
+    """transformers 5.5 lists the distributions on import, and looks up any module that it finds."""
+    probes = types.SimpleNamespace(PACKAGE_DISTRIBUTION_MAPPING={})
+    monkeypatch.setitem(sys.modules, "transformers.utils.import_utils", probes)
+    monkeypatch.setattr(sys, "path", [])  # since listing the real ones is slow
+    tilewise.flash_attn.install()
+    if not imported_first:
+        probes.PACKAGE_DISTRIBUTION_MAPPING = importlib.metadata.packages_distributions()
+    (provider,) = probes.PACKAGE_DISTRIBUTION_MAPPING["flash_attn"]
+    assert provider == "tilewise.flash_attn" and importlib.metadata.version(provider) == "2.8.3"
 
 
 def test_install_will_not_replace_a_flash_attn_in_use():

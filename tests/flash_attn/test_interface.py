@@ -3,7 +3,16 @@ import inspect
 import pytest
 import torch
 
-from tests.flash_attn.formula import SIZE, assert_near, attend_each, draw, ints, rotate, tables
+from tests.flash_attn.formula import (
+    DEVICE,
+    SIZE,
+    assert_near,
+    attend_each,
+    draw,
+    ints,
+    rotate,
+    tables,
+)
 from tilewise import flash_attn
 from tilewise.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
@@ -155,6 +164,43 @@ def test_varlen_reads_a_paged_cache(options):
     outs, lses = attend_each(q.split(q_lengths), ks, vs, **options)
     assert_near(out, torch.cat(outs))
     assert_near(lse, torch.cat(lses, 1))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_paged_cache_takes_tensors_that_require_a_gradient_until_the_backward_pass(compiled):
+    q, (k, v) = draw(B, H, SIZE).requires_grad_(), draw(2, B, 24, 2, SIZE)
+    (k_pages, table), (v_pages, _) = paged(k), paged(v)
+
+    def attend(q):
+        rest = k_pages, v_pages, offsets([1] * B), offsets([24] * B), 1, 24
+        return flash_attn_varlen_func(q, *rest, block_table=table, return_attn_probs=True)
+
+    run = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+    out, lse, _ = run(q)
+    assert_near(out, torch.cat(next(attend_each(q[:, None], k, v))))
+    assert lse.requires_grad
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_a_tensor_may_stand_for_a_number(name):
+    (q, k, v), *lengths = problem(name)
+    numbers = {"softmax_scale": 0.5, "softcap": 2.0, "dropout_p": 0.0}
+    tensors = {name: torch.tensor([number]) for name, number in numbers.items()}
+    expected = call(name, q, k, v, *lengths, window_size=(3, -1), **numbers)
+    assert call(name, q, k, v, *lengths, window_size=ints([3, -1]), **tensors).equal(expected)
+
+
+def test_a_tensor_for_softmax_scale_stays_in_the_graph():
+    q, k, v = draw(3, 1, 7, H, SIZE)
+    compiled = torch.compile(flash_attn_func, backend="eager", fullgraph=True)
+    for scale in torch.tensor([0.6, 0.1], device=DEVICE):
+        expected = next(attend_each(q, k, v, softmax_scale=scale.requires_grad_()))[0]
+        assert_near(compiled(q, k, v, softmax_scale=scale.detach())[0], expected)
+        assert_near(flash_attn_with_kvcache(q, k, v, softmax_scale=scale)[0], expected)
+        out = flash_attn_func(q, k, v, softmax_scale=scale)
+        assert_near(*(torch.autograd.grad(x.sum(), scale)[0] for x in (out, expected)), atol=1e-3)
 
 
 @every_option

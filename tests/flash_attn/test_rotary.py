@@ -98,18 +98,105 @@ def test_the_module_turns_q_and_k_and_leaves_v(form, scale_base, interleaved):
     assert x.equal(out) and not module.state_dict()
 
 
-def test_a_module_that_layers_on_two_devices_share_keeps_its_tables_short():
+def turned_by(module, inv_freq, stretch=1, dtype=torch.float32):
+    """Asserts that `module` turns q and k by these frequencies."""
+    x, starts = draw(2, 5, 3, 1, 8, dtype=dtype), [4, 1]
+    angles = torch.arange(9.0, device=DEVICE)[:, None] / stretch * inv_freq.to(DEVICE)
+    expected = torch.stack(rotate_each(x[:, :, :2, 0], angles.cos(), angles.sin(), starts, False))
+    out = module(x.clone(), seqlen_offset=ints(starts))
+    assert_near(out[:, :, :2, 0], expected, atol=3e-5 if dtype == torch.float32 else 2**-6)
+
+
+USUAL, OTHER = 10000 ** -(torch.arange(4.0) / 4), torch.tensor([0.7, 0.31, 0.113, 0.0])
+
+
+@pytest.mark.parametrize("how", ["override", "assign", "in place", "buffer", "parameter"])
+def test_other_frequencies_are_used(how):
+    class Scaled(RotaryEmbedding):
+        def _compute_inv_freq(self, device=None):
+            return OTHER.to(device)
+
+    module = Scaled(8) if how == "override" else RotaryEmbedding(8)
+    module(draw(1, 20, 3, 1, 8))
+    if how == "assign":
+        module.inv_freq = OTHER
+    elif how == "in place":
+        module.inv_freq.copy_(OTHER)
+    elif how == "buffer":
+        module.register_buffer("inv_freq", OTHER, persistent=False)
+    elif how == "parameter":
+        module.inv_freq = torch.nn.Parameter(OTHER)
+    turned_by(module.to(DEVICE), OTHER)
+
+
+def test_a_subclass_may_fill_the_tables_itself():
+    class Interpolated(RotaryEmbedding):
+        def _update_cos_sin_cache(self, seqlen, device=None, dtype=None):
+            if seqlen > self._seq_len_cached:
+                angles = torch.outer(torch.arange(seqlen, device=device) / 4, self.inv_freq)
+                self._cos_cached, self._sin_cached = angles.cos(), angles.sin()
+
+    turned_by(Interpolated(8), USUAL, stretch=4)
+
+
+def test_the_tables_can_be_had_for_flash_attn_with_kvcache():
     module = RotaryEmbedding(8)
-    for device in ["meta", "cpu"] * 4:
-        module(torch.ones(1, 5, 3, 1, 8, device=device))
-    assert module._tables.shape[1] == 5
-
-
-def test_tables_made_in_inference_mode_serve_training():
-    module, leaf = RotaryEmbedding(8), draw(1, 5, 3, 1, 8).requires_grad_()
     with torch.inference_mode():
-        module(leaf.clone())
+        module._update_cos_sin_cache(6, DEVICE, torch.float32)
+    assert_near(module._sin_cached.cpu(), (torch.arange(6.0)[:, None] * USUAL).sin())
+    leaf = draw(1, 5, 3, 1, 8).requires_grad_()
     assert_same_with_gradient(module(leaf.clone()), RotaryEmbedding(8)(leaf.clone()), leaf)
+    turned_by(module, USUAL)  # for which they must grow
+
+
+def test_the_frequencies_survive_the_meta_device_and_a_cast():
+    with torch.device("meta"):
+        module = RotaryEmbedding(8)
+        assert module(torch.ones(1, 5, 3, 1, 8)).is_meta
+    turned_by(module.to_empty(device=DEVICE).bfloat16(), USUAL)
+
+
+def test_xpos_keeps_its_centre_while_decoding():
+    x, module = draw(1, 6, 3, 1, 8), RotaryEmbedding(8, scale_base=4)
+    whole = module(x.clone(), max_seqlen=12)
+    assert_near(module(x[:, 5:].clone(), seqlen_offset=5), whole[:, 5:])
+
+
+def chunks(x, cos, sin):
+    q, k, v = x.chunk(3, -1)
+    turned = [apply_rotary_emb(y, cos, sin, inplace=True) for y in (q, k)]
+    return turned[0] * turned[1] * v, x.detach().clone()
+
+
+def whole(x, cos, sin):
+    apply_rotary_emb(x, cos, sin, inplace=True)
+    return x.sin(), x.detach().clone()
+
+
+def returned(x, cos, sin):
+    return apply_rotary_emb(x, cos, sin, inplace=True).sin(), x.detach().clone()
+
+
+@pytest.mark.parametrize(
+    ("function", "make"),
+    [
+        (chunks, torch.clone),
+        (chunks, lambda leaf: leaf),
+        (lambda x, *tables: chunks(2 * x, *tables), torch.clone),
+        (whole, torch.clone),
+        (returned, lambda leaf: leaf),
+        (returned, lambda leaf: leaf.clone().chunk(2, -1)[1]),
+    ],
+)
+def test_in_place_compiles_to_the_eager_result(function, make):
+    results = []
+    torch.compiler.reset()
+    for run in (function, torch.compile(function, backend="aot_eager", fullgraph=True)):
+        leaf = draw(2, 5, 3, 24).requires_grad_()
+        x = make(leaf)
+        out, inside = run(x, *tables(5, 4))
+        results.append([out, inside, x.detach(), *torch.autograd.grad(out.sum(), leaf)])
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(

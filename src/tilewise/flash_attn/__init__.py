@@ -1,8 +1,7 @@
 """The interface of `flash_attn` 2.8, for torch tensors on any device that tilewise serves."""
 
-import sys
-
 from tilewise.flash_attn import bert_padding, flash_attn_interface, layers
+from tilewise.flash_attn.alias import install
 from tilewise.flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -27,22 +26,3 @@ __all__ = [
     "install",
     "layers",
 ]
-
-
-def install() -> None:
-    """Make `import flash_attn` and its submodules give this package, for the rest of the process.
-
-    Raises:
-        RuntimeError: if another `flash_attn` has been imported, since its users would keep it.
-    """
-    present = sys.modules.get("flash_attn")
-    if present is not None and present is not sys.modules[__name__]:
-        raise RuntimeError(f"install() must come before any import of flash_attn, got {present!r}")
-    for module in (
-        sys.modules[__name__],
-        bert_padding,
-        flash_attn_interface,
-        layers,
-        layers.rotary,
-    ):
-        sys.modules[module.__name__.removeprefix("tilewise.")] = module

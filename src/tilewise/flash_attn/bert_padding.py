@@ -1,5 +1,7 @@
 """Between padded batches and the packed form of the `varlen` functions. All are differentiable."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -95,6 +97,7 @@ def _flags(name: str, mask: Tensor, hidden_states: Tensor) -> Tensor:
 
 def _pack(padded: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     indices = kept.flatten().nonzero()[:, 0]
-    lengths = torch.nn.functional.pad(lengths, (1, 0))
+    lengths = torch.nn.functional.pad(lengths, (1, 0)).int()
+    longest: Any = lengths.max().item()  # `int` would stop an export
     values = index_first_axis(padded.flatten(0, 1), indices)
-    return values, indices, lengths.cumsum(0, dtype=torch.int32), int(lengths.max())
+    return values, indices, lengths.cumsum(0, dtype=torch.int32), longest

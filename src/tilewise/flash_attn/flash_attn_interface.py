@@ -1,6 +1,7 @@
 """The seven attention functions of `flash_attn`, each a translation of its arguments."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from tilewise import attention, cached_attention, varlen_attention
+from tilewise.flash_attn.forward_only import forward_only
 from tilewise.flash_attn.layers.rotary import apply_rotary_emb
+from tilewise.flash_attn.tracing import is_recording
 
 Sides = tuple[int, int]
 
@@ -18,7 +21,7 @@ def flash_attn_func(
     k: Tensor,
     v: Tensor,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: Sides = (-1, -1),
     softcap: float = 0.0,
@@ -45,15 +48,9 @@ def flash_attn_func(
     _check_axes(4, q=q, k=k, v=v)
     if not q.shape[0] == k.shape[0] == v.shape[0]:
         raise ValueError(f"q, k and v must have one batch size, got {len(q)}, {len(k)}, {len(v)}")
-    result = attention(
-        q,
-        k,
-        v,
-        dropout=dropout_p,
-        layout="bshd",
-        return_lse=return_attn_probs,
-        **_scores(softmax_scale, causal, window_size, softcap, alibi_slopes),
-    )
+    q, options = _scores(q, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"dropout": _number(dropout_p), "return_lse": return_attn_probs}
+    result = attention(q, k, v, layout="bshd", **options)
     return _with_probabilities(result, dropout_p) if return_attn_probs else result
 
 
@@ -61,7 +58,7 @@ def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: Sides = (-1, -1),
     softcap: float = 0.0,
@@ -82,7 +79,7 @@ def flash_attn_kvpacked_func(
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: Sides = (-1, -1),
     softcap: float = 0.0,
@@ -109,7 +106,7 @@ def flash_attn_varlen_func(
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: Sides = (-1, -1),
     softcap: float = 0.0,
@@ -125,29 +122,34 @@ def flash_attn_varlen_func(
         k, v: `(total_k, Hkv, D)`, or with `block_table` `(pages, page_size, Hkv, D)`.
         cu_seqlens_q, cu_seqlens_k: the B + 1 row offsets.
         max_seqlen_q, max_seqlen_k: not needed.
-        block_table: `(B, max_pages)`. It is for inference, so there is no dropout or gradient.
+        block_table: `(B, max_pages)`. It is for inference: no dropout, and a backward pass raises.
 
     >>> q = k = v = torch.ones(5, 2, 8)
     >>> offsets = torch.tensor([0, 2, 5], dtype=torch.int32)
     >>> flash_attn_varlen_func(q, k, v, offsets, offsets, 3, 3).shape
     torch.Size([5, 2, 8])
     """
-    options = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    _check_axes(3, q=q)
+    q, options = _scores(q, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["return_lse"] = return_attn_probs
     if block_table is None:
-        _check_axes(3, q=q, k=k, v=v)
-        result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, dropout=dropout_p, **options)
+        _check_axes(3, k=k, v=v)
+        options["dropout"] = _number(dropout_p)
+        result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     else:
-        _check_axes(3, q=q)
+        cu_seqlens_q, cu_seqlens_k = map(torch.as_tensor, (cu_seqlens_q, cu_seqlens_k))
         if dropout_p:
             raise ValueError(f"with block_table, dropout_p must be 0, got {dropout_p}")
-        if len(cu_seqlens_k) != len(cu_seqlens_q):
+        if cu_seqlens_k.shape != cu_seqlens_q.shape:
             raise ValueError(
                 f"cu_seqlens_k must have the {len(cu_seqlens_q)} entries of cu_seqlens_q, "
                 f"got {len(cu_seqlens_k)}"
             )
         options |= {"block_table": block_table, "cu_seqlens_q": cu_seqlens_q, "layout": "bshd"}
-        result = cached_attention(q, k, v, torch.as_tensor(cu_seqlens_k).diff(), **options)
+        with torch.set_grad_enabled(False):
+            result = cached_attention(q, k, v, cu_seqlens_k.diff(), **options)
+        results = forward_only(result if return_attn_probs else [result], (q, k, v, alibi_slopes))
+        result = results if return_attn_probs else results[0]
     return _with_probabilities(result, dropout_p) if return_attn_probs else result
 
 
@@ -159,7 +161,7 @@ def flash_attn_varlen_kvpacked_func(
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: Sides = (-1, -1),
     softcap: float = 0.0,
@@ -185,7 +187,7 @@ def flash_attn_varlen_qkvpacked_func(
     cu_seqlens: Tensor,
     max_seqlen: int,
     dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: Sides = (-1, -1),
     softcap: float = 0.0,
@@ -217,7 +219,7 @@ def flash_attn_with_kvcache(
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
+    softmax_scale: float | Tensor | None = None,
     causal: bool = False,
     window_size: Sides = (-1, -1),
     softcap: float = 0.0,
@@ -250,10 +252,12 @@ def flash_attn_with_kvcache(
     tensor(0.2500)
     """
     _check_axes(4, q=q, k_cache=k_cache, v_cache=v_cache)
-    options = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    q, options = _scores(q, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if cache_batch_idx is not None:
         block_table = _rows_as_pages(cache_batch_idx, block_table, q)
-    elif block_table is None and not q.shape[0] == k_cache.shape[0] == v_cache.shape[0]:
+    elif block_table is None and (
+        is_recording() or not q.shape[0] == k_cache.shape[0] == v_cache.shape[0]
+    ):
         k_cache, v_cache = _first_rows("k_cache", k_cache, q), _first_rows("v_cache", v_cache, q)
     if cache_seqlens is None:
         if k is not None:
@@ -293,8 +297,15 @@ def flash_attn_with_kvcache(
     return (result[0], _heads_first(result[1])) if return_softmax_lse else result
 
 
-def _scores(scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Any) -> dict[str, Any]:
-    """The options that every function has, in tilewise's terms."""
+def _scores(
+    q: Tensor, scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Any
+) -> tuple[Tensor, dict[str, Any]]:
+    """q, and the options that every function has, in tilewise's terms."""
+    if isinstance(scale, Tensor) and scale.numel() == 1:
+        learned = scale.requires_grad and torch.is_grad_enabled()
+        if learned or torch.compiler.is_compiling() or is_recording():
+            q, scale = q * scale.reshape(()).to(q.device), 1.0  # a number would leave the graph
+    scale, softcap = _number(scale), _number(softcap)
     try:
         left, right = window_size
         window = None if left < 0 else left, None if right < 0 else right
@@ -302,13 +313,18 @@ def _scores(scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Any
         raise TypeError(f"window_size must be a pair of ints, got {window_size!r}") from None
     if isinstance(softcap, (float, int, Real)) and softcap <= 0:
         softcap = None
-    return {
+    return q, {
         "scale": scale,
         "causal": causal,
         "window": window,
         "softcap": softcap,
         "alibi_slopes": slopes,
     }
+
+
+def _number(x: Any) -> Any:
+    """flash_attn takes a tensor of one element wherever it takes a number."""
+    return x.item() if isinstance(x, Tensor) and x.numel() == 1 else x
 
 
 def _check_axes(count: int, **tensors: Tensor) -> None:
@@ -349,6 +365,6 @@ def _heads_first(lse: Tensor) -> Tensor:
     return lse.nan_to_num(math.nan, math.inf, math.inf).mT.contiguous()
 
 
-def _with_probabilities(result: tuple[Tensor, Tensor], dropout_p: float) -> tuple[Any, ...]:
+def _with_probabilities(result: Sequence[Tensor], dropout_p: float) -> tuple[Any, ...]:
     out, lse = result
     return out, _heads_first(lse), None if dropout_p else out.new_empty(0)

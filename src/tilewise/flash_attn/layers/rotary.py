@@ -1,10 +1,14 @@
 """Rotary position embedding, in plain torch operations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import embedding
+from torch import SymInt, Tensor
+from torch.nn.functional import embedding, pad
+
+from tilewise.flash_attn.inplace import overwrite
+from tilewise.flash_attn.tracing import is_recording
 
 
 def apply_rotary_emb(
@@ -43,21 +47,21 @@ def apply_rotary_emb(
         )
     if cu_seqlens is not None:
         bounds = torch.as_tensor(cu_seqlens, device=x.device).contiguous()
-        rows = torch.arange(len(x), device=x.device)
-        sequence, used = torch.searchsorted(bounds[1:-1], rows, right=True), rows < bounds[-1]
-        shifts = _offsets(seqlen_offsets, len(bounds) - 1, x) - bounds[:-1]
+        rows = torch.arange(x.shape[0], device=x.device)
+        sequence, used = torch.searchsorted(bounds[:-1], rows, right=True) - 1, rows < bounds[-1]
+        shifts = _offsets(seqlen_offsets, bounds.shape[0] - 1, x) - bounds[:-1]
         cos, sin = _look_up(cos, sin, (rows + shifts[sequence]) * used)
         turned = apply_rotary_emb_torch(x, cos, sin, interleaved).where(used[:, None, None], x)
-    elif isinstance(seqlen_offsets, int):
+    elif isinstance(seqlen_offsets, (int, SymInt)):
         start, stop = seqlen_offsets, seqlen_offsets + x.shape[1]
-        if start < 0 or stop > len(cos):
+        if start < 0 or stop > cos.shape[0]:
             raise _outside(cos, start, stop - 1)
         turned = apply_rotary_emb_torch(x, cos[start:stop], sin[start:stop], interleaved)
     else:
         rows = torch.arange(x.shape[1], device=x.device)
-        cos, sin = _look_up(cos, sin, _offsets(seqlen_offsets, len(x), x)[:, None] + rows)
+        cos, sin = _look_up(cos, sin, _offsets(seqlen_offsets, x.shape[0], x)[:, None] + rows)
         turned = apply_rotary_emb_torch(x, cos, sin, interleaved)
-    return _overwrite(x, turned) if inplace else turned
+    return overwrite(x, turned) if inplace else turned
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -113,14 +117,14 @@ def apply_rotary_emb_qkv_(
             f"qkv must be (B, S, 3, H, D), or have 4 axes and num_heads_q, got {tuple(qkv.shape)}"
         )
     heads = qkv.flatten(2, -2)
-    kv_heads, odd = divmod(heads.shape[2] - num_heads_q, 2)
-    if odd or kv_heads < 0:
+    kv_heads = (heads.shape[2] - num_heads_q) // 2
+    if num_heads_q + 2 * kv_heads != heads.shape[2] or kv_heads < 0:
         raise ValueError(f"num_heads_q={num_heads_q} leaves no equal k and v in {tuple(qkv.shape)}")
     q, k, v = heads.split_with_sizes([num_heads_q, kv_heads, kv_heads], 2)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     q = apply_rotary_emb(q, cos, sin, interleaved, False, seqlen_offsets)
     k = apply_rotary_emb(k, cos_k, sin_k, interleaved, False, seqlen_offsets)
-    return _overwrite(qkv, torch.cat([q, k, v], 2).view(qkv.shape))
+    return overwrite(qkv, torch.cat([q, k, v], 2).view(qkv.shape))
 
 
 def apply_rotary_emb_kv_(
@@ -139,13 +143,14 @@ def apply_rotary_emb_kv_(
     if kv.ndim != 5 or kv.shape[2] != 2:
         raise ValueError(f"kv must be (B, S, 2, H, D), got {tuple(kv.shape)}")
     k = apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, False, seqlen_offsets)
-    return _overwrite(kv, torch.stack([k, kv[:, :, 1]], 2))
+    return overwrite(kv, torch.stack([k, kv[:, :, 1]], 2))
 
 
 class RotaryEmbedding(torch.nn.Module):
-    """Turns q and k in place by the angles `position / base ** (2i / dim)`.
+    """Turns q and k in place by the angles `position * inv_freq`.
 
-    With `scale_base`, queries and keys also get the opposite scales of xPos.
+    With `scale_base`, queries and keys also get the opposite scales of xPos. To change the angles,
+    assign `inv_freq`, or override `_compute_inv_freq` or `_update_cos_sin_cache`.
 
     >>> RotaryEmbedding(dim=4)(torch.ones(1, 5, 3, 2, 8)).shape
     torch.Size([1, 5, 3, 2, 8])
@@ -162,8 +167,23 @@ class RotaryEmbedding(torch.nn.Module):
         super().__init__()
         self.dim, self.base = dim, float(base)
         self.interleaved, self.scale_base = interleaved, scale_base
-        # Not a buffer, since a model's cast to half precision would round the angles.
-        self._tables = torch.empty(4, 0, dim // 2, device=device)
+        # These two are not buffers, which a cast would round and `to_empty` would fill with noise.
+        device = torch.empty(0, device=device).device
+        with torch.device("cpu") if device.type == "meta" else device as device:
+            self.inv_freq = self._compute_inv_freq(device)
+            self.scale = None if scale_base is None else (self._shares(device) + 0.4) / 1.4
+        self._longest: int | Tensor = 0  # xPos centres its scales on the longest sequence so far
+        self._seq_len_cached = 0
+        self._cos_cached: Any = None
+        self._sin_cached: Any = None
+        self._cos_k_cached: Any = None
+        self._sin_k_cached: Any = None
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """As in any module. A subclass may also turn one of flash_attn's attributes into one."""
+        if name in ("inv_freq", "scale"):
+            vars(self).pop(name, None)
+        super().register_buffer(name, tensor, persistent)
 
     def forward(
         self,
@@ -174,41 +194,101 @@ class RotaryEmbedding(torch.nn.Module):
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Takes and returns `qkv` as in `apply_rotary_emb_qkv_`, or else q and `kv`."""
-        if max_seqlen is None:
-            max_seqlen = qkv.shape[1] + int(torch.as_tensor(seqlen_offset).max())
-        if max_seqlen > self._tables.shape[1] or self._tables.device != qkv.device:
-            with torch.inference_mode(False):  # they may serve training later
-                self._tables = self._tabulate(max_seqlen, qkv.device)
-        cos, sin, cos_k, sin_k = self._tables
+        if self.inv_freq.device != qkv.device and not qkv.is_meta:  # once, as buffers would move
+            self.inv_freq = self.inv_freq.to(qkv.device)
+            self.scale = None if self.scale is None else self.scale.to(qkv.device)
+        update = getattr(self._update_cos_sin_cache, "__func__", None)
+        if self._cos_cached is None and update is RotaryEmbedding._update_cos_sin_cache:
+            tables, offsets = self._for_these_tokens(qkv, kv, seqlen_offset, max_seqlen)
+        else:  # somebody has read, written or redefined the tables
+            tables, offsets = self._from_cache(qkv, seqlen_offset, max_seqlen), seqlen_offset
+        cos, sin, cos_k, sin_k = tables
         interleaved = self.interleaved
         if kv is None:
             return apply_rotary_emb_qkv_(
-                qkv, cos, sin, cos_k, sin_k, interleaved, seqlen_offset, num_heads_q
+                qkv, cos, sin, cos_k, sin_k, interleaved, offsets, num_heads_q
             )
-        q = apply_rotary_emb(qkv, cos, sin, interleaved, True, seqlen_offset)
-        return q, apply_rotary_emb_kv_(kv, cos_k, sin_k, interleaved, seqlen_offset)
+        q = apply_rotary_emb(qkv, cos, sin, interleaved, True, offsets)
+        return q, apply_rotary_emb_kv_(kv, cos_k, sin_k, interleaved, offsets)
 
-    def _tabulate(self, length: int, device: torch.device) -> Tensor:
+    def _compute_inv_freq(self, device: Any = None) -> Tensor:
+        """`(dim / 2,)`: the angle that each pair of columns gains from token to token."""
+        return torch.reciprocal(self.base ** self._shares(device))
+
+    def _update_cos_sin_cache(self, seqlen: int, device: Any = None, dtype: Any = None) -> None:
+        """Keep tables for `seqlen` positions or more, under flash_attn's names."""
+        old, device = self._cos_cached, torch.empty(0, device=device).device
+        dtype = dtype or torch.float32
+        if (
+            old is None
+            or seqlen > self._seq_len_cached
+            or (old.device, old.dtype) != (device, dtype)
+        ):
+            seqlen = max(seqlen, self._seq_len_cached)
+            with torch.inference_mode(False):  # they may serve training later
+                tables = self._tabulate(torch.arange(seqlen, device=device), seqlen)
+                cos, sin, cos_k, sin_k = (x.to(dtype) for x in tables)
+            self._seq_len_cached, self._cos_cached, self._sin_cached = seqlen, cos, sin
+            if self.scale is not None:
+                self._cos_k_cached, self._sin_k_cached = cos_k, sin_k
+
+    def _for_these_tokens(
+        self, q: Tensor, kv: Tensor | None, offsets: int | Tensor, max_seqlen: int | None
+    ) -> tuple[Sequence[Tensor], int | Tensor]:
+        """Tables of only the positions in use, and where each sequence starts in them.
+
+        They cost little beside the rotation, and leave no length for a tracer to freeze.
+        """
+        rows = q.shape[1]
+        if kv is not None:  # `torch.jit.trace` shows sizes as tensors
+            larger: Any = torch.maximum if isinstance(rows, Tensor) else torch.sym_max
+            rows = larger(rows, kv.shape[1])
+        positions = torch.arange(rows, device=q.device)
+        starts: int | Tensor = 0
+        if isinstance(offsets, (int, SymInt)):
+            positions = positions + offsets
+        else:
+            positions = (_offsets(offsets, q.shape[0], q)[:, None] + positions).flatten()
+            starts = torch.arange(q.shape[0], device=q.device) * rows
+        longest: int | Tensor = 0
+        if self.scale is not None:
+            ends = pad(positions + 1, (0, 1)) if max_seqlen is None else _offsets(max_seqlen, 1, q)
+            longest = ends.max().maximum(torch.as_tensor(self._longest, device=q.device))
+            if not (q.is_meta or is_recording()):
+                self._longest = longest
+        return self._tabulate(positions, longest), starts
+
+    def _from_cache(
+        self, q: Tensor, offsets: int | Tensor, max_seqlen: int | None
+    ) -> Sequence[Tensor]:
+        if max_seqlen is None:
+            last = offsets if isinstance(offsets, int) else int(torch.as_tensor(offsets).max())
+            max_seqlen = q.shape[1] + last
+        self._update_cos_sin_cache(max_seqlen, device=q.device, dtype=q.dtype)
+        tables = self._cos_cached, self._sin_cached
+        return (
+            tables * 2 if self.scale is None else (*tables, self._cos_k_cached, self._sin_k_cached)
+        )
+
+    def _tabulate(self, positions: Tensor, longest: int | Tensor) -> Sequence[Tensor]:
         """cos and sin for the queries, then for the keys."""
-        if length <= (held := self._tables.shape[1]):  # only the device has changed
-            length = held
-        elif self.scale_base is None:  # xPos centres its scales on the table, so its length matters
-            length = max(length, 2 * held)
-        positions = torch.arange(length, dtype=torch.float32, device=device)[:, None]
-        shares = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim
-        angles = positions * (1.0 / self.base**shares)
-        table = torch.stack([angles.cos(), angles.sin()])
-        if self.scale_base is None:
-            return torch.cat([table, table])
-        scale = ((shares + 0.4) / 1.4) ** ((positions - length // 2) / self.scale_base)
-        return torch.cat([table * scale, table / scale])
+        positions = positions.float()[:, None]
+        angles = positions * self.inv_freq.to(positions.device)
+        cos, sin = angles.cos(), angles.sin()
+        if self.scale is None or self.scale_base is None:
+            return cos, sin, cos, sin
+        scale = self.scale.to(positions.device) ** ((positions - longest // 2) / self.scale_base)
+        return cos * scale, sin * scale, cos / scale, sin / scale
+
+    def _shares(self, device: Any) -> Tensor:
+        return torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim
 
 
 def _offsets(seqlen_offsets: int | Tensor, batch: int, x: Tensor) -> Tensor:
-    if isinstance(seqlen_offsets, int):  # filled on the device, where a copy would wait for it
-        return torch.full((batch,), seqlen_offsets, device=x.device)
+    if isinstance(seqlen_offsets, (int, SymInt)):  # filled on the device, where a copy would wait
+        return torch.full((batch,), seqlen_offsets, dtype=torch.int64, device=x.device)
     offsets = torch.as_tensor(seqlen_offsets, device=x.device)
-    if offsets.is_floating_point() or offsets.shape not in ((), (1,), (batch,)):
+    if offsets.is_floating_point() or offsets.shape not in ((), (batch,), (1,)):
         raise ValueError(f"seqlen_offsets must be an int or {batch} ints, got {seqlen_offsets}")
     return offsets.expand(batch)
 
@@ -224,13 +304,3 @@ def _outside(cos: Tensor, first: int, last: int) -> ValueError:
     return ValueError(
         f"cos and sin have {len(cos)} rows, but the positions run from {first} to {last}"
     )
-
-
-def _overwrite(x: Tensor, values: Tensor) -> Tensor:
-    try:
-        return x.copy_(values)
-    except RuntimeError:
-        # Autograd records no write to a leaf or to a part from `unbind`, yet flash_attn's callers
-        # pass both. The gradient then flows through the result alone, as it does there.
-        x.data.copy_(values.detach())
-        return values

@@ -1,0 +1,8 @@
+"""Whether a branch on a size would be frozen."""
+
+import torch
+
+
+def is_recording() -> bool:
+    """Whether this call becomes a program for other inputs too, with no second look at Python."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
