@@ -260,6 +260,22 @@ def test_cache_seqlens_may_be_an_int_or_mean_the_whole_cache(storage, length):
     assert_near(flash_attn_with_kvcache(q, k, v, cache_seqlens=length, **given), torch.stack(outs))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_padding_sequences_may_all_append_to_one_page(compiled):
+    pages, (q, k, v) = draw(2, 4, 4, 2, SIZE), draw(3, 4, 1, 2, SIZE)
+    table = ints([[0, 0], [2, 1], [0, 0], [3, 0]])
+    where = {"block_table": table, "cache_seqlens": ints([0, 5, 0, 2])}
+    expected = pages.clone()
+    expected[:, 1, 1], expected[:, 3, 2] = torch.stack([k, v])[:, [1, 3], 0].unbind(1)
+    seen = expected[:, [2, 1]].flatten(1, 2)[:, :6], expected[:, 3, :3]
+    outs, _ = attend_each(q[[1, 3]], *zip(*seen, strict=True))
+    run = flash_attn_with_kvcache
+    run = torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run
+    caches = [x.clone() for x in pages]
+    assert_near(run(q, *caches, k, v, **where)[[1, 3]], torch.stack(outs))
+    assert torch.stack(caches)[:, 1:].equal(expected[:, 1:])
+
+
 def test_cache_batch_idx_and_cache_leftpad_copy_nothing():
     q, row = draw(2, 1, H, SIZE), draw(1, 1, 2, SIZE)
     cache = row.expand(2**20, 2**22, 2, SIZE)  # two rows of it would be 1 GiB, and all 512 TiB

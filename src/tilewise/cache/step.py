@@ -115,6 +115,7 @@ class Step:
             return_lse=return_lse,
             lse_base=lse_base,
             check_finite=check_finite,
+            check_slots=False,  # a page that is written to has one holder
             backend=backend,
         )
         self._pending.discard(layer)

@@ -286,6 +286,8 @@ def flash_attn_with_kvcache(
                 k_range=None if cache_leftpad is None else (cache_leftpad, None),
                 layout="bshd",
                 return_lse=return_softmax_lse,
+                # Servers pad a batch with sequences that all append to one spare page.
+                check_slots=cache_batch_idx is not None,
                 **options,
             )
     except (TypeError, ValueError) as error:
