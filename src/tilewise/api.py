@@ -90,7 +90,8 @@ def attention(
         "dense", layout, causal, window, scale, softcap, dropout, check_finite, backend, return_max
     )
     inputs = {"q": q, "k": k, "v": v}
-    inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
+    if not mask is bias is sinks is alibi_slopes is None:
+        inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
     framework, call = _accept(options, inputs, _offsets(q_offset, k_offset), seed)
     if q_range is not None or k_range is not None:
         add_ranges(call, present(q_range=q_range, k_range=k_range))
@@ -230,9 +231,19 @@ def cached_attention(
     if cache_lens is None:
         raise TypeError("cache_lens must be an int or one per sequence, got None")
     inputs = {"q": q, "k": k_cache, "v": v_cache}
-    inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
-    inputs |= present(k_new=k_new, v_new=v_new, k_scale=k_scale, v_scale=v_scale)
-    indices = present(cache_lens=cache_lens, cu_seqlens_q=cu_seqlens_q, block_table=block_table)
+    if not mask is bias is sinks is alibi_slopes is None:
+        inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
+    if k_new is not None:
+        inputs["k_new"] = k_new
+    if v_new is not None:
+        inputs["v_new"] = v_new
+    if not k_scale is v_scale is None:
+        inputs |= present(k_scale=k_scale, v_scale=v_scale)
+    indices = {"cache_lens": cache_lens}
+    if cu_seqlens_q is not None:
+        indices["cu_seqlens_q"] = cu_seqlens_q
+    if block_table is not None:
+        indices["block_table"] = block_table
     framework, call = _accept(options, inputs, indices, None)
     if k_range is not None:
         add_ranges(call, {"k_range": k_range})
@@ -285,8 +296,9 @@ def _accept(options: Options, inputs: Arrays, indices: Arrays, seed: Any) -> tup
 
 
 def _attend(framework: Framework, call: Call, return_lse: Any, lse_base: Any) -> Any:
-    unit = 1.0 if lse_base is math.e else lse_unit(lse_base)
-    return_lse = flag("return_lse", return_lse)
+    if return_lse is False and lse_base is math.e and not call.options.return_max:
+        return framework.attend(call, "out")["out"]
+    unit, return_lse = lse_unit(lse_base), flag("return_lse", return_lse)
     outputs = framework.attend(call, "lse" if return_lse else "out")
     return results(framework, call.options, outputs, unit if return_lse else None)
 

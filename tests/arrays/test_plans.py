@@ -48,6 +48,11 @@ SHAPES = {
 }
 
 
+def unread(element, shape):
+    """An array of any size that takes no memory, and so must not be read."""
+    return np.lib.stride_tricks.as_strided(element, shape, [8] * len(shape))
+
+
 @pytest.mark.parametrize("kind", SHAPES)
 def test_a_plan_accepts_exactly_the_shapes_that_the_checks_do(kind, monkeypatch):
     """Each call has the structure of an earlier one, and most have one size that is wrong."""
@@ -62,7 +67,7 @@ def test_a_plan_accepts_exactly_the_shapes_that_the_checks_do(kind, monkeypatch)
             shape = shapes[rng.choice(list(shapes))]
             shape[rng.integers(len(shape))] = int(rng.choice([0, 1, 2, 3, 7, 2**30 + 1]))
         indices = {x: shapes.pop(x) for x in list(shapes) if x in tilewise.problem.call.INDICES}
-        inputs = {x: np.broadcast_to(x == "mask" or 0.0, shape) for x, shape in shapes.items()}
+        inputs = {x: unread(x == "mask" or 0.0, shape) for x, shape in shapes.items()}
         call = Call(options, inputs, {x: np.broadcast_to(0, shape) for x, shape in indices.items()})
         try:
             expected = plans.describe(NUMPY, call).out_shape

@@ -8,11 +8,13 @@ import pytest
 
 from tilewise.arrays import passes, plans
 from tilewise.arrays.numpy import NUMPY
-from tilewise.cpu import backend, launch, threads
+from tilewise.cpu import launch, threads
 from tilewise.cpu.compiler import Compiled
-from tilewise.cpu.kernels.records import COUNTERS, BiasOrder, Item, Launch, words
+from tilewise.cpu.kernels.records import COUNTERS, BiasOrder, Constants, Item, Launch, words
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Kernel
+
+HANDOVER_COST = threads.OPENMP_HANDOVER_COST
 
 
 class Planned(NamedTuple):
@@ -38,15 +40,12 @@ def dry_run(function, *arrays, threads=1, gradients=(), **options):
         def run(address):
             record = Launch(*table(address + 8 * COUNTERS, 1, words(Launch))[0].tolist())
             stops.setdefault(kernel, []).append(record.stop)
-            following = start[0] + 8 * (record.following + COUNTERS)
+            workspace = Constants(*table(record.constants, 1, words(Constants))[0].tolist()).report
+            following = workspace + 8 * (record.following + COUNTERS)
             if not record.following or table(following, 1, 1).item() != record.kernel:
                 planned[kernel.__name__] = _planned(kernel, structure, record, stops.pop(kernel))
 
-        return Compiled(run, 0)
-
-    def run_launches(self, workspace, team, original=launch.Launcher.run):
-        start[:] = [workspace.address]
-        original(self, workspace, team)
+        return Compiled(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(run), 0)
 
     def differentiate(call, keep):
         saved = passes.forward(NUMPY, call, "all")
@@ -56,12 +55,10 @@ def dry_run(function, *arrays, threads=1, gradients=(), **options):
         passes.backward(NUMPY, call, upstream, gradients)
         return saved
 
-    start = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plans, "_plans", {})
-        patch.setattr(backend, "current_team", lambda: _team(threads))
+        patch.setattr(launch, "current_team", lambda: _Team(threads, HANDOVER_COST))
         patch.setattr(launch, "compiled", compiled)
-        patch.setattr(launch.Launcher, "run", run_launches)
         if gradients:
             patch.setattr(type(NUMPY), "attend", staticmethod(differentiate))
         with np.errstate(all="ignore"):  # the host sums and casts results that nothing has written
@@ -69,8 +66,9 @@ def dry_run(function, *arrays, threads=1, gradients=(), **options):
     return planned
 
 
-def _team(size):
-    return threads.Team(size, threads.OPENMP_HANDOVER_COST, lambda run, address, _: run(address))
+class _Team(threads.Team):
+    def run(self, function, argument, threads):
+        function(argument)
 
 
 def _planned(kernel, structure, last, stops):

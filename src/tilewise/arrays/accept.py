@@ -20,7 +20,10 @@ _BOUNDS = {"q_range": ("q_start", "q_stop"), "k_range": ("k_start", "k_stop")}
 def accept_inputs(framework: Framework, inputs: Arrays, kind: str) -> Arrays:
     """`inputs` with every one an array of `framework`."""
     owns = framework.owns
-    if all(map(owns, inputs.values())):
+    for x in inputs.values():
+        if not owns(x):
+            break
+    else:
         return inputs
     q = inputs["q"]
     accepted = {
@@ -34,7 +37,7 @@ def accept_inputs(framework: Framework, inputs: Arrays, kind: str) -> Arrays:
 
 
 def accept_indices(framework: Framework, indices: Arrays) -> Arrays:
-    """Each index as an int that fits int64, or as an array that a back end can read in place."""
+    """Each index as an int or an array that `Memory.write` takes. Most are so already."""
     accepted = {}
     for name, x in indices.items():
         if type(x) is int:

@@ -1,13 +1,15 @@
 """What tilewise needs of an array library."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
 
 from tilewise.problem.call import Array, Arrays, Call
+from tilewise.problem.record import Record
 from tilewise.problem.shapes import Shape, Spec
 from tilewise.rules.rules import captured_name
 from tilewise.rules.trace import Rule, trace
@@ -68,11 +70,25 @@ class Framework(ABC):
 class Eager(Framework):
     """A framework whose arrays have memory that a back end can work on (see `Memory`)."""
 
-    @abstractmethod
-    def header(self, x: Array) -> tuple[Hashable, int, Shape, Shape]: ...
+    tensor_type: type | None = None  # its arrays' type, unless they are NumPy's
+
+    @functools.cached_property
+    def _read(self) -> Callable[[list[Any]], None]:
+        from tilewise.arrays.reader import reader  # here, since this import loads LLVM
+
+        return reader(self.tensor_type)
+
+    def write(self, record: Record, arrays: Arrays) -> bytes | None:
+        items = [*arrays.values()]
+        self._read(items)
+        if len(items) == len(arrays):
+            return None
+        record.frombytes(items[-2])
+        structure: bytes = items[-1]
+        return structure
 
     @abstractmethod
-    def stride_unit(self, x: Array) -> int: ...
+    def address(self, x: Array) -> int: ...
 
     @abstractmethod
     def numpy(self, x: Array) -> np.ndarray[Any, Any]: ...
@@ -88,5 +104,5 @@ class Eager(Framework):
     def copy(self, x: Array) -> Array: ...
 
     @abstractmethod
-    def claim(self, name: str, x: Array) -> None:
-        """Announce that an append writes to the input `name`, or raise if it may not be written."""
+    def claim(self, inputs: Arrays, names: tuple[str, ...]) -> None:
+        """Announce that an append writes to these inputs, or raise if one may not be written."""

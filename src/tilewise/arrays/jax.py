@@ -264,5 +264,5 @@ def _check_on_cpu(name: str, x: Array) -> None:
 def _aligned(spec: Spec) -> np.ndarray[Any, Any]:
     size = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -NUMPY.header(memory)[1] % ALIGNMENT
+    start = -NUMPY.address(memory) % ALIGNMENT
     return memory[start : start + size].view(spec.dtype).reshape(spec.shape)

@@ -1,8 +1,7 @@
 """NumPy arrays."""
 
-import ctypes
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,6 @@ from tilewise.arrays.framework import Eager, Keep
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.problem.shapes import Shape, Spec, argument
 from tilewise.rules.trace import Rule
-
-# In NumPy's C ABI the data pointer follows the object's header. Reading it there takes a seventh
-# of the time of `x.ctypes.data`, which for four arrays would be a third of a small call.
-_DATA_POINTER = object.__basicsize__
-_pointer_at = ctypes.c_size_t.from_address
 
 
 class NumPy(Eager):
@@ -52,13 +46,8 @@ class NumPy(Eager):
     def attend(self, call: Call, keep: Keep) -> Arrays:
         return passes.forward(self, call, keep)
 
-    def header(self, x: Array) -> tuple[Hashable, int, Shape, Shape]:
-        strides = x.strides
-        kind = x.dtype, len(strides), strides[-1:] == (x.itemsize,)
-        return kind, _pointer_at(id(x) + _DATA_POINTER).value, x.shape, strides
-
-    def stride_unit(self, x: Array) -> int:
-        return 1
+    def address(self, x: Array) -> int:
+        return int(x.ctypes.data)
 
     def numpy(self, x: Array) -> np.ndarray[Any, Any]:
         return np.asarray(x)
@@ -72,10 +61,11 @@ class NumPy(Eager):
     def copy(self, x: Array) -> Array:
         return x.copy()
 
-    def claim(self, name: str, x: Array) -> None:
-        if not x.flags.writeable:
-            shown = argument(name, "cached")
-            raise ValueError(f"{shown} is read-only, so it cannot be appended to")
+    def claim(self, inputs: Arrays, names: tuple[str, ...]) -> None:
+        for name in names:
+            if not inputs[name].flags.writeable:
+                shown = argument(name, "cached")
+                raise ValueError(f"{shown} is read-only, so it cannot be appended to")
 
 
 NUMPY = NumPy()

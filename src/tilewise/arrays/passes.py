@@ -7,7 +7,6 @@ import math
 from collections.abc import Collection
 
 from tilewise.arrays import finite
-from tilewise.arrays.appends import admit_append
 from tilewise.arrays.framework import Eager, Keep
 from tilewise.arrays.plans import find_plan
 from tilewise.problem.call import Array, Arrays, Call
@@ -20,11 +19,13 @@ _KEPT = {"out": ("out",), "lse": ("out", "lse"), "all": ("out", "lse", "row_max"
 
 def forward(framework: Eager, call: Call, keep: Keep, outputs: Arrays | None = None) -> Arrays:
     """Run the forward pass, into `outputs` if given."""
-    (signature, backend, empty, empty_wide), call, record = find_plan(framework, call)
+    (signature, backend, append_checks, empty, empty_wide), call, record = find_plan(
+        framework, call
+    )
     if call.options.check_finite:
         finite.check_inputs(call)
-    if "k_new" in call.inputs and (copied := admit_append(framework, signature, call, record)):
-        return forward(framework, copied, keep, outputs)
+    if append_checks and (copied := append_checks.admit(call.inputs, record)):
+        return forward(framework, call._replace(inputs=copied), keep, outputs)
     if outputs is None:
         shape = signature.out_shape(record)
         outputs = {"out": empty(shape)}
@@ -66,7 +67,7 @@ def backward(
     `rounded` a gradient has its input's dtype, and otherwise the accumulator's. `into`, if given,
     has a contiguous array for each wanted gradient to be written to.
     """
-    (signature, backend, empty, empty_wide), call, record = find_plan(framework, call)
+    (signature, backend, _, empty, empty_wide), call, record = find_plan(framework, call)
     first = signature.first
     shapes = {name: signature.gradient_shapes[name](record) for name in wanted}
     broadcast = [name for name, shape in shapes.items() if shape != call.inputs[name].shape]

@@ -8,12 +8,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from tilewise.arrays.accept import accept_indices
+from tilewise.arrays.appends import AppendChecks
 from tilewise.arrays.framework import Eager, Framework
-from tilewise.problem import record as records
 from tilewise.problem.backend import Backend
 from tilewise.problem.call import Array, Call
 from tilewise.problem.dtypes import accumulator
-from tilewise.problem.record import Record
+from tilewise.problem.record import EMPTY, Record, locate
 from tilewise.problem.shapes import Problem, Shape, Spec, argument, check_shapes
 from tilewise.problem.signature import Signature, trace_signature
 
@@ -23,6 +23,7 @@ MAX_PLANS = 1024  # a program has a few dozen, unless it draws its calls at rand
 class Plan(NamedTuple):
     signature: Signature
     backend: Backend
+    append_checks: AppendChecks | None
     empty: Callable[[Shape], Array]  # allocates in the dtype of q, on its device
     empty_wide: Callable[[Shape], Array]  # allocates in the accumulator type
 
@@ -33,22 +34,21 @@ _plans: dict[Hashable, Plan] = {}
 def find_plan(framework: Eager, call: Call) -> tuple[Plan, Call, Record]:
     """Check the shapes of `call`. Returns its plan, the call with its indices read, its record."""
     options, inputs, indices = call
-    arrays = inputs
-    if indices:
-        call = Call(options, inputs, accept_indices(framework, indices))
-        arrays = inputs | call.indices
-    record = [*records.CONSTANTS]
-    structure = records.write(record, framework, arrays)
-    head_sizes = inputs["q"].shape[-1:], inputs["v"].shape[-1:]
+    arrays, record = inputs | indices, EMPTY[:]
+    structure = framework.write(record, arrays)
     features = options.kind, options.layout, options.backend, not options.softcap, options.rules
-    key = features, head_sizes, *structure
-    plan, length = _plans.get(key), len(record)
-    if plan is None or not plan.signature.guards(record):
-        del record[length:]
-        signature = trace_signature(options, records.locate(record, framework, arrays), record)
-        if len(_plans) >= MAX_PLANS:
-            forget_plans()  # unlike an eviction, this is safe among threads
-        plan = _plans[key] = _build(framework, signature, call)
+    key = features, structure, *arrays
+    plan = _plans.get(key)
+    if plan is not None and plan.signature.guards(record):
+        return plan, call, record
+
+    accepted = accept_indices(framework, indices)
+    if any(accepted[name] is not x for name, x in indices.items()):
+        return find_plan(framework, Call(options, inputs, accepted))
+    if len(_plans) >= MAX_PLANS:
+        forget_plans()  # unlike an eviction, this is safe among threads
+    record = EMPTY[:]
+    plan = _plans[key] = _build(framework, call, record)
     return plan, call, record
 
 
@@ -76,7 +76,13 @@ def check_devices(framework: Eager, call: Call) -> str:
     return device
 
 
-def _build(framework: Eager, signature: Signature, call: Call) -> Plan:
+def _build(framework: Eager, call: Call, record: Record) -> Plan:
+    """Also writes the call's record."""
+    arrays = call.inputs | call.indices
+    if framework.write(record, arrays) is None:
+        raise ValueError("an array may have 64 axes at most")
+    signature = trace_signature(call.options, locate(record, framework, arrays), record)
+    append_checks = AppendChecks(framework, signature, record) if "k_new" in arrays else None
     device, chosen = check_devices(framework, call), call.options.backend
     name = chosen or {"cpu": "cpu", "cuda": "triton"}.get(device.split(":")[0])
     backend: Backend
@@ -95,4 +101,4 @@ def _build(framework: Eager, signature: Signature, call: Call) -> Plan:
         )
     q, dtype = call.inputs["q"], signature.first.dtype
     allocators = framework.allocator(dtype, q), framework.allocator(accumulator(dtype), q)
-    return Plan(signature, backend, *allocators)
+    return Plan(signature, backend, append_checks, *allocators)

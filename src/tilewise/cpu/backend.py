@@ -23,10 +23,9 @@ from tilewise.cpu.layout import storage
 from tilewise.cpu.simd.targets import current_target
 from tilewise.cpu.simd.values import round_up
 from tilewise.cpu.summary import allocate_summary
-from tilewise.cpu.threads import current_team
 from tilewise.problem.call import INDICES, OUTPUTS, Arrays, Call, is_captured
 from tilewise.problem.dtypes import accumulator
-from tilewise.problem.record import Entry, Memory, Record, locate, write
+from tilewise.problem.record import Entry, Memory, Record, locate
 from tilewise.problem.sequences import Sequences, check_pages, check_sequences, refuse_nan
 from tilewise.problem.signature import Signature
 
@@ -47,12 +46,11 @@ class CpuBackend:
             if np.isnan(new := self._memory.numpy(call.inputs[name])).any():
                 problem = self._signature.problem(call.options, record)
                 refuse_nan(problem, self._check_indices(call, record), name, new)
-        arrays = self._with_summary(outputs, record)
-        launcher, team = self._find_launcher(call, record, arrays), current_team()
-        workspace = launcher.schedule(call.options, record, team) or self._refuse(call, record)
+        launcher = self._find_launcher(call, record, self._with_summary(outputs, record))
         if outputs["out"].nbytes >= LARGE // 2:
             self._advise_huge_pages(outputs)
-        launcher.run(workspace, team)
+        workspace = launcher.start(call.options, record) or self._refuse(call, record)
+        launcher.finish(workspace)
         if first.packed or call.options.rules:
             report = workspace.report
             self._raise_fault(call, report)
@@ -60,34 +58,29 @@ class CpuBackend:
                 for name, x in outputs.items():
                     empty = -math.inf if name in ("lse", "row_max", "max") else 0.0
                     self._memory.numpy(x)[report.q_rows :] = empty
-        launcher.release(workspace, team)
+        launcher.release(workspace)
 
     def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
         arrays = self._with_summary(self._backward_arrays(upstream, gradients), record)
-        launcher, team, bias_bytes = (
-            self._find_launcher(call, record, arrays),
-            current_team(),
-            (0, 0),
-        )
+        launcher, bias_bytes = self._find_launcher(call, record, arrays), (0, 0)
         if (d_bias := gradients.get("bias")) is not None:
             bias_bytes = d_bias.nbytes, math.prod(d_bias.shape[-3:]) * d_bias.itemsize
-        workspace = launcher.schedule(call.options, record, team, bias_bytes)
-        workspace = workspace or self._refuse(call, record)
+        workspace = launcher.start(call.options, record, bias_bytes) or self._refuse(call, record)
         self._advise_huge_pages(gradients)
         report = workspace.report
         self._clear_unwritten(gradients, record, report)
-        launcher.run(workspace, team)
+        launcher.finish(workspace)
         self._raise_fault(call, workspace.report)
         if report.bias_copies:
             self._add_bias_copies(self._memory.numpy(d_bias), workspace)
         for name in PER_HEAD:
             if name in gradients:
                 self._sum_rows(arrays[f"d_{name}"], self._memory.numpy(gradients[name]), workspace)
-        launcher.release(workspace, team)
+        launcher.release(workspace)
 
     def _find_launcher(self, call: Call, record: Record, arrays: Arrays) -> Launcher:
         """Append the arrays that a pass adds to the record, and compile for them if need be."""
-        key = tuple(write(record, self._memory, arrays))
+        key = self._memory.write(record, arrays), *arrays
         launcher = self._launchers.get(key)
         if launcher is None:
             entries = self._signature.entries | locate(record, self._memory, arrays)
@@ -138,10 +131,7 @@ class CpuBackend:
         return arrays | {"summary": allocate_summary(mask, record, k_len)}
 
     def _backward_arrays(self, upstream: Arrays, gradients: Arrays) -> Arrays:
-        arrays, d_out = dict(upstream), upstream["d_out"]
-        # The gradient of `out.sum()` is a broadcast view, whose rows would have to be gathered.
-        if self._memory.header(d_out)[3][-1] * self._memory.stride_unit(d_out) != d_out.itemsize:
-            arrays["d_out"] = self._memory.numpy(d_out).copy()
+        arrays = dict(upstream)
         for name, x in gradients.items():
             rows = name in PER_HEAD
             arrays[f"d_{name}"] = np.empty(upstream["row_max"].shape, self._wide) if rows else x
@@ -162,7 +152,7 @@ class CpuBackend:
             if (row := first_rows.get(name)) is not None and x.nbytes:
                 start = row and row * x.nbytes // len(x)
                 if start < x.nbytes:
-                    ctypes.memset(self._memory.header(x)[1] + start, 0, x.nbytes - start)
+                    ctypes.memset(self._memory.address(x) + start, 0, x.nbytes - start)
 
     def _add_bias_copies(self, d_bias: np.ndarray[Any, Any], workspace: Workspace) -> None:
         report, padded = workspace.report, round_up(d_bias.nbytes, 8) // d_bias.itemsize
@@ -186,7 +176,7 @@ class CpuBackend:
     def _advise_huge_pages(self, arrays: Arrays) -> None:
         for x in arrays.values():
             if x.nbytes >= LARGE:
-                advise_huge_pages(self._memory.header(x)[1], x.nbytes)
+                advise_huge_pages(self._memory.address(x), x.nbytes)
 
     def _raise_fault(self, call: Call, report: records.Report) -> None:
         if report.fault:

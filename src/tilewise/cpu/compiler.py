@@ -1,4 +1,4 @@
-"""Each kernel, compiled once for each structure."""
+"""Generated code, compiled once in a process: each kernel once for each structure."""
 
 import os
 import threading
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Kernel, trace_thread
-from tilewise.cpu.prologue.main import prologue
 from tilewise.cpu.simd.jit import compile_kernel
 from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.targets import TARGETS, Target
@@ -32,8 +31,9 @@ def compiled(kernel: Kernel, structure: Structure) -> Compiled:
     )
 
 
-def compiled_prologue() -> Any:
-    return _once(prologue, prologue, TARGETS["portable"]).function
+def compiled_routine(key: Hashable, trace: Callable[[Pointer], None]) -> Any:
+    """Code that uses no vectors, and so is the same for every target."""
+    return _once(key, trace, TARGETS["portable"]).function
 
 
 def _once(key: Hashable, trace: Callable[[Pointer], int | None], target: Target) -> Compiled:

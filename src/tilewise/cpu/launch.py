@@ -1,20 +1,22 @@
 """One pass of one structure, compiled: it hands a record to the prologue, and runs the kernels."""
 
+import ctypes
 import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tilewise.cpu.compiler import compiled, compiled_prologue
+from tilewise.cpu.compiler import compiled, compiled_routine
 from tilewise.cpu.kernels import records
-from tilewise.cpu.kernels.records import COUNTERS, NO_ROOM, READY, Report, words
+from tilewise.cpu.kernels.records import COUNTERS, NO_ROOM, READY, Launch, Report, words
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Kernel
-from tilewise.cpu.layout import SCALAR_FORMAT, build_layout
-from tilewise.cpu.prologue.workspace import REQUEST, Request
+from tilewise.cpu.layout import SCALAR_FORMAT, Scalars, build_layout
+from tilewise.cpu.prologue.main import prologue
+from tilewise.cpu.prologue.workspace import Request
 from tilewise.cpu.simd.memory import CACHE_LINE
-from tilewise.cpu.threads import Team
+from tilewise.cpu.threads import current_team
 from tilewise.problem import dropout
 from tilewise.problem.call import Options
 from tilewise.problem.record import Entry, Record
@@ -24,25 +26,24 @@ from tilewise.problem.signature import Signature
 FIRST_BYTES = 2**20  # of a workspace
 KEPT_BYTES = 2**25  # of tables; a workspace with more is not kept for the next call
 
-_read_report = struct.Struct(f"{words(Report)}q").unpack_from
-_read_launch = struct.Struct("3q").unpack_from  # its kernel, threads and following launch
+_STATUS, _NEEDED, _FIRST_LAUNCH = map(Report._fields.index, ("status", "needed", "first_launch"))
 
 
 class Workspace:
     """The memory of a call; see `prologue.workspace`. It is reused, since fresh pages are slow."""
 
     def __init__(self, size: int) -> None:
-        memory = np.empty(size + CACHE_LINE, np.uint8)
-        self.bytes = memory[-memory.ctypes.data % CACHE_LINE :][:size]
-        self.size, self.buffer, self.address = size, self.bytes.data, self.bytes.ctypes.data
+        memory = np.empty(size // 8 + CACHE_LINE // 8, np.int64)
+        memory = memory[-memory.ctypes.data % CACHE_LINE // 8 :][: size // 8]
+        self.size, self.words, self.address = memory.nbytes, memory.data, memory.ctypes.data
 
     @property
     def report(self) -> Report:
-        return Report._make(_read_report(self.buffer))
+        return Report._make(self.words[: words(Report)])
 
     def table(self, start: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray[Any, Any]:
         """A view of the table that starts so many words in."""
-        return np.ndarray(shape, dtype, self.buffer, 8 * start)
+        return np.ndarray(shape, dtype, self.words, 8 * start)
 
 
 _idle: list[Workspace] = []  # as many as there have been calls at once
@@ -61,56 +62,51 @@ class Launcher:
         # All are compiled now, even if this call needs only one, so that no other length waits.
         code = {number: compiled(*kernel) for number, kernel in kernels.items()}
         self._functions = [code[n].function if n in code else None for n in records.KERNELS]
-        self._prologue, self._head_size = compiled_prologue(), structure.head_size
-        self._scratch_bytes = max(x.scratch_bytes for x in code.values())
-        bits = sum(1 << number for number in code)
-        self._layout = build_layout(
-            signature, structure, entries, record, bits, self._scratch_bytes
-        )
+        self._prologue = compiled_routine(prologue, prologue)
+        addresses = [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in self._functions]
+        scratch = max(x.scratch_bytes for x in code.values())
+        self._layout = build_layout(signature, structure, entries, record, addresses, scratch)
+        self._head_size, self._scratch_bytes = structure.head_size, scratch
 
         numbers = "".join("d" if x == "float" else "q" for x in structure.number_types)
-        fields = struct.Struct(f"{words(Request) + len(record)}q{SCALAR_FORMAT}{numbers}")
-        self._request = (
-            fields.size // 8 - words(Request),
-            self._layout.ctypes.data,
-            len(self._layout),
-        )
-        self._write = fields.pack_into
+        self._pack = struct.Struct(f"{SCALAR_FORMAT}{numbers}{words(Request)}q").pack
+        self._record_words = len(record) + words(Scalars) + len(numbers)
+        self._request = self._record_words, self._layout.ctypes.data, len(self._layout)
 
-    def schedule(
-        self, options: Options, record: Record, team: Team, bias_bytes: tuple[int, int] = (0, 0)
+    def start(
+        self, options: Options, record: Record, bias_bytes: tuple[int, int] = (0, 0)
     ) -> Workspace | None:
-        """Run the prologue. Returns None if it has refused an index."""
-        rate = options.dropout
-        scalars = (
-            score_scale(options, self._head_size), options.softcap or 0.0,
-            1 / (1 - rate), dropout.threshold(rate) if rate else 0,
-            options.left, options.right, options.check_slots, options.equal_lengths,
-            team.size, team.handover_cost, *bias_bytes, *options.numbers,
-        )  # fmt: skip
+        """Run the prologue, which runs short launches too. None means that it refused an index."""
         try:
             workspace = _idle.pop()
         except IndexError:
             workspace = Workspace(FIRST_BYTES)
+        rate = options.dropout
+        record.frombytes(self._pack(
+            score_scale(options, self._head_size), options.softcap or 0.0,
+            1 / (1 - rate), dropout.threshold(rate) if rate else 0,
+            options.left, options.right, options.check_slots, options.equal_lengths,
+            *current_team(), *bias_bytes, *options.numbers,
+            workspace.address, workspace.size, *self._request,
+        ))  # fmt: skip
+        request = self._record_words
         while True:
-            buffer = workspace.buffer
-            self._write(buffer, 8 * REQUEST, workspace.size, *self._request, *record, *scalars)
-            self._prologue(workspace.address)
-            status, needed, _ = _read_launch(buffer)
-            if status != NO_ROOM:
+            self._prologue(record.buffer_info()[0] + 8 * request)
+            if (status := workspace.words[_STATUS]) != NO_ROOM:
                 return workspace if status == READY else None
-            workspace = Workspace(needed + needed // 2)
+            workspace = Workspace(workspace.words[_NEEDED] * 3 // 2)
+            record[request], record[request + 1] = workspace.address, workspace.size
 
-    def run(self, workspace: Workspace, team: Team) -> None:
-        buffer, (_, _, launch) = workspace.buffer, _read_launch(workspace.buffer)
-        while launch:
-            address = workspace.address + 8 * launch
-            kernel, threads, launch = _read_launch(buffer, 8 * (launch + COUNTERS))
-            if threads == 1:
-                self._functions[kernel](address)  # type: ignore[misc]
-            else:
-                team.run(self._functions[kernel], address, threads)
+    def finish(self, workspace: Workspace) -> None:
+        """Run the launches that the prologue has left."""
+        place = workspace.words[_FIRST_LAUNCH]
+        while place:
+            launch = Launch._make(workspace.words[place + COUNTERS :][: words(Launch)])
+            function, argument = self._functions[launch.kernel], workspace.address + 8 * place
+            current_team().run(function, argument, launch.threads)
+            place = launch.following
 
-    def release(self, workspace: Workspace, team: Team) -> None:
-        if workspace.size <= KEPT_BYTES + 2 * team.size * self._scratch_bytes:
+    def release(self, workspace: Workspace) -> None:
+        size = workspace.size
+        if size <= KEPT_BYTES or size <= KEPT_BYTES + 2 * current_team().size * self._scratch_bytes:
             _idle.append(workspace)

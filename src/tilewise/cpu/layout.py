@@ -1,7 +1,7 @@
 """Where the prologue finds each number that it and the kernels need, for one structure.
 
-Each number is an entry of the call record times a fixed factor. That covers a size, a stride that
-has to be turned into bytes, and a constant, which is a multiple of the record's 1.
+Each number is an entry of the call record times a fixed factor. The factor is 1 for an address, a
+size or a stride, and a constant is a multiple of the record's 1.
 """
 
 from typing import Any, NamedTuple
@@ -42,11 +42,13 @@ class Scalars(NamedTuple):
     equal_lengths: Any
     threads: Any
     handover_cost: Any
+    openmp_entry: Any
+    openmp_threads: Any
     bias_bytes: Any
     bias_entry_bytes: Any
 
 
-SCALAR_FORMAT = "3d9q"
+SCALAR_FORMAT = "3d11q"
 
 
 class At(NamedTuple):
@@ -80,10 +82,13 @@ def build_layout(
     structure: Structure,
     entries: dict[str, Entry],
     record: Record,
-    kernels: int,
+    kernels: list[int],
     scratch_bytes: int,
 ) -> np.ndarray[Any, Any]:
-    """The table for `Request.layout`. `record` ends where the `Scalars` will start."""
+    """The table for `Request.layout`. `record` ends where the `Scalars` will start.
+
+    `kernels` has the address of each kernel's code, or 0 for one that the call cannot need.
+    """
     problem, sizes = signature.first, signature.sizes
     scalars = Scalars(*map(At, range(len(record), len(record) + words(Scalars))))
     first_number = len(record) + words(Scalars)
@@ -112,7 +117,7 @@ def build_layout(
     )
     settings = Settings(
         *scalars[4:],
-        kernels=kernels,
+        kernels=add(kernels),
         packed_queries=problem.packed,
         packed_keys=problem.options.kind == "packed",
         cached=problem.options.kind == "cached",
@@ -139,16 +144,16 @@ def _place_array(problem: Problem, name: str, entry: Entry | None, record: Recor
     nowhere = (0,) * len(problem.batch)
     if entry is None:
         return Placement(Operand(), nowhere)
-    address, unit = At(entry.address), entry.stride_unit
+    address = At(entry.address)
     if is_captured(name):
         pairs = zip(positions(entry.sizes), positions(entry.strides), strict=True)
-        axes = tuple(x for size, stride in pairs for x in (At(size), At(stride, unit)))
+        axes = tuple(x for size, stride in pairs for x in (At(size), At(stride)))
         return Placement(Operand(address), nowhere, axes)
 
     # An axis that broadcasts gets the position 0, at which the record holds a stride of 0.
     by_role = problem.strides(LIKE.get(name, name), record[entry.sizes], positions(entry.strides))
-    batch = tuple(At(position, unit) for position in by_role.batch)
-    head, row, column = (At(position, unit) for position in by_role[1:])
+    batch = tuple(map(At, by_role.batch))
+    head, row, column = map(At, by_role[1:])
     key_rows = name in KEY_ROWS
     column = row if name.endswith("_scale") else column
     if key_rows and problem.page_size is not None:
@@ -168,7 +173,7 @@ def _place_index(
     if entry.dtype is None:
         return Placement(Operand(At(entry.address)), nowhere)
     pairs = zip(record[entry.sizes], positions(entry.strides), strict=True)
-    strides = [0 if size == 1 else At(position, entry.stride_unit) for size, position in pairs]
+    strides = [0 if size == 1 else At(position) for size, position in pairs]
     column = strides.pop() if name == "block_table" else strides[0] if "cu_" in name else 0
     integer = -entry.itemsize if entry.dtype.startswith("u") else entry.itemsize
     operand = Operand(At(entry.address), column=column, integer=integer)

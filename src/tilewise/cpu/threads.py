@@ -6,7 +6,6 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +21,8 @@ STATUS = Path("/proc/self/stat")
 FORKED_WITHOUT_EXEC = 0x40
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # "quota period" or "max period"
 CPU_QUOTA_V1 = [Path(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
+
+_GOMP_PARALLEL = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_uint] * 2)
 
 _chosen: int | None = None
 _importer = os.getpid()
@@ -56,9 +57,22 @@ class Team(NamedTuple):
 
     size: int
     handover_cost: int  # the work, in FMA instructions, that repays bringing in another of them
-    # Calls the native `function(argument)` on at least so many threads, this one included, unless
-    # the system has none to give. No thread is still in the function when it returns or raises.
-    run: Callable[[Any, int, int], None]
+    openmp_entry: int = 0  # the address of torch's `GOMP_parallel`, or 0 for Python's own threads
+    # Asked for fewer than its whole team, OpenMP would end the others and start them again later.
+    openmp_threads: int = 0
+
+    def run(self, function: Any, argument: int, threads: int) -> None:
+        """Call the native `function(argument)` on this thread and on others, `threads` in all.
+
+        It may run on more, or on fewer if the system has none to give. No thread is still in the
+        function when this returns or raises.
+        """
+        if threads == 1:
+            function(argument)
+        elif self.openmp_entry:
+            _GOMP_PARALLEL(self.openmp_entry)(function, argument, self.openmp_threads, 0)
+        else:
+            _run_on_pool(self.size, function, argument, threads)
 
 
 def current_team() -> Team:
@@ -74,15 +88,11 @@ def _team(chosen: int | None, torch_threads: int | None) -> Team:
     So work on that very team, if it is large enough. A forked child has lost the team's threads.
     """
     size = chosen or torch_threads or _default_threads()
-    parallel = None if size > (torch_threads or 0) or _forked() else _torch_parallel()
-    if parallel is None:
-        return Team(size, POOL_HANDOVER_COST, functools.partial(_run_on_pool, size))
-
-    def run(function: Any, argument: int, threads: int) -> None:
-        # Asked for fewer threads, OpenMP would end the others, and start them again for torch.
-        parallel(function, argument, torch_threads, 0)
-
-    return Team(size, OPENMP_HANDOVER_COST, run)
+    if torch_threads and size <= torch_threads and not _forked():
+        runtime = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+        if entry := ctypes.cast(getattr(runtime, "GOMP_parallel", None), ctypes.c_void_p).value:
+            return Team(size, OPENMP_HANDOVER_COST, entry, torch_threads)
+    return Team(size, POOL_HANDOVER_COST)
 
 
 def _run_on_pool(size: int, function: Any, argument: int, threads: int) -> None:
@@ -121,15 +131,6 @@ def _forked() -> bool:
     """Linux also tells of a fork from before this module was imported."""
     flags = int(STATUS.read_bytes().rpartition(b")")[2].split()[6]) if STATUS.exists() else 0
     return os.getpid() != _importer or bool(flags & FORKED_WITHOUT_EXEC)
-
-
-def _torch_parallel() -> Callable[..., None] | None:
-    """`GOMP_parallel` of the OpenMP runtime that torch has loaded, where it has that entry."""
-    parallel = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
-    if parallel is not None:
-        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-        parallel.restype = None
-    return parallel
 
 
 @functools.lru_cache(maxsize=1)

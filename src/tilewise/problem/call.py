@@ -91,23 +91,28 @@ def check_options(
         raise ValueError(f"layout must be 'bhsd' or 'bshd', got {layout!r}")
     if backend is not None and (type(backend) is not str or backend not in ("cpu", "triton")):
         raise ValueError(f"backend must be None, 'cpu' or 'triton', got {backend!r}")
-    causal = flag("causal", causal)
+    # Each test for the usual value saves a call, and together those are a tenth of a small one.
+    if causal is not False and causal is not True:
+        causal = flag("causal", causal)
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window(window, causal)
     if scale is not None:
         scale = _finite("scale", scale)
     if softcap is not None:
-        softcap = _finite("softcap", softcap)
-        if softcap != 0 and not 1e-30 <= softcap <= 1e30:  # it and its inverse must fit float32
+        softcap = _finite("softcap", softcap) or None
+        if softcap and not 1e-30 <= softcap <= 1e30:  # it and its inverse must fit float32
             raise ValueError(f"softcap must be from 1e-30 to 1e30, or 0 or None, got {softcap}")
-    dropout = _finite("dropout", dropout)
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout must lie in [0, 1), got {dropout}")
-    right = 0 if causal else right
-    flags = flag("check_slots", check_slots), flag("return_max", return_max)
-    check_finite = flag("check_finite", check_finite)
-    return Options(
-        kind, layout, left, right, scale, softcap or None, dropout, check_finite, backend, *flags
-    )
+    if type(dropout) is not float or dropout != 0:
+        dropout = _finite("dropout", dropout)
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must lie in [0, 1), got {dropout}")
+    if check_finite is not False or return_max is not False or check_slots is not True:
+        check_finite, return_max = (
+            flag("check_finite", check_finite),
+            flag("return_max", return_max),
+        )
+        check_slots = flag("check_slots", check_slots)
+    right, checks = 0 if causal else right, (check_finite, backend, check_slots)
+    return Options(kind, layout, left, right, scale, softcap, dropout, *checks, return_max)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -1,35 +1,41 @@
-"""The call record: each array's address, sizes and strides, as one flat list of ints.
+"""The call record: each array's address, sizes and strides, as one flat array of int64.
 
 Writing the record is all that a call does for each of its arrays. Calls of the same structure have
 the same number at each position, so a plan only has to remember positions.
+
+An index that is an int takes one word. An array takes its address, the first address that it spans
+and the one after its last, then its sizes, then its strides in bytes.
 """
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+import array
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from tilewise.problem.call import Array, Arrays
-from tilewise.problem.shapes import Shape, Spec
+from tilewise.problem.shapes import Spec
 
-Record = list[Any]
+Record: TypeAlias = "array.array[int]"
 
-# A record starts with these constants, each at the position that equals its value.
-ZERO, ONE = CONSTANTS = (0, 1)
+ZERO, ONE = 0, 1  # a record starts with these, so each is also its own position
+EMPTY = array.array("q", [ZERO, ONE])
+HEADER = 3  # the words of an array before its sizes
 # Sizes below this are structural: 0 is empty, 1 broadcasts, and 2 offsets make one sequence.
 FEW = 3
 
 
 class Memory(Protocol):
-    """Access to a framework's arrays. Each method also takes a NumPy array."""
+    """Access to a framework's arrays."""
 
-    def header(self, x: Array) -> tuple[Hashable, int, Shape, Shape]:
-        """(all that is structural about `x`, its address, its shape, its strides)."""
+    def write(self, record: Record, arrays: Arrays) -> bytes | None:
+        """Append `arrays` to `record` and return their structure, which leaves out their names.
 
-    def stride_unit(self, x: Array) -> int:
-        """The bytes in one step of the strides that `header` gives."""
+        They may also be NumPy arrays and ints. If one is anything else, this returns None.
+        """
 
     def spec(self, x: Array) -> Spec: ...
+
+    def address(self, x: Array) -> int: ...
 
     def numpy(self, x: Array) -> np.ndarray[Any, Any]:
         """A view of the same memory."""
@@ -43,46 +49,29 @@ class Entry(NamedTuple):
     strides: slice
     dtype: str | None  # None for an int
     itemsize: int
-    stride_unit: int
     unit_stride: bool  # whether the last axis is contiguous
 
-
-def write(record: Record, memory: Memory, arrays: Arrays) -> list[Hashable]:
-    """Append `arrays` to `record`, and return their structure."""
-    structure: list[Hashable] = [*arrays]
-    sizes: list[int] = []
-    header = memory.header
-    for x in arrays.values():
-        if type(x) is int:
-            structure.append(None)
-            record.append(x)
-        else:
-            kind, address, shape, strides = header(x)
-            structure.append(kind)
-            record.append(address)
-            record += shape
-            record += strides
-            sizes += shape
-    structure += [n if n < FEW else FEW for n in sizes]
-    return structure
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The positions of the first address that it spans, and of the one after its last."""
+        return self.address + 1, self.address + 2
 
 
 def locate(record: Record, memory: Memory, arrays: Arrays) -> dict[str, Entry]:
     """The entries of `arrays`, which were the last to be written to `record`."""
-    position = len(record) - sum(1 + 2 * getattr(x, "ndim", 0) for x in arrays.values())
-    entries = {}
-    for name, x in arrays.items():
-        rank = getattr(x, "ndim", 0)
-        sizes = slice(position + 1, position + 1 + rank)
-        strides = slice(sizes.stop, sizes.stop + rank)
+    entries, stop = {}, len(record)
+    for name, x in reversed(arrays.items()):
         if type(x) is int:
-            entries[name] = Entry(position, sizes, strides, None, 0, 0, False)
+            entries[name] = Entry(stop - 1, slice(0, 0), slice(0, 0), None, 0, False)
         else:
-            dtype, unit = memory.spec(x).dtype, memory.stride_unit(x)
-            unit_stride = record[strides][-1:] == [x.itemsize // unit]
-            entries[name] = Entry(position, sizes, strides, dtype, x.itemsize, unit, unit_stride)
-        position = strides.stop
-    return entries
+            sizes, strides = slice(stop - 2 * x.ndim, stop - x.ndim), slice(stop - x.ndim, stop)
+            unit_stride = x.ndim > 0 and record[stop - 1] == x.itemsize
+            dtype = memory.spec(x).dtype
+            entries[name] = Entry(
+                sizes.start - HEADER, sizes, strides, dtype, x.itemsize, unit_stride
+            )
+        stop = entries[name].address
+    return dict(reversed(entries.items()))
 
 
 def positions(part: slice) -> range:

@@ -79,6 +79,9 @@ def run_backward(
 ) -> Arrays:
     # A compiler or a hook on saved tensors may have moved them into another layout.
     upstream = {name: x if name == "d_out" else x.contiguous() for name, x in upstream.items()}
+    # The gradient of `out.sum()` is a broadcast view, whose rows a CPU would have to gather.
+    if (d_out := upstream["d_out"]).stride(-1) != 1 and d_out.is_cpu:
+        upstream["d_out"] = d_out.contiguous()
     return passes.backward(TENSORS, call, upstream, wanted, rounded)
 
 

@@ -1,7 +1,6 @@
 """torch tensors as memory: all that a back end needs of them."""
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 from tilewise.arrays import passes
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.framework import Eager, Keep
-from tilewise.arrays.numpy import NUMPY
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.problem.shapes import Shape, Spec
 
@@ -21,6 +19,7 @@ _FOREIGN = {"bfloat16": "int16", "float8_e4m3fn": "int8"}
 class Tensors(Eager):
     name = "torch"
     namespace = torch
+    tensor_type = torch.Tensor
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)
@@ -54,21 +53,15 @@ class Tensors(Eager):
     def attend(self, call: Call, keep: Keep) -> Arrays:
         return passes.forward(self, call, keep)
 
-    def header(self, x: Array) -> tuple[Hashable, int, Shape, Shape]:
-        if type(x) is np.ndarray:
-            return NUMPY.header(x)
-        strides = x.stride()
-        kind = x.dtype, x.device, len(strides), strides[-1:] == (1,)
-        return kind, x.data_ptr(), x.shape, strides
-
-    def stride_unit(self, x: Array) -> int:
-        return 1 if type(x) is np.ndarray else int(x.itemsize)
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def device(self, x: Array) -> str:
         return "cpu" if x.is_cpu else str(x.device)
 
     def allocator(self, dtype: str, like: Array) -> Callable[[Shape], Array]:
-        return functools.partial(torch.empty, dtype=getattr(torch, dtype), device=like.device)
+        element, device = getattr(torch, dtype), like.device
+        # torch parses separate sizes faster than a tuple of them.
+        return lambda shape: torch.empty(*shape or [()], dtype=element, device=device)
 
     def copy(self, x: Array) -> Array:
         return x.clone()
@@ -85,8 +78,8 @@ class Tensors(Eager):
         bits = np.from_dlpack(x.view(getattr(torch, _FOREIGN[name])))
         return np.asarray(bits.view(getattr(ml_dtypes, name)))
 
-    def claim(self, name: str, x: Array) -> None:
-        torch.autograd.graph.increment_version(x)
+    def claim(self, inputs: Arrays, names: tuple[str, ...]) -> None:
+        torch.autograd.graph.increment_version(map(inputs.__getitem__, names))
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

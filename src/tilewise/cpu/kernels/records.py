@@ -130,6 +130,7 @@ class Launch(NamedTuple):
     partials: Field  # the results of split keys
     progress: Field  # a `Progress` for each task, by its `identity`
     bias_order: Field  # likewise, a `BiasOrder`
+    sliced: Field = 0  # 1 if this is one of a kernel's several launches
 
 
 class Report(NamedTuple):
@@ -137,7 +138,7 @@ class Report(NamedTuple):
 
     status: Field  # one of the numbers below
     needed: Field  # with NO_ROOM, a size in bytes that the workspace must exceed
-    first_launch: Field  # like `Launch.following`
+    first_launch: Field  # that has not run yet; like `Launch.following`
     fault: Field  # 1 + the place in `Rules.fallible` of a node that has failed, or 0
     sequences: Field  # the table of `Sequence`, in words from the start of the workspace
     q_rows: Field  # the rows of all sequences together

@@ -83,7 +83,7 @@ class Items:
         settings, rows = self._settings, sequence.q_len * self._workspace.constants.group
         long = sequence.k_stop - sequence.k_start >= KEYS_PER_ROW * rows
         suits: Value = rows <= where(long, settings.decode_rows, settings.few_rows)
-        return suits & (settings.kernels & 1 << records.DECODE != 0)
+        return suits & (self._workspace.code(records.DECODE) != 0)
 
     def _choose_panel_rows(self) -> Value:
         """As many rows as leave enough tasks for the threads, and allow a prompt Ctrl-C.

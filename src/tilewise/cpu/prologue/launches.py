@@ -5,7 +5,7 @@ from tilewise.cpu.kernels.records import COUNTERS, Launch, Progress, Report, wor
 from tilewise.cpu.prologue.bias_order import order_bias_sums
 from tilewise.cpu.prologue.items import MAX_COST, SLICE_COST, TASKS_PER_THREAD, Items
 from tilewise.cpu.prologue.workspace import Workspace
-from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
+from tilewise.cpu.simd.control import Variable, call, loop, repeat_while, return_if, when
 from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import I64, Value, ceil_div, maximum, minimum, where
 
@@ -15,7 +15,7 @@ MAX_BUCKETS = 1024  # of the sort; items whose priorities differ by less keep th
 
 
 class Launches:
-    """A linked list in the workspace, which the host then runs."""
+    """A linked list in the workspace, which is run in order."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._most_threads = workspace, Variable(0)
@@ -61,6 +61,29 @@ class Launches:
         )
         self._add_slices(launch, items, order, cost)
 
+    def run_short_ones(self) -> None:
+        """Run launches until one needs the host, which runs the rest.
+
+        That is a slice of a long kernel, a launch on Python's own threads, or a backward pass, for
+        which the host first clears what the report tells it to.
+        """
+        workspace, settings, report = (
+            self._workspace,
+            self._workspace.settings,
+            self._workspace.report,
+        )
+        with repeat_while(lambda: report.first_launch != 0):
+            place = workspace.at(report.first_launch)
+            launch = records.edit(Launch, place + COUNTERS)
+            alone, code = launch.threads == 1, workspace.code(launch.kernel)
+            needs_pool = ~alone & (settings.openmp_entry == 0)
+            return_if((launch.sliced != 0) | needs_pool | (launch.kernel == records.BACKWARD))
+            with when(alone):
+                call(code, place.address)
+            with when(~alone):
+                call(settings.openmp_entry, code, place.address, settings.openmp_threads, 0)
+            report.first_launch = launch.following
+
     def _add_slices(self, launch: Launch, items: Items, order: Pointer, cost: Value) -> None:
         """Cut a long launch into equal ones, between which the host looks for a Ctrl-C."""
         tasks, threads = launch.stop, launch.threads
@@ -80,7 +103,7 @@ class Launches:
                 stop.value += 1
             place = self._workspace.reserve(COUNTERS + words(Launch))
             write((start, 0), place)
-            write(launch._replace(stop=stop.value), place + COUNTERS)
+            write(launch._replace(stop=stop.value, sliced=(slices > 1).to(I64)), place + COUNTERS)
             Pointer.at(self._link.value, I64)[0] = self._workspace.offset(place)
             self._link.value = (
                 place + COUNTERS + records.Launch._fields.index("following")

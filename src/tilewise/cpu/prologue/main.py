@@ -1,4 +1,4 @@
-"""The prologue, from the call record to a list of launches."""
+"""The prologue, from the call record to the kernels' launches."""
 
 from tilewise.cpu.kernels import records
 from tilewise.cpu.prologue.items import Items
@@ -11,17 +11,18 @@ from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import maximum
 
 
-def prologue(start: Pointer) -> None:
-    """It writes only to the workspace, so a call that it refuses has changed nothing."""
-    workspace = Workspace(start)
+def prologue(request: Pointer) -> None:
+    """Until its last step it writes only to the workspace, so a refused call changes nothing."""
+    workspace = Workspace(request)
     workspace.constants.group = workspace.sizes.q_heads // maximum(workspace.sizes.kv_heads, 1)
     workspace.constants.float_mode = float_mode()
     totals = resolve_sequences(workspace)
     launches = Launches(workspace)
     for kernel in loop(0, len(records.KERNELS)):
-        with when(workspace.settings.kernels >> kernel & 1 != 0):
+        with when(workspace.code(kernel) != 0):
             items = Items(workspace, totals, kernel)
             with when(items.count * items.heads > 0):
                 launches.add(kernel, items)
     workspace.reserve_scratch(launches.most_threads)
     workspace.report.status = records.READY
+    launches.run_short_ones()

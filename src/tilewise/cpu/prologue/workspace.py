@@ -1,7 +1,7 @@
 """The prologue's view of a call: what the host has written, and room for the tables.
 
-A workspace is one block of memory. It holds, in this order: the `Report`, the `Request`, the call
-record, the tables, free room, and the threads' scratch.
+A workspace is one block of memory. It holds, in this order: the `Report`, the tables, free room,
+and the threads' scratch.
 """
 
 from typing import NamedTuple
@@ -13,12 +13,13 @@ from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
 from tilewise.cpu.simd.values import I64, Value, constant, round_up
 from tilewise.problem.signature import Sizes
 
-REQUEST = words(Report)  # where it starts, in words
-
 
 class Request(NamedTuple):
+    """The prologue's argument, which ends the call record."""
+
+    workspace: Field  # its address
     workspace_bytes: Field
-    record_words: Field
+    record_words: Field  # before this request
     # The address of a table of (position in the record, factor). Their products are, in this order,
     # the `Constants`, the `Sizes`, the `Settings` and the tables that those point to.
     layout: Field
@@ -34,10 +35,11 @@ class Settings(NamedTuple):
     equal_lengths: Field
     threads: Field  # the most that may be used
     handover_cost: Field  # the work that repays bringing in another thread
+    openmp_entry: Field  # see `Team`
+    openmp_threads: Field
     bias_bytes: Field  # of the bias's gradient
     bias_entry_bytes: Field  # of the part of it that belongs to one batch entry
     # The rest is fixed by the structure.
-    kernels: Field  # a bit for each kernel that the call may run
     packed_queries: Field
     packed_keys: Field
     cached: Field
@@ -45,6 +47,7 @@ class Settings(NamedTuple):
     d_bias: Field  # its place among the operands, or 0
     batch_axes: Field
     # Where these tables start, in words from the `Constants`:
+    kernels: Field  # the address of each kernel's code, or 0 for one that the call cannot need
     batch: Field  # the size of each batch axis
     batch_strides: Field  # for each of those axes, each operand's stride
     # See `Structure`:
@@ -58,11 +61,11 @@ class Settings(NamedTuple):
 
 
 class Workspace:
-    def __init__(self, start: Pointer) -> None:
+    def __init__(self, argument: Pointer) -> None:
+        self._request = request = records.read(Request, argument)
+        record, start = argument + -request.record_words, Pointer.at(request.workspace, I64)
         self._start, self.report = start, edit(Report, start)
-        request = records.read(Request, start + REQUEST)
-        record = start + (REQUEST + words(Request))
-        self._top = Variable((record + request.record_words).address)
+        self._top = Variable((start + words(Report)).address)
         self._end = Variable((start.address + request.workspace_bytes) & -CACHE_LINE)
         self.report.first_launch = self.report.fault = self.report.bias_copies = 0
 
@@ -73,6 +76,14 @@ class Workspace:
         self.sizes = edit(Sizes, self.tables + words(Constants))
         self.settings = edit(Settings, self.tables + (words(Constants) + words(Sizes)))
         self.constants.report, self.constants.scratch_end = start.address, self._end.value
+
+    def code(self, kernel: Index) -> Value:
+        """The address of a kernel's code, or 0 if the call cannot need it."""
+        return self.tables[self.settings.kernels + kernel]
+
+    def at(self, offset: Value) -> Pointer:
+        """The inverse of `offset`."""
+        return self._start + offset
 
     def operand(self, index: Index) -> records.Operand:
         operand: records.Operand = edit(
@@ -120,6 +131,6 @@ class Workspace:
     def _check_room(self) -> None:
         missing = self._top.value - self._end.value
         with when(missing > 0):
-            size = records.read(Request, self._start + REQUEST).workspace_bytes
+            size = self._request.workspace_bytes
             self.report.status, self.report.needed = records.NO_ROOM, size + missing
         return_if(missing > 0)

@@ -62,6 +62,12 @@ def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterat
         index.value = i + step
 
 
+def call(function: Value, *arguments: Value | int) -> Value:
+    """Call the C function at this address. Its arguments and its result are whole words."""
+    callee = program().define("ptr", f"inttoptr {function} to ptr")
+    return compute(I64, f"call i64 {callee}({', '.join(str(constant(I64, x)) for x in arguments)})")
+
+
 def subroutine() -> AbstractContextManager[None]:
     """Make the block a function of its own, which has all the registers to itself.
 

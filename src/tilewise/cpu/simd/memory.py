@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilewise.cpu.simd.control import repeat_while
+from tilewise.cpu.simd.control import call, repeat_while
 from tilewise.cpu.simd.lanes import lane_numbers, resize
 from tilewise.cpu.simd.program import program
 from tilewise.cpu.simd.values import (
@@ -97,9 +97,8 @@ class Pointer:
 
         `yield_function` is the address of a function that offers the core to that thread.
         """
-        function = Pointer.at(yield_function, I64)
         with repeat_while(lambda: self.peek() < number):
-            compute(I32, f"call i32 {function.name}()")
+            call(yield_function)
 
 
 def gather(addresses: Value, element: Type, count: Index | None = None) -> Value:
