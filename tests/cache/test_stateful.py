@@ -138,6 +138,7 @@ class Machine(RuleBasedStateMachine):
         references = manager._recover()
         counts = np.bincount(held, minlength=len(references.holders))
         assert counts.tolist() == references.holders.tolist()
+        assert references.any_shared == (counts > 1).any()
         assert sorted(references._free) == np.flatnonzero(counts == 0).tolist()
         for x in manager.pool._arrays():  # so that reading a free page shows
             x[references._free] = x[len(counts) :] = np.nan

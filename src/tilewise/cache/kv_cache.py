@@ -9,7 +9,7 @@ import numpy as np
 from tilewise.cache.manager import PageManager
 from tilewise.cache.pool import PageShape, Pool
 from tilewise.cache.step import Step, StepBlock, check_counts
-from tilewise.cache.tables import Integers, Layout, Tables
+from tilewise.cache.tables import NO_PAGES, Integers, Layout, Tables
 from tilewise.problem.call import within
 from tilewise.problem.shapes import MAX_HEAD_SIZE, MAX_LENGTH
 
@@ -100,13 +100,13 @@ class KVCache:
     def fork(self, source: Hashable, sequence: Hashable, length: int | None = None) -> None:
         """Start a sequence from `source`, or from its first `length` tokens, sharing the pages."""
         self._check_new(sequence)
-        prefix, rest = self._split(source, self.length(source) if length is None else length)
-        self._manager.put(sequence, prefix, gained=prefix.pages, lost=rest[:0])
+        prefix, _ = self._split(source, self.length(source) if length is None else length)
+        self._manager.put(sequence, prefix, gained=prefix.pages, lost=NO_PAGES)
 
     def truncate(self, sequence: Hashable, length: int) -> None:
         """Keep the first `length` tokens."""
         prefix, rest = self._split(sequence, length)
-        self._manager.put(sequence, prefix, gained=rest[:0], lost=rest)
+        self._manager.put(sequence, prefix, gained=NO_PAGES, lost=rest)
 
     def free(self, sequence: Hashable) -> None:
         """Forget a sequence. Its forks are not affected."""

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tilewise.cache.pool import CacheFullError, Pool
-from tilewise.cache.tables import EMPTY, Integers, Layout, Record, Tables
-
-_NO_PAGES: Integers = np.zeros(0, np.int64)
+from tilewise.cache.tables import EMPTY, NO_PAGES, Integers, Layout, Record, Tables
 
 
 class ReferenceCounts:
@@ -23,11 +21,16 @@ class ReferenceCounts:
 
     def __init__(self, held: Integers) -> None:
         self.holders: Integers = np.bincount(held)
+        self._total = len(held)
         self._free: list[int] = np.flatnonzero(self.holders == 0)[::-1].tolist()  # the next is last
 
     @property
     def used(self) -> int:
         return len(self.holders) - len(self._free)
+
+    @property
+    def any_shared(self) -> bool:
+        return self._total > self.used
 
     def take(self, count: int, capacity: int) -> Integers:
         """Pages that were used before come first, so a pool's memory is touched only as needed."""
@@ -40,15 +43,18 @@ class ReferenceCounts:
         pages = np.array(self._free[left:][::-1], np.int64)
         del self._free[left:]
         self.holders[pages] = 1
+        self._total += count
         return pages
 
     def share(self, pages: Integers) -> None:
         """`pages` are distinct."""
         self.holders[pages] += 1
+        self._total += len(pages)
 
     def release(self, pages: Integers) -> None:
         if len(pages):
             np.subtract.at(self.holders, pages, 1)
+            self._total -= len(pages)
             self._free += sorted(set(pages[self.holders[pages] == 0].tolist()), reverse=True)
 
 
@@ -67,7 +73,7 @@ class Lease:
 
     def __init__(self, owner: Callable[[], object], names: Collection[Hashable]) -> None:
         self.owner, self.names = owner, names
-        self.taken = self.replaced = _NO_PAGES
+        self.taken = self.replaced = NO_PAGES
         self.ended = False
 
     def is_open(self) -> bool:
@@ -116,7 +122,7 @@ class PageManager:
             for name in filter(lease.names.__contains__, names):
                 raise RuntimeError(f"sequence {name!r} is part of a step that has not ended")
         try:
-            return Tables.of(self.layout, list(map(self._records.__getitem__, names)))
+            return Tables.of(self.layout, map(self._records.__getitem__, names))
         except KeyError as error:
             raise ValueError(f"the cache has no sequence {error.args[0]!r}") from None
 
@@ -145,7 +151,8 @@ class PageManager:
         """Lock the lease's sequences, and give it pages for `counts` more tokens."""
         tables = self.idle_tables(lease.names)
         needed, copied = self._demand(tables, counts)
-        self._make_room(needed)
+        if needed:
+            self._make_room(needed)
         self._leases.append(lease)
         if needed:
             with self._counting() as references:
@@ -161,7 +168,7 @@ class PageManager:
         if self.layout.windowed:
             floors = self.layout.raise_floors(tables.floors, tables.lengths)
             tables, behind = tables.trim(tables.lengths, floors)
-            lost = np.concatenate([lost, behind])
+            lost = np.concatenate([lost, behind]) if len(behind) else lost
         records = dict(zip(lease.names, tables.records(), strict=True))
         with self._counting() as counts:
             self._journal = records  # the commit: from here on, the step counts
@@ -171,11 +178,11 @@ class PageManager:
 
     def snapshot(self) -> Snapshot:
         records, pool = {**self._records, **self._journal}, self.pool
-        tables = Tables.of(self.layout, list(records.values()))
+        tables = Tables.of(self.layout, records.values())
         pages, renumbered = np.unique(tables.pages, return_inverse=True)
         filled = np.zeros(len(pages), np.int64)
         np.maximum.at(filled, renumbered, tables.filled())
-        compact = Tables(self.layout, tables.lengths, tables.floors, renumbered)
+        compact = Tables.build(self.layout, tables.lengths, tables.floors, renumbered)
         records = dict(zip(records, compact.records(), strict=True))
         settings = pool.shape, pool.dtype, pool.max_bytes
         return Snapshot(self.layout, settings, records, pool.read(pages, filled))
@@ -190,8 +197,9 @@ class PageManager:
 
     def _demand(self, tables: Tables, counts: Integers) -> tuple[int, Integers]:
         """(the free pages that a step needs, the entries of `tables` that it must copy)."""
-        copied = tables.must_copy(counts, self._recover().holders)
-        return int(tables.added(counts).sum()) * len(self.layout.windows) + len(copied), copied
+        references = self._recover()
+        copied = tables.must_copy(counts, references.holders) if references.any_shared else NO_PAGES
+        return sum(tables.added(counts).tolist()) * len(self.layout.windows) + len(copied), copied
 
     def _make_room(self, needed: int) -> None:
         pool, used = self.pool, self.used
@@ -224,7 +232,7 @@ class PageManager:
         return self._counts if all(map(Lease.is_open, self._leases)) else None
 
     def _count(self) -> ReferenceCounts:
-        tables = Tables.of(self.layout, list({**self._records, **self._journal}.values()))
+        tables = Tables.of(self.layout, {**self._records, **self._journal}.values())
         taken = [lease.taken for lease in self._leases if lease.is_open()]
         return ReferenceCounts(np.concatenate([tables.pages, *taken]))
 

@@ -8,9 +8,9 @@ still holds.
 
 import math
 import mmap
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ Integers = NDArray[np.int64]
 # and bytes let a step gather and replace thousands of records without a Python call for each.
 Record = tuple[int, int, bytes]
 EMPTY: Record = (0, 0, b"")
+NO_PAGES: Integers = np.zeros(0, np.int64)
 
 _NEVER = 2**60  # a window or rollback that no length reaches
 _HUGE_PAGES = 2**22  # the bytes from which NumPy asks for huge pages
@@ -65,31 +66,37 @@ class Layout:
         return np.where(shortest >= self.narrowest, np.maximum(floors, shortest), floors)
 
 
-class Tables:
-    """The tables of some sequences.
+class Tables(NamedTuple):
+    """The tables of some sequences."""
 
-    Attributes:
-        lengths, floors: `(sequences,)`, as in a `Record`.
-        pages: every table's entries end to end, by sequence and then by group.
-        released, widths: `(sequences, groups)`, the pages that a table has lost, and that it lists.
-    """
-
-    def __init__(self, layout: Layout, lengths: Integers, floors: Integers, pages: Integers):
-        self.layout, self.lengths, self.floors, self.pages = layout, lengths, floors, pages
-        self.released = layout.released(floors)
-        self.widths = layout.pages(lengths)[:, None] - self.released
-        self._ends = self.widths.cumsum().reshape(self.widths.shape)  # in `pages`
+    layout: Layout
+    lengths: Integers  # (sequences,)
+    floors: Integers
+    released: Integers  # (sequences, groups): the pages that each table has lost
+    widths: Integers  # (sequences, groups): the pages that it lists
+    pages: Integers  # every table's entries end to end, by sequence and then by group
+    serialised: Sequence[bytes] | None = None  # `pages` as in the records, if that is at hand
 
     @classmethod
-    def of(cls, layout: Layout, records: Sequence[Record]) -> Self:
-        pages = np.frombuffer(bytearray().join([record[2] for record in records]), np.int64)
-        lengths = np.array([record[0] for record in records], np.int64)
-        return cls(layout, lengths, np.array([record[1] for record in records], np.int64), pages)
+    def build(cls, layout: Layout, lengths: Integers, floors: Integers, pages: Integers) -> Self:
+        released = layout.released(floors)
+        widths = layout.pages(lengths)[:, None] - released
+        return cls(layout, lengths, floors, released, widths, pages)
+
+    @classmethod
+    def of(cls, layout: Layout, records: Iterable[Record]) -> Self:
+        fields: list[Any] = list(chain.from_iterable(records))
+        lengths, floors = np.array(fields[0::3], np.int64), np.array(fields[1::3], np.int64)
+        serialised = fields[2::3]
+        pages = np.frombuffer(bytearray().join(serialised), np.int64)
+        return cls(*cls.build(layout, lengths, floors, pages)[:-1], serialised)
 
     def records(self) -> Iterator[Record]:
-        data, bounds = self.pages.tobytes(), [0, *(self._ends[:, -1] * 8).tolist()]
-        tables = [data[start:stop] for start, stop in pairwise(bounds)]
-        return zip(self.lengths.tolist(), self.floors.tolist(), tables, strict=True)
+        serialised = self.serialised
+        if serialised is None:
+            data, bounds = self.pages.tobytes(), [0, *(8 * self._ends()[:, -1]).tolist()]
+            serialised = [data[start:stop] for start, stop in pairwise(bounds)]
+        return zip(self.lengths.tolist(), self.floors.tolist(), serialised, strict=True)
 
     def added(self, counts: Integers) -> Integers:
         """The pages that each table of a sequence gains with `counts` more tokens."""
@@ -98,7 +105,7 @@ class Tables:
     def must_copy(self, counts: Integers, holders: Integers) -> Integers:
         """The entries of `pages` that more tokens would be written to, and that are shared."""
         writing = np.logical_and(counts, self.lengths % self.layout.page_size)
-        last = self._ends[writing] - 1
+        last = self._ends()[writing] - 1
         shared = holders[self.pages[last]] > 1
         entries: Integers = last[shared]
         if not len(entries):
@@ -113,24 +120,23 @@ class Tables:
 
     def extend(self, counts: Integers, copied: Integers, fresh: Integers) -> "Tables":
         """With `counts` more tokens. `fresh` pages replace the entries `copied`, then are added."""
-        pages = self.pages
-        if len(fresh):
-            places = self._ends.ravel().repeat(self.added(counts).repeat(self.widths.shape[1]))
-            pages = pages.copy()
-            pages[copied] = fresh[: len(copied)]
-            pages = np.insert(pages, places, fresh[len(copied) :])
-        return Tables(self.layout, self.lengths + counts, self.floors, pages)
+        if not len(fresh):
+            return Tables(self.layout, self.lengths + counts, *self[2:])
+        places = self._ends().ravel().repeat(self.added(counts).repeat(self.widths.shape[1]))
+        pages = self.pages.copy()
+        pages[copied] = fresh[: len(copied)]
+        pages = np.insert(pages, places, fresh[len(copied) :])
+        return Tables.build(self.layout, self.lengths + counts, self.floors, pages)
 
     def trim(self, lengths: Integers, floors: Integers) -> tuple["Tables", Integers]:
         """The tables for lengths that are no longer and floors no lower, and the pages lost."""
-        trimmed = Tables(self.layout, lengths, floors, self.pages)
-        if (trimmed.widths == self.widths).all():
-            return trimmed, self.pages[:0]
+        trimmed = Tables.build(self.layout, lengths, floors, self.pages)
+        if trimmed.widths.tobytes() == self.widths.tobytes():
+            return Tables(*trimmed[:-1], self.serialised), NO_PAGES
         table, number = self._numbers()
         first, width = trimmed.released.ravel()[table], trimmed.widths.ravel()[table]
         kept = (first <= number) & (number < first + width)
-        trimmed.pages = self.pages[kept]
-        return trimmed, self.pages[~kept]
+        return trimmed._replace(pages=self.pages[kept]), self.pages[~kept]
 
     def filled(self) -> Integers:
         """For each entry of `pages`, how many of its slots hold the sequence's tokens."""
@@ -141,12 +147,16 @@ class Tables:
 
     def block_tables(self) -> Integers:
         """`(groups, sequences, widest)`. The rest of a shorter row is neither set nor read."""
-        shape = (*self.widths.shape, int(self.widths.max(initial=0)))
+        shape = (*self.widths.shape, max(self.widths.ravel().tolist(), default=0))
         if len(self.pages) == math.prod(shape):
             return self.pages.reshape(shape).swapaxes(0, 1)
         rows = _untouched(math.prod(shape)).reshape(-1, shape[2])
         rows[enumerate_runs(self.widths.ravel())] = self.pages
         return rows.reshape(shape).swapaxes(0, 1)
+
+    def _ends(self) -> Integers:
+        """`(sequences, groups)`: where each table ends in `pages`."""
+        return self.widths.cumsum().reshape(self.widths.shape)
 
     def _numbers(self) -> tuple[Integers, Integers]:
         """For each entry of `pages`: its table, and which page of its sequence it is."""
