@@ -15,7 +15,7 @@ WORKERS := 2
 # OpenMP workers that spin would take the cores from the other test processes.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest $(if $(WORKERS),-n $(WORKERS) --dist loadfile)
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint gpu torch-versions
 
 demo: $(BENCH_TOOLS)
 	$(TILEWISE) check
@@ -33,6 +33,19 @@ gpu: $(DEV_TOOLS)
 	$(TILEWISE) check --device cuda
 	$(PYTEST)
 	$(TILEWISE) bench --device cuda
+
+# The torch tests on the oldest, the pinned and the newest torch, each installed with the gpu extra
+# in an environment of its own. That takes several gigabytes a version, so CI does not run it.
+TORCH_VERSIONS := 2.11.0 2.13.0 2.14.1
+TORCH_VENVS := build
+
+torch-versions: $(TORCH_VERSIONS:%=torch-%)
+
+torch-%:
+	test -x $(TORCH_VENVS)/$@/bin/python || python3 -m venv $(TORCH_VENVS)/$@
+	$(TORCH_VENVS)/$@/bin/python -m pip install --quiet torch==$* '.[gpu]' pytest
+	$(TORCH_VENVS)/$@/bin/python -m pip check
+	$(TORCH_VENVS)/$@/bin/python -m pytest tests/torch tests/arrays/test_torch_*.py
 
 # torch comes first, so that no extra pulls in another version of it.
 .venv/has-%: pyproject.toml

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tilewise.torch import devices
+from tests.spy import spy
+from tilewise.torch import devices, patch, scaled_dot_product_attention
 from tilewise.torch.devices import why_unserved
 
 
@@ -76,3 +77,25 @@ def test_the_answer_is_a_constant_under_compile(gpu):
     assert branch(torch.zeros(())) == 1
     assert served(torch.zeros(())) == 1
     assert served(torch.zeros((), dtype=torch.int64)) == 0
+
+
+@pytest.mark.parametrize("major", [7, 8])
+def test_the_drop_in_asks_before_it_enters_a_graph(gpu, monkeypatch, major):
+    gpu.major, x = major, on_gpu()
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q)
+    with x.fake_mode, spy() as calls:
+        assert scaled_dot_product_attention(x, x, x).shape == x.shape
+    assert len(calls) == (major == 8)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_an_unserved_device_goes_to_torch_under_the_patch_and_compile(monkeypatch, backend):
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(2, 4, 16, 8)
+    monkeypatch.setattr(devices, "_CPU_DTYPES", ())
+    torch.compiler.reset()
+    with patch() as calls:
+        assert torch.equal(torch.compile(attend, backend=backend, fullgraph=True)(x), attend(x))
+    assert calls.served == 0 < calls.passed

@@ -1,10 +1,15 @@
 """The drop-in, by name and through the patch, against torch's own function."""
 
+import contextlib
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from torch.testing import assert_close
+from torch.testing._internal.logging_tensor import LoggingTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise.torch
 from tests.spy import DEVICES, spy
@@ -195,3 +200,105 @@ def test_per_sample_gradients_are_torchs(ours):
 
     q = torch.randn(Q)
     assert_close(gradients(ours), gradients(torch_sdpa), atol=2e-5, rtol=1e-4)
+
+
+def test_vmap_over_keys_alone_with_the_batch_inside_the_rows(ours):
+    q, keys = torch.randn(9, 2, 4, 16).permute(1, 2, 0, 3), torch.randn(3, *KV)
+    expected = torch.stack([torch_sdpa(q, k, k) for k in keys])
+    assert_close(torch.vmap(lambda k: ours(q, k, k))(keys), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_boolean_mask_may_be_refilled_before_the_backward_pass(ours, inference, compiled):
+    inputs, mask = tensors(Q, KV, KV), torch.rand(9, 13) < 0.7
+    expected = torch.autograd.grad(torch_sdpa(*inputs, mask).sum(), inputs)
+    with torch.inference_mode(inference):
+        mask = mask.clone()
+    torch.compiler.reset()
+    with tilewise.torch.patch() if ours is patched else contextlib.nullcontext(), spy() as calls:
+        function = torch_sdpa if ours is patched else sdpa
+        out = (torch.compile(function, backend="aot_eager") if compiled else function)(
+            *inputs, mask
+        )
+    with torch.inference_mode(inference):
+        mask.fill_(True)
+    assert calls
+    assert_close(torch.autograd.grad(out.sum(), inputs), expected)
+
+
+@pytest.mark.parametrize("edited", range(5), ids=["q", "k", "v", "bias", "out"])
+def test_with_dropout_anything_may_be_edited_before_the_backward_pass(ours, edited):
+    def gradients(edit):
+        torch.manual_seed(1)
+        inputs = [x * 1 for x in leaves]
+        out = ours(*inputs, dropout_p=0.5)
+        if edit:
+            (*inputs, out)[edited].add_(3)
+        return torch.autograd.grad(out.sum(), leaves)
+
+    leaves = tensors(Q, KV, KV, (9, 13))
+    assert_close(gradients(edit=True), gradients(edit=False), rtol=0, atol=0)
+
+
+def test_a_result_from_no_grad_may_be_edited_with_gradients_on(ours):
+    x, shift = torch.randn(2, 9, 4, 16).transpose(1, 2), torch.zeros((), requires_grad=True)
+    with torch.no_grad():
+        out = ours(x, x, x)
+    out += shift
+    assert torch.autograd.grad(out.sum(), shift)[0] == out.numel()
+
+
+def test_autocast_rounds_the_mask_as_torchs_does(ours):
+    inputs = (*tensors(Q, KV, KV), torch.full((9, 13), torch.finfo(torch.float32).min))
+    with torch.autocast("cpu"):
+        assert_close(ours(*inputs), torch_sdpa(*inputs))
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 8), Q])
+def test_a_flop_counter_counts_what_it_counts_for_torch(ours, shape):
+    def count(function):
+        with FlopCounterMode(display=False) as counter:
+            function(*tensors(shape, shape, shape)).sum().backward()
+        return counter.get_total_flops()
+
+    assert count(ours) == count(torch_sdpa)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_forward_mode_derivative_goes_to_torch(ours):
+    def tangent(function):
+        return torch.func.jvp(lambda x: function(x, x, x), (x,), (x.cos(),))
+
+    x = torch.randn(3, *Q)
+    assert_close(tangent(ours), tangent(torch_sdpa))
+
+
+def test_asking_for_the_math_kernel_gives_second_derivatives(ours):
+    x = torch.randn(1, 1, 3, 2, dtype=torch.float64, requires_grad=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert torch.autograd.gradgradcheck(lambda x: ours(x, x, x), x)
+
+
+def test_a_subclass_keeps_its_own_handlers(ours):
+    class Own(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch_sdpa:
+                return "its own"
+            return super().__torch_function__(function, types, args, kwargs)
+
+    x = torch.randn(Q)
+    assert ours(x.as_subclass(Own), x, x) == "its own"
+    with spy() as calls:
+        assert_close(ours(LoggingTensor(x), x, x).elem, torch_sdpa(x, x, x))
+    assert not calls
+
+
+@pytest.mark.parametrize("case", PASSED)
+def test_it_goes_to_torch_with_dynamic_sizes_too(case):
+    shapes, options = PASSED[case]
+    inputs = [x.detach() for x in tensors(*shapes)]
+    torch.compiler.reset()
+    compiled = torch.compile(sdpa, backend="eager", fullgraph=True, dynamic=True)
+    assert_close(compiled(*inputs, **options), torch_sdpa(*inputs, **options))

@@ -1,5 +1,10 @@
 """torch's `scaled_dot_product_attention` on tilewise, by name or for every caller at once."""
 
+# ruff: noqa: E402
+from tilewise.requirements import require
+
+require("torch")
+
 from torch.nn.attention import register_flash_attention_impl
 
 from tilewise.torch.dispatch import Patch, patch

@@ -1,4 +1,4 @@
-"""The patch: a kernel in torch's dispatcher, where every caller of the operator arrives."""
+"""The patch: kernels in torch's dispatcher, where every caller of attention arrives."""
 
 import threading
 from contextlib import ExitStack
@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.backends import cuda, mha
-from torch.library import _scoped_library
+from torch._guards import CompileContext
+from torch.backends import cuda
 
-from tilewise.torch.sdpa import REFUSALS, serve
+from tilewise.arrays.torch.watchers import eager_when_reached
+from tilewise.torch import checkpoint, multihead, sdpa
+from tilewise.torch.kernels import Kernel, between_compilations, registered
 
-_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_MULTIHEAD = torch.ops.aten._native_multi_head_attention.default
 # Autograd's keys come first in a call, except in inference mode. All but CPU and CUDA are here
 # only so that their calls are counted.
-_KEYS = (
+_SDPA_KEYS = (
     *("CPU", "CUDA", "MPS", "XPU", "NestedTensorCPU", "NestedTensorCUDA"),
     *("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradNestedTensor"),
     "AutogradMeta",
@@ -29,11 +32,12 @@ class Patch:
     passed: int = 0  # on to torch
     reason: str | None = None  # why the latest of those was passed on
 
+    @eager_when_reached
     def remove(self) -> None:
         """End this patch. torch is restored once no patch is left."""
         global _patches
-        with _lock:
-            _patches = tuple(other for other in _patches if other is not self)
+        with between_compilations(), _lock:
+            _patches = {other: ids for other, ids in _patches.items() if other is not self}
             if not _patches:
                 _undo.close()
 
@@ -44,13 +48,16 @@ class Patch:
         self.remove()
 
 
-_patches: tuple[Patch, ...] = ()
+# Each patch in force, with the ids of the checkpoint frames around its start. The dict is replaced
+# and never changed, so that a call needs no lock.
+_patches: dict[Patch, set[int]] = {}
 _undo = ExitStack()
 _lock = threading.Lock()
 
 
+@eager_when_reached
 def patch() -> Patch:
-    """Send torch's own `scaled_dot_product_attention` calls to tilewise, in every thread.
+    """Send torch's own attention calls to tilewise, in every thread.
 
     The patch lasts until its `remove()`, or to the end of a `with` block. Patches may overlap.
 
@@ -61,35 +68,62 @@ def patch() -> Patch:
     Patch(served=1, passed=0, reason=None)
     """
     global _patches
-    with _lock:
+    with between_compilations(), _lock:
         if not _patches:
-            library = _undo.enter_context(_scoped_library("aten", "IMPL"))
-            for key in _KEYS:
-                library.impl(_OPERATOR, _kernel, key)
-            # The compiler's dispatcher remembers where the operator led when it last traced it.
-            _OPERATOR._dispatch_cache.clear()
-            _undo.callback(_OPERATOR._dispatch_cache.clear)
-            # In inference, the fast path of torch's own layers goes around the operator.
-            _undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-            mha.set_fastpath_enabled(False)
-        _patches = (*_patches, Patch())
-        return _patches[-1]
+            _undo.enter_context(registered(_KERNELS))
+        new = Patch()
+        _patches = _patches | {new: {id(frame) for frame in checkpoint.enclosing_frames()}}
+        return new
 
 
-def _kernel(*arguments: Any, **keywords: Any) -> Any:
-    # Code that needs a second or forward-mode derivative asks for the math kernel in this way.
+@eager_when_reached
+def _sdpa_kernel(*arguments: Any, **keywords: Any) -> Any:
+    try:
+        _check_wanted(arguments[0])
+        dropout = arguments[4] if len(arguments) > 4 else 0.0
+        checkpoint.match_replays(patch, _patches.values(), dropout)
+        return _served(sdpa.serve(*arguments, **keywords))
+    except sdpa.REFUSALS as refusal:
+        _count_passed(refusal)
+    return _SDPA.decompose(*arguments, **keywords)
+
+
+@eager_when_reached
+def _multihead_kernel(keys: Any, *arguments: Any) -> Any:
+    try:
+        _check_wanted(arguments[0])
+        return _served(multihead.serve(*arguments))
+    except sdpa.REFUSALS as refusal:
+        _count_passed(refusal)
+    return _MULTIHEAD.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments)
+
+
+# Every call passes `BackendSelect` just before its device's kernel, which thus stays in place.
+_KERNELS = (
+    Kernel(_SDPA, _SDPA_KEYS, _sdpa_kernel),
+    Kernel(_MULTIHEAD, ["BackendSelect"], _multihead_kernel, with_keyset=True),
+)
+
+
+def _check_wanted(query: torch.Tensor) -> None:
+    if not _patches:
+        raise ValueError("another thread has just ended the patch")
     # The switch holds for every device, in spite of its module.
-    reason = "sdpa_kernel has turned flash attention off"
-    if cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
-        try:
-            out = serve(*arguments, **keywords)
-        except REFUSALS as refusal:
-            reason = str(refusal)
-        else:
-            for each in _patches:
-                each.served += 1
-            return out
+    if not cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
+        raise ValueError("sdpa_kernel has turned flash attention off")
+    if type(query) in sdpa.STAND_INS and (
+        torch.compiler.is_exporting() or CompileContext.current_compile_id() is None
+    ):
+        raise ValueError("an exported program keeps torch's operator, so that it runs anywhere")
+
+
+def _served(result: Any) -> Any:
+    for each in _patches:
+        each.served += 1
+    return result
+
+
+def _count_passed(refusal: Exception) -> None:
     for each in _patches:
         each.passed += 1
-        each.reason = reason
-    return _OPERATOR.decompose(*arguments, **keywords)
+        each.reason = str(refusal)

@@ -1,17 +1,29 @@
 """The arguments of torch's `scaled_dot_product_attention`, in tilewise's terms."""
 
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.backends import cuda
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.jit import TracerWarning, is_scripting  # type: ignore[attr-defined]
 
 import tilewise
+from tilewise.arrays.torch.snapshots import snapshot
+from tilewise.arrays.torch.watchers import flop_counters, forward_mode, jit_tracing, known, watched
 from tilewise.problem.shapes import MAX_HEAD_SIZE
+from tilewise.torch.devices import why_unserved
+from tilewise.torch.fused import CONTIGUOUS, Order, holds, is_fused, keeps_inputs, memory_order
 
 # tilewise raises these before it does any work, so torch can still answer the call or reject it.
 REFUSALS = (TypeError, ValueError)
+# What a compiler puts in place of a plain tensor.
+STAND_INS = (FakeTensor, FunctionalTensor)
+_NESTED = "tilewise takes no nested tensors"
 
 
 def scaled_dot_product_attention(
@@ -46,13 +58,20 @@ def scaled_dot_product_attention(
     >>> scaled_dot_product_attention(q, k, torch.tensor([[1.0], [2.0], [3.0]]), is_causal=True).T
     tensor([[1.0000, 1.5000, 2.0000]])
     """
-    try:
-        return serve(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    except REFUSALS:
-        pass
+    if not is_scripting():  # TorchScript cannot compile tilewise, and leaves out this branch
+        out = _try(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        if out is not None:
+            return out
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
+
+
+def _try(*arguments: Any) -> Tensor | None:
+    try:
+        return serve(*arguments)
+    except REFUSALS:
+        return None
 
 
 def serve(
@@ -66,78 +85,148 @@ def serve(
     enable_gqa: bool = False,
 ) -> Tensor:
     """The result from tilewise, or one of `REFUSALS`."""
-    if type(query) is not Tensor or type(key) is not Tensor or type(value) is not Tensor:
-        _check_types(query, key, value)
-    if query.is_nested or key.is_nested or value.is_nested:
-        raise TypeError("tilewise takes no nested tensors")
-    if not (query.is_cpu or query.is_cuda):
-        raise ValueError(f"tilewise has no back end for {query.device}")
-    q_shape, k_shape = query.shape, key.shape
-    if (axes := min(len(q_shape), len(k_shape))) < 2:
+    plain = type(query) is type(key) is type(value) is Tensor and not watched(())
+    if not plain:
+        _check_watched(query, key, value)
+    elif query.is_nested or key.is_nested or value.is_nested:
+        raise TypeError(_NESTED)
+    if (reason := why_unserved(query)) is not None:
+        raise ValueError(reason)
+    q_shape, k_shape = (query.shape, key.shape) if plain else (_sizes(query), _sizes(key))
+    if len(q_shape) < 2 or len(k_shape) < 2:
         raise ValueError("query and key must have 2 or more axes")
-    if is_dynamo_compiling():
-        _check_sizes(query, key, value)
-    broadcast = not enable_gqa and axes > 2 and k_shape[-3] != q_shape[-3]
-    if broadcast and k_shape[-3] != 1:
-        raise ValueError("query and key differ in their heads, and enable_gqa is off")
+    if not enable_gqa and len(q_shape) > 2 and len(k_shape) > 2:
+        differ = q_shape[-3] != k_shape[-3]
+        if (differ if plain else holds(differ)) and holds(k_shape[-3] != 1):
+            raise ValueError("query and key differ in their heads, and enable_gqa is off")
 
+    # A trace by `torch.jit` must serve every later use: any lengths, with or without a gradient.
+    any_use = not plain and jit_tracing()
     options: dict[str, Any] = {"scale": scale, "dropout": dropout_p, "causal": is_causal}
-    if is_causal and q_shape[-2] != k_shape[-2]:
+    if is_causal and (any_use or not known(q_shape[-2] == k_shape[-2])):
         options["q_offset"] = 0
     if attn_mask is not None:
         options |= _mask_options(attn_mask, is_causal, q_shape[-2], k_shape[-2])
-
-    # Callers `view` the result, so it must lie in memory as torch's does: in the query's order
-    # where the fused kernels apply, and otherwise contiguous.
-    steps = None
-    if not (query.is_contiguous() or broadcast) and _fusable(query, key, value, options):
-        steps = query.stride()
-    if steps and 0 < steps[1] < steps[2]:
-        rows_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        out: Tensor = tilewise.attention(*rows_first, layout="bshd", **options).transpose(1, 2)
-    else:
-        out = tilewise.attention(query, key, value, **options)
-    if steps and q_shape[0] > 1 and 0 < steps[0] < max(steps):  # the batch is not outermost
-        return torch.empty_like(query, dtype=out.dtype).copy_(out)
-    return out
-
-
-def _check_types(*tensors: Any) -> None:
-    for x in tensors:
-        if not isinstance(x, Tensor) or is_traceable_wrapper_subclass(x):  # a DTensor, say
-            raise TypeError(f"tilewise takes no {type(x).__name__}")
-
-
-def _check_sizes(*qkv: Tensor) -> None:
-    """What only torch takes. The operator refuses it too, but that would end a compilation."""
-    q_heads, k_heads, v_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in qkv)
-    if k_heads != v_heads or not 0 < k_heads <= q_heads:
-        raise ValueError("key and value must have the same heads, and no more than query")
-    if not all(0 < x.shape[-1] <= MAX_HEAD_SIZE for x in qkv):
-        raise ValueError(f"the head sizes must be from 1 to {MAX_HEAD_SIZE}")
-
-
-def _fusable(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
-    mask = options.get("mask", options.get("bias"))
-    odd_mask = mask is not None and (mask.ndim == 3 or mask.requires_grad)
-    return (
-        query.ndim == key.ndim == 4
-        and key.shape == value.shape
-        and query.shape[0] == key.shape[0]
-        and query.stride(3) == key.stride(3) == value.stride(3) == 1
-        and not (query.is_cpu and (options["dropout"] or odd_mask))
+    training = any_use or (
+        torch.is_grad_enabled()
+        and (
+            query.requires_grad
+            or key.requires_grad
+            or value.requires_grad
+            or ("bias" in options and options["bias"].requires_grad)
+        )
     )
+    contiguous = plain and query.is_contiguous()
+    if contiguous and not training:
+        out: Tensor = tilewise.attention(query, key, value, **options)
+        return out
+
+    qkv, mask = (query, key, value), options.get("mask", options.get("bias"))
+    shapes = q_shape, k_shape, value.shape if plain else _sizes(value)
+    fused = is_fused(qkv, shapes, mask, dropout_p, enable_gqa)
+    order = memory_order(q_shape, query.stride()) if fused and not contiguous else CONTIGUOUS
+    if training:
+        return _train(qkv, order, options, fused and keeps_inputs(query, shapes, mask))
+    out = _attend(qkv, order, options)
+    # A view made under `no_grad` could not be edited in place once gradients are on again.
+    return out.detach() if plain and not torch.is_grad_enabled() else out
+
+
+def _train(qkv: Sequence[Tensor], order: Order, options: dict[str, Any], kept: bool) -> Tensor:
+    """A program may overwrite what torch's backward pass does not read, so ours reads copies.
+
+    torch never keeps a boolean mask. `kept` says whether it keeps the other inputs and the result.
+    """
+    # A program that needs a second derivative asks for the math kernel in this way.
+    if not (is_dynamo_compiling() or cuda.flash_sdp_enabled()) and cuda.math_sdp_enabled():  # type: ignore[no-untyped-call]
+        raise ValueError("sdpa_kernel has turned flash attention off")
+    if "mask" in options:
+        options["mask"] = snapshot(options["mask"])
+    if kept:
+        return _attend(qkv, order, options)
+    if "bias" in options:
+        options["bias"] = snapshot(options["bias"])
+    return snapshot(_attend([snapshot(x) for x in qkv], order, options))
+
+
+def _attend(qkv: Sequence[Tensor], order: Order, options: dict[str, Any]) -> Tensor:
+    """Callers `view` the result, so it must lie in memory as torch's does."""
+    q, k, v = qkv
+    if order.rows_outside_heads:
+        rows_first = q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)
+        out: Tensor = tilewise.attention(*rows_first, layout="bshd", **options)
+    else:
+        out = tilewise.attention(q, k, v, **options)
+    if order.batch:
+        out = out.movedim(0, order.batch).clone(memory_format=torch.contiguous_format)
+        out = out.movedim(order.batch, 0)
+    return torch.transpose(out, -3, -2) if order.rows_outside_heads else out
+
+
+def _check_watched(*qkv: Any) -> None:
+    """Refuse what only torch can do under a compiler, a mode or a subclass."""
+    for x in qkv:
+        _check_type(x)
+        if x.is_nested:
+            raise TypeError(_NESTED)
+    _check_sizes(*[_sizes(x) for x in qkv])
+    if forward_mode():
+        raise ValueError("tilewise has no forward-mode derivative")
+    if flop_counters():
+        raise ValueError("a FlopCounterMode is counting torch's operations")
+
+
+def _check_type(x: Any) -> None:
+    """A subclass with handlers of its own, such as `DTensor`, knows only torch's operators."""
+    kind = type(x)
+    if kind is Tensor or kind is torch.nn.Parameter or kind in STAND_INS:
+        return
+    if (
+        not isinstance(x, Tensor)
+        or is_dynamo_compiling()
+        or torch.overrides.has_torch_function_unary(x)
+        or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        raise TypeError(f"tilewise takes no {kind.__name__}")
+
+
+def _sizes(x: Tensor) -> Sequence[int]:
+    if not jit_tracing():
+        return x.shape
+    # There a size is a tensor. What is decided from its value holds for all lengths.
+    with warnings.catch_warnings(action="ignore", category=TracerWarning):
+        return [int(size) for size in x.shape]
+
+
+def _check_sizes(*shapes: Sequence[int]) -> None:
+    """What only torch takes. The operator refuses it too, but in a compiled graph too late."""
+    q_heads, k_heads, v_heads = (shape[-3] if len(shape) > 2 else 1 for shape in shapes)
+    if holds(k_heads != v_heads) or holds(k_heads > q_heads) or holds(k_heads == 0):
+        raise ValueError("key and value must have the same heads, and no more than query")
+    for shape in shapes:
+        if len(shape) < 2 or holds(shape[-1] == 0) or holds(shape[-1] > MAX_HEAD_SIZE):
+            raise ValueError(f"the head sizes must be from 1 to {MAX_HEAD_SIZE}")
 
 
 def _mask_options(attn_mask: Tensor, is_causal: bool, q_len: int, k_len: int) -> dict[str, Any]:
-    if type(attn_mask) is not Tensor:
+    if type(attn_mask) is not Tensor and type(attn_mask) is not torch.nn.Parameter:
         # Here, because this import loads torch's compiler.
         from torch.nn.attention.bias import CausalBias, CausalVariant
 
         if isinstance(attn_mask, CausalBias):
-            if is_causal or (attn_mask.seq_len_q, attn_mask.seq_len_kv) != (q_len, k_len):
+            if (
+                is_causal
+                or holds(attn_mask.seq_len_q != q_len)
+                or holds(attn_mask.seq_len_kv != k_len)
+            ):
                 raise ValueError("a CausalBias must have the call's lengths, and no is_causal")
             upper_left = attn_mask.variant == CausalVariant.UPPER_LEFT
             return {"causal": True, "q_offset": 0 if upper_left else None}
-        _check_types(attn_mask)
-    return {"mask" if attn_mask.dtype is torch.bool else "bias": attn_mask}
+        _check_type(attn_mask)
+    if attn_mask.dtype is torch.bool:
+        return {"mask": attn_mask}
+    # torch's autocast rounds the mask too, which can turn the lowest float32 into -inf.
+    device = "cuda" if attn_mask.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device) and attn_mask.dtype is torch.float32:
+        attn_mask = attn_mask.to(torch.get_autocast_dtype(device))
+    return {"bias": attn_mask}

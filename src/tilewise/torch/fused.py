@@ -1,0 +1,98 @@
+"""What torch would do with a call, as far as a program can tell.
+
+A fused kernel lays out its result like the query, and its backward pass reads the inputs and the
+result. The math kernel's result is contiguous, and its backward pass reads only its own copies.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tilewise.arrays.torch.watchers import known
+
+Shapes = tuple[Sequence[int], Sequence[int], Sequence[int]]  # of query, key and value
+
+# From this version on, torch also fuses calls with 3 axes, and one key head without enable_gqa.
+_FUSES_MORE = torch.__version__ >= "2.14.0.dev"
+_CUDA_ALIGNMENT = 8  # elements; torch pads other head sizes, and the rows of other masks
+
+
+class Order(NamedTuple):
+    """The order in memory of a result's batch, head and row axes."""
+
+    rows_outside_heads: bool
+    batch: int  # how many of the other two lie outside it
+
+
+CONTIGUOUS = Order(False, 0)
+
+
+def is_fused(
+    qkv: Sequence[Tensor], shapes: Shapes, mask: Tensor | None, dropout: float, enable_gqa: bool
+) -> bool:
+    """Whether torch would choose a fused kernel."""
+    q_shape, k_shape, v_shape = shapes
+    axes = len(q_shape)
+    if not (axes == len(k_shape) == len(v_shape) and (axes == 4 or (axes == 3 and _FUSES_MORE))):
+        return False
+    q, k, v = qkv
+    if q.is_cpu and (
+        dropout or (mask is not None and (mask.requires_grad or mask.ndim == 3 < axes))
+    ):
+        return False
+    return not (
+        holds(q_shape[-1] != v_shape[-1])
+        or (axes == 4 and (holds(q_shape[0] != k_shape[0]) or holds(q_shape[0] != v_shape[0])))
+        or (not (enable_gqa or _FUSES_MORE) and holds(q_shape[-3] != k_shape[-3]))
+        or holds(q.stride(-1) != 1)
+        or holds(k.stride(-1) != 1)
+        or holds(v.stride(-1) != 1)
+        or known(q_shape[-2] * k_shape[-2] == 0)
+    )
+
+
+def keeps_inputs(query: Tensor, shapes: Shapes, mask: Tensor | None) -> bool:
+    """Whether a call that `is_fused` surely saves the caller's own tensors for backward."""
+    if query.is_cpu:
+        return True
+    q_shape, k_shape, _ = shapes
+    # On a GPU only flash attention takes grouped heads, and it takes no mask and no float32.
+    if holds(q_shape[-3] != k_shape[-3]) and (mask is not None or query.dtype is torch.float32):
+        return False
+    padded_mask = mask is not None and mask.is_floating_point()
+    return known(q_shape[-1] % _CUDA_ALIGNMENT == 0) and (
+        not padded_mask or known(k_shape[-2] % _CUDA_ALIGNMENT == 0)
+    )
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
+    """The order of a fused kernel's result, from the query's shape and strides."""
+    head, row = strides[-3], strides[-2]
+    if len(shape) == 3 or known(shape[0] == 1):
+        return Order(_inside(head, row), 0)
+    return Order(_inside(head, row), int(_inside(strides[0], head)) + int(_inside(strides[0], row)))
+
+
+def holds(condition: Any) -> bool:
+    """A comparison of sizes, with False for one that `torch.export` would have to freeze.
+
+    `torch.compile` may guard on it, since it compiles again for sizes that fail the guard.
+    """
+    if type(condition) is bool and not is_dynamo_compiling():
+        return condition
+    if torch.compiler.is_exporting():
+        return known(condition)
+    # Here, because this import loads SymPy.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def _inside(stride: int, other: int) -> bool:
+    """Whether an axis lies inside another. The two strides may be equal for some traced sizes."""
+    if known(stride == 0) or known(other <= stride):
+        return False
+    return known(stride <= other) or holds(stride < other)
