@@ -289,7 +289,8 @@ def _offsets(q_offset: Any, k_offset: Any) -> Arrays:
 
 def _accept(options: Options, inputs: Arrays, indices: Arrays, seed: Any) -> tuple[Framework, Call]:
     framework = framework_of(inputs["q"])
-    inputs = accept_inputs(framework, inputs, options.kind)
+    if not framework.owns_all(inputs.values()):
+        inputs = accept_inputs(framework, inputs, options.kind)
     if options.dropout:
         inputs["seed"] = framework.seed(seed, inputs["q"])
     return framework, Call(options, inputs, indices)

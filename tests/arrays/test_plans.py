@@ -1,6 +1,7 @@
 """One plan serves every call of a structure, and each of those calls is still checked."""
 
 import gc
+import sys
 import tracemalloc
 
 import numpy as np
@@ -124,3 +125,24 @@ def test_a_repeated_call_gives_way_to_gradients_and_autocast():
     with torch.autocast("cpu"):
         assert tilewise.attention(x, x, x).dtype == torch.bfloat16
     assert tilewise.attention(x, x, x.clone().requires_grad_()).grad_fn is not None
+
+
+def test_reading_a_call_leaks_no_reference(put):
+    x, lens = put(np.ones((1, 1, 4, 8))), put(np.array([3]))
+
+    def counts():
+        for _ in range(300):
+            tilewise.cached_attention(x, x, x, lens)
+            tilewise.cached_attention(x, x, x, [3])  # which the reader declines at first
+        gc.collect()
+        return np.array([*map(sys.getrefcount, (x, lens, None)), sys.getallocatedblocks()])
+
+    counts()
+    assert (abs(counts() - counts()) < 100).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e5m2, torch.bits8], ids=str)
+def test_an_unusual_dtype_is_named(dtype):
+    x = torch.empty(4, 8, dtype=dtype)
+    with pytest.raises(TypeError, match="q must hold"):
+        tilewise.attention(x, x, x)

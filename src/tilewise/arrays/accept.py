@@ -19,13 +19,7 @@ _BOUNDS = {"q_range": ("q_start", "q_stop"), "k_range": ("k_start", "k_stop")}
 
 def accept_inputs(framework: Framework, inputs: Arrays, kind: str) -> Arrays:
     """`inputs` with every one an array of `framework`."""
-    owns = framework.owns
-    for x in inputs.values():
-        if not owns(x):
-            break
-    else:
-        return inputs
-    q = inputs["q"]
+    q, owns = inputs["q"], framework.owns
     accepted = {
         "q": q if owns(q) and framework.namespace is not np else _as_numpy("q", q, "float64")
     }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewise.problem.call import Array, Call, is_captured
-from tilewise.problem.shapes import score_scale
+from tilewise.problem.shapes import default_scale
 
 
 def check_inputs(call: Call) -> None:
@@ -24,7 +24,8 @@ def check_scores(call: Call, out: Array, lse_of: Callable[[Call], Array]) -> Non
     softcap for the cap, so the bare scores are run as well, with either sign.
     """
     options, inputs, indices = call
-    scale, finite = score_scale(options, inputs["q"].shape[-1]), _all_below_infinity(abs(out))
+    scale = default_scale(inputs["q"].shape[-1]) if options.scale is None else options.scale
+    finite = _all_below_infinity(abs(out))
     if options.rules is not None and options.rules.score is not None:
         options = options._replace(rules=None, numbers=())
         inputs = {name: x for name, x in inputs.items() if not is_captured(name)}

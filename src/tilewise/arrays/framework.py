@@ -2,14 +2,13 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
 
 from tilewise.problem.call import Array, Arrays, Call
-from tilewise.problem.record import Record
 from tilewise.problem.shapes import Shape, Spec
 from tilewise.rules.rules import captured_name
 from tilewise.rules.trace import Rule, trace
@@ -27,6 +26,9 @@ class Framework(ABC):
     @abstractmethod
     def owns(self, x: Any) -> bool:
         """Whether `x` is an array that can be used as it is."""
+
+    def owns_all(self, arrays: Collection[Any]) -> bool:
+        return all(map(self.owns, arrays))
 
     @abstractmethod
     def adopt(self, x: np.ndarray[Any, Any], like: Array) -> Array:
@@ -73,19 +75,10 @@ class Eager(Framework):
     tensor_type: type | None = None  # its arrays' type, unless they are NumPy's
 
     @functools.cached_property
-    def _read(self) -> Callable[[list[Any]], None]:
+    def write(self) -> Callable[..., bytes | None]:
         from tilewise.arrays.reader import reader  # here, since this import loads LLVM
 
         return reader(self.tensor_type)
-
-    def write(self, record: Record, arrays: Arrays) -> bytes | None:
-        items = [*arrays.values()]
-        self._read(items)
-        if len(items) == len(arrays):
-            return None
-        record.frombytes(items[-2])
-        structure: bytes = items[-1]
-        return structure
 
     @abstractmethod
     def address(self, x: Array) -> int: ...

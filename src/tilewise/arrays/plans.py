@@ -34,10 +34,16 @@ _plans: dict[Hashable, Plan] = {}
 def find_plan(framework: Eager, call: Call) -> tuple[Plan, Call, Record]:
     """Check the shapes of `call`. Returns its plan, the call with its indices read, its record."""
     options, inputs, indices = call
-    arrays, record = inputs | indices, EMPTY[:]
-    structure = framework.write(record, arrays)
-    features = options.kind, options.layout, options.backend, not options.softcap, options.rules
-    key = features, structure, *arrays
+    record = EMPTY[:]
+    structure = framework.write(record, inputs, indices)
+    key = (
+        structure,
+        options.kind,
+        options.layout,
+        options.backend,
+        not options.softcap,
+        options.rules,
+    )
     plan = _plans.get(key)
     if plan is not None and plan.signature.guards(record):
         return plan, call, record
@@ -80,7 +86,10 @@ def _build(framework: Eager, call: Call, record: Record) -> Plan:
     """Also writes the call's record."""
     arrays = call.inputs | call.indices
     if framework.write(record, arrays) is None:
-        raise ValueError("an array may have 64 axes at most")
+        describe(framework, call)
+        raise ValueError(
+            f"tilewise cannot read arrays on {check_devices(framework, call)}, or with over 64 axes"
+        )
     signature = trace_signature(call.options, locate(record, framework, arrays), record)
     append_checks = AppendChecks(framework, signature, record) if "k_new" in arrays else None
     device, chosen = check_devices(framework, call), call.options.backend

@@ -5,9 +5,10 @@ kernel takes for a few hundred keys. This code asks through the arrays' C interf
 and DLPack's exchange API for a framework's tensors. `problem.record` describes what it writes.
 """
 
+import array
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,9 @@ from tilewise.cpu.simd.values import I32, I64, U8, Value, constant, maximum, min
 from tilewise.problem.record import FEW, HEADER
 
 MAX_AXES = 64  # NumPy's own limit
-ROOM = HEADER + 2 * MAX_AXES  # words that one array may need, in the record or in the structure
+RECORD_WORDS, STRUCTURE_WORDS = HEADER + 2 * MAX_AXES, 7  # the most that one array needs
+DLTENSOR_WORDS, SPARE = 6, 9
+METH_VARARGS = 1
 HEAD_SIZED = 3  # the first arrays, q, k and v, whose last size is part of the structure
 BODY = object.__basicsize__  # where a Python object's own fields start; its type comes just before
 
@@ -37,61 +40,109 @@ class _Header(NamedTuple):
     itemsize: Variable
 
 
+class _MethodDefinition(ctypes.Structure):
+    """Python's `PyMethodDef`."""
+
+    _fields_ = (
+        *(("name", ctypes.c_char_p), ("code", ctypes.c_void_p)),
+        *(("flags", ctypes.c_int), ("doc", ctypes.c_char_p)),
+    )
+
+
 @functools.cache
-def reader(tensor_type: type | None) -> Callable[[list[Any]], None]:
-    """A function of a list of ints, NumPy arrays and instances of `tensor_type`.
+def reader(tensor_type: type | None) -> Callable[..., bytes | None]:
+    """`Memory.write` for the framework whose arrays are NumPy's or of `tensor_type`.
 
-    It appends two `bytes` to that list: their words of the record, and their structure. If the list
-    holds anything else, or an int beyond int64, it appends nothing.
+    It is a built-in function, which costs a third of a call through ctypes.
     """
-    function = compiled_routine((reader, tensor_type), functools.partial(_read_all, tensor_type))
-    return ctypes.cast(function, ctypes.PYFUNCTYPE(None, ctypes.py_object))  # keeps the GIL
+    code = compiled_routine((reader, tensor_type), functools.partial(_write, tensor_type), 2)
+    definition = _MethodDefinition(b"write", ctypes.cast(code, ctypes.c_void_p), METH_VARARGS)
+    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    # As the function's `self`, the definition lives as long as the function does.
+    function: Callable[..., bytes | None] = create(("PyCFunction_NewEx", ctypes.pythonapi))(
+        ctypes.addressof(definition), definition, None
+    )
+    return function
 
 
-def _read_all(tensor_type: type | None, items: Pointer) -> None:
-    count = _python("PyList_Size", items.address)
-    memory = _python("PyMem_Malloc", 8 * ROOM * (2 * count + 1))
+def _write(tensor_type: type | None, _: Pointer, arguments: Pointer) -> None:
+    """`write(record, *dicts)`. A result of 0 tells Python that an exception has been set."""
+    parts, count = _python("PyTuple_Size", arguments.address), Variable(0)
+    for part in loop(1, parts):
+        count.value += _python("PyDict_Size", _python("PyTuple_GetItem", arguments.address, part))
+    return_if(_python("PyErr_Occurred") != 0)
+    memory = _python("PyMem_Malloc", 8 * (SPARE + count.value * (STRUCTURE_WORDS + RECORD_WORDS)))
     with when(memory == 0):
-        _python("PyErr_NoMemory")
-    return_if(memory == 0)
-    spare = Pointer.at(memory, I64)  # for what the C interfaces write
-    starts = (spare + ROOM).address, (spare + ROOM * (count + 1)).address
-    record, structure = map(Variable, starts)
+        return_if(True, _python("PyErr_NoMemory"))
+    spare = Pointer.at(memory, I64)  # for what the C functions write
+    structure = _Words(spare + SPARE)
+    record = _Words(spare + SPARE + count.value * STRUCTURE_WORDS)
 
-    def add(stream: Variable, word: Index) -> None:
-        Pointer.at(stream.value, I64)[0] = word
-        stream.value += 8
-
-    def give_up_if(condition: Value) -> None:
+    def finish_if(condition: Value | bool, result: Value | int) -> None:
         with when(condition):
             _python("PyMem_Free", memory)
-        return_if(condition)
+            return_if(True, result)
 
-    for i in loop(0, count):
-        item = _python("PyList_GetItem", items.address, i)
-        kind = _word(item + (BODY - 8))
+    def decline_if(condition: Value) -> None:
+        with when(condition):
+            _python("Py_IncRef", id(None))
+            finish_if(True, id(None))
+
+    for name, item, place in _items(arguments.address, parts, spare + DLTENSOR_WORDS):
+        structure.add(_python("PyObject_Hash", name))
+        kind = Pointer.at(item + (BODY - 8), I64).load()
         with when(kind == id(int)):
-            add(record, _python("PyLong_AsLongLongAndOverflow", item, memory))
-            give_up_if(spare.view(I32).load() != 0)
-            add(structure, -1)
+            record.add(_python("PyLong_AsLongLongAndOverflow", item, memory))
+            decline_if(spare.view(I32).load() != 0)
+            structure.add(-1)
         with when(kind != id(int)):
             header = _Header(*(Variable(-1) for _ in _Header._fields))
             with when(kind == id(np.ndarray)):
                 _from_numpy(item, header)
             if tensor_type is not None:
                 with when(_python("PyType_IsSubtype", kind, id(tensor_type)).to(I32) != 0):
-                    give_up_if(call(_dlpack_function(tensor_type), item, memory).to(I32) != 0)
+                    failed = call(_dlpack_function(tensor_type), item, memory).to(I32) != 0
+                    with when(failed):  # DLPack lacks its dtype or its device
+                        _python("PyErr_Clear")
+                    decline_if(failed)
                     _from_dlpack(memory, header)
-            give_up_if((header.rank.value < 0) | (header.rank.value > MAX_AXES))
-            for word in _write_array(header, record, i < HEAD_SIZED):
-                add(structure, word)
+            decline_if((header.rank.value < 0) | (header.rank.value > MAX_AXES))
+            for word in _write_array(header, record.end, place < HEAD_SIZED):
+                structure.add(word)
 
-    for start, stream in zip(starts, (record, structure), strict=True):
-        result = _python("PyBytes_FromStringAndSize", start, stream.value - start)
-        give_up_if(result == 0)
-        _python("PyList_Append", items.address, result)
-        _python("Py_DecRef", result)
-    _python("PyMem_Free", memory)
+    spare[0], spare[1] = _python("PyTuple_GetItem", arguments.address, 0), record.as_bytes()
+    finish_if(spare[1] == 0, 0)
+    appended = _python("PyObject_Vectorcall", id(array.array.frombytes), memory, 2, 0)
+    for reference in spare[1], appended:
+        _python("Py_DecRef", reference)
+    finish_if(appended == 0, 0)
+    finish_if(True, structure.as_bytes())
+
+
+class _Words:
+    """A list of words that grows at its end."""
+
+    def __init__(self, start: Pointer) -> None:
+        self._start, self.end = start.address, Variable(start.address)
+
+    def add(self, word: Index) -> None:
+        Pointer.at(self.end.value, I64)[0] = word
+        self.end.value += 8
+
+    def as_bytes(self) -> Value:
+        return _python("PyBytes_FromStringAndSize", self._start, self.end.value - self._start)
+
+
+def _items(arguments: Value, parts: Value, spare: Pointer) -> Iterator[tuple[Value, Value, Value]]:
+    """(key, value, place among all items) for the items of the dicts that follow the record."""
+    cursor, key, value = (spare + i for i in range(3))
+    place = Variable(0)
+    for part in loop(1, parts):
+        items, cursor[0] = _python("PyTuple_GetItem", arguments, part), 0
+        for _ in loop(0, _python("PyDict_Size", items)):
+            _python("PyDict_Next", items, cursor.address, key.address, value.address)
+            yield key[0], value[0], place.value
+            place.value += 1
 
 
 def _write_array(header: _Header, record: Variable, head_sized: Value) -> list[Value]:
@@ -121,9 +172,9 @@ def _write_array(header: _Header, record: Variable, head_sized: Value) -> list[V
     return [flags, dtype, device, *(x.value for x in classes), where(head_sized, size.value, 0)]
 
 
-def _from_numpy(array: Value, header: _Header) -> None:
+def _from_numpy(x: Value, header: _Header) -> None:
     """`PyArrayObject` and `PyArray_Descr`, as NumPy 2's ABI fixes them."""
-    fields = Pointer.at(array + BODY, I64)
+    fields = Pointer.at(x + BODY, I64)
     descriptor = Pointer.at(fields[5] + BODY, I64)
     header.address.value, header.sizes.value, header.strides.value = fields[0], fields[2], fields[3]
     header.rank.value = (fields + 1).view(I32).load().to(I64)
@@ -152,7 +203,3 @@ def _python(name: str, *arguments: Index) -> Value:
     """Call a function of Python's stable ABI."""
     address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
     return call(constant(I64, address or 0), *arguments)
-
-
-def _word(address: Value) -> Value:
-    return Pointer.at(address, I64).load()

@@ -41,24 +41,27 @@ class CpuBackend:
         self._launchers: dict[Hashable, Launcher] = {}  # by the structure of what a pass adds
 
     def forward(self, call: Call, record: Record, outputs: Arrays) -> None:
-        first = self._signature.first
-        for name in first.without_nan:
-            if np.isnan(new := self._memory.numpy(call.inputs[name])).any():
-                problem = self._signature.problem(call.options, record)
-                refuse_nan(problem, self._check_indices(call, record), name, new)
-        launcher = self._find_launcher(call, record, self._with_summary(outputs, record))
+        if self._signature.first.without_nan:
+            self._refuse_nan(call, record)
+        arrays = self._with_summary(outputs, record) if "mask" in call.inputs else outputs
+        launcher = self._find_launcher(call, record, arrays)
         if outputs["out"].nbytes >= LARGE // 2:
             self._advise_huge_pages(outputs)
         workspace = launcher.start(call.options, record) or self._refuse(call, record)
-        launcher.finish(workspace)
-        if first.packed or call.options.rules:
-            report = workspace.report
-            self._raise_fault(call, report)
-            if first.packed and report.q_rows < len(outputs["out"]):  # rows past the last offset
-                for name, x in outputs.items():
-                    empty = -math.inf if name in ("lse", "row_max", "max") else 0.0
-                    self._memory.numpy(x)[report.q_rows :] = empty
+        if workspace.unfinished:
+            self._finish_forward(call, launcher, workspace, outputs)
         launcher.release(workspace)
+
+    def _finish_forward(
+        self, call: Call, launcher: Launcher, workspace: Workspace, outputs: Arrays
+    ) -> None:
+        launcher.finish(workspace)
+        report = workspace.report
+        self._raise_fault(call, report)
+        if report.spare_rows:
+            for name, x in outputs.items():
+                empty = -math.inf if name in ("lse", "row_max", "max") else 0.0
+                self._memory.numpy(x)[-report.spare_rows :] = empty
 
     def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
         arrays = self._with_summary(self._backward_arrays(upstream, gradients), record)
@@ -80,7 +83,7 @@ class CpuBackend:
 
     def _find_launcher(self, call: Call, record: Record, arrays: Arrays) -> Launcher:
         """Append the arrays that a pass adds to the record, and compile for them if need be."""
-        key = self._memory.write(record, arrays), *arrays
+        key = self._memory.write(record, arrays)
         launcher = self._launchers.get(key)
         if launcher is None:
             entries = self._signature.entries | locate(record, self._memory, arrays)
@@ -190,6 +193,12 @@ class CpuBackend:
         if "block_table" in indices:
             check_pages(problem, sequences, indices["block_table"])
         return sequences
+
+    def _refuse_nan(self, call: Call, record: Record) -> None:
+        for name in self._signature.first.without_nan:
+            if np.isnan(new := self._memory.numpy(call.inputs[name])).any():
+                problem = self._signature.problem(call.options, record)
+                refuse_nan(problem, self._check_indices(call, record), name, new)
 
     def _refuse(self, call: Call, record: Record) -> NoReturn:
         """Say which index the prologue has refused."""

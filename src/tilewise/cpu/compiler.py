@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Kernel, trace_thread
 from tilewise.cpu.simd.jit import compile_kernel
-from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.targets import TARGETS, Target
 
 
@@ -31,16 +30,18 @@ def compiled(kernel: Kernel, structure: Structure) -> Compiled:
     )
 
 
-def compiled_routine(key: Hashable, trace: Callable[[Pointer], None]) -> Any:
+def compiled_routine(key: Hashable, trace: Callable[..., None], parameters: int = 1) -> Any:
     """Code that uses no vectors, and so is the same for every target."""
-    return _once(key, trace, TARGETS["portable"]).function
+    return _once(key, trace, TARGETS["portable"], parameters).function
 
 
-def _once(key: Hashable, trace: Callable[[Pointer], int | None], target: Target) -> Compiled:
+def _once(
+    key: Hashable, trace: Callable[..., int | None], target: Target, parameters: int = 1
+) -> Compiled:
     if key not in _compiled:
         with _compiling:
             if key not in _compiled:
                 scratch = []
-                function = compile_kernel(lambda x: scratch.append(trace(x)), target)
+                function = compile_kernel(lambda *x: scratch.append(trace(*x)), target, parameters)
                 _compiled[key] = Compiled(function, scratch[0] or 0)
     return _compiled[key]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise.cpu.compiler import compiled, compiled_routine
 from tilewise.cpu.kernels import records
-from tilewise.cpu.kernels.records import COUNTERS, NO_ROOM, READY, Launch, Report, words
+from tilewise.cpu.kernels.records import BAD_INDEX, COUNTERS, Launch, Report, words
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Kernel
 from tilewise.cpu.layout import SCALAR_FORMAT, Scalars, build_layout
@@ -20,13 +20,13 @@ from tilewise.cpu.threads import current_team
 from tilewise.problem import dropout
 from tilewise.problem.call import Options
 from tilewise.problem.record import Entry, Record
-from tilewise.problem.shapes import score_scale
+from tilewise.problem.shapes import default_scale
 from tilewise.problem.signature import Signature
 
 FIRST_BYTES = 2**20  # of a workspace
 KEPT_BYTES = 2**25  # of tables; a workspace with more is not kept for the next call
 
-_STATUS, _NEEDED, _FIRST_LAUNCH = map(Report._fields.index, ("status", "needed", "first_launch"))
+_LEFT_TO_DO = slice(Report._fields.index("spare_rows") + 1)  # the first fields of a report
 
 
 class Workspace:
@@ -36,6 +36,12 @@ class Workspace:
         memory = np.empty(size // 8 + CACHE_LINE // 8, np.int64)
         memory = memory[-memory.ctypes.data % CACHE_LINE // 8 :][: size // 8]
         self.size, self.words, self.address = memory.nbytes, memory.data, memory.ctypes.data
+        self._left_to_do = self.words[_LEFT_TO_DO]
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the report has a launch, a fault or spare rows for the host to see to."""
+        return any(self._left_to_do)
 
     @property
     def report(self) -> Report:
@@ -66,7 +72,7 @@ class Launcher:
         addresses = [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in self._functions]
         scratch = max(x.scratch_bytes for x in code.values())
         self._layout = build_layout(signature, structure, entries, record, addresses, scratch)
-        self._head_size, self._scratch_bytes = structure.head_size, scratch
+        self._default_scale, self._scratch_bytes = default_scale(structure.head_size), scratch
 
         numbers = "".join("d" if x == "float" else "q" for x in structure.number_types)
         self._pack = struct.Struct(f"{SCALAR_FORMAT}{numbers}{words(Request)}q").pack
@@ -81,25 +87,25 @@ class Launcher:
             workspace = _idle.pop()
         except IndexError:
             workspace = Workspace(FIRST_BYTES)
-        rate = options.dropout
+        scale, rate = options.scale, options.dropout
         record.frombytes(self._pack(
-            score_scale(options, self._head_size), options.softcap or 0.0,
-            1 / (1 - rate), dropout.threshold(rate) if rate else 0,
+            self._default_scale if scale is None else scale, options.softcap or 0.0,
+            *((1 / (1 - rate), dropout.threshold(rate)) if rate else (1.0, 0)),
             options.left, options.right, options.check_slots, options.equal_lengths,
             *current_team(), *bias_bytes, *options.numbers,
             workspace.address, workspace.size, *self._request,
         ))  # fmt: skip
         request = self._record_words
-        while True:
-            self._prologue(record.buffer_info()[0] + 8 * request)
-            if (status := workspace.words[_STATUS]) != NO_ROOM:
-                return workspace if status == READY else None
-            workspace = Workspace(workspace.words[_NEEDED] * 3 // 2)
+        while needed := self._prologue(record.buffer_info()[0] + 8 * request):
+            if needed == BAD_INDEX:
+                return None
+            workspace = Workspace(needed * 3 // 2)
             record[request], record[request + 1] = workspace.address, workspace.size
+        return workspace
 
     def finish(self, workspace: Workspace) -> None:
         """Run the launches that the prologue has left."""
-        place = workspace.words[_FIRST_LAUNCH]
+        place = workspace.report.first_launch
         while place:
             launch = Launch._make(workspace.words[place + COUNTERS :][: words(Launch)])
             function, argument = self._functions[launch.kernel], workspace.address + 8 * place

@@ -8,6 +8,7 @@ and the one after its last, then its sizes, then its strides in bytes.
 """
 
 import array
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -27,11 +28,10 @@ FEW = 3
 class Memory(Protocol):
     """Access to a framework's arrays."""
 
-    def write(self, record: Record, arrays: Arrays) -> bytes | None:
-        """Append `arrays` to `record` and return their structure, which leaves out their names.
-
-        They may also be NumPy arrays and ints. If one is anything else, this returns None.
-        """
+    # `write(record, arrays, ...)` appends dicts of arrays to a record, and returns their structure.
+    # They may also hold NumPy arrays and ints. If one holds anything else, it returns None.
+    @property
+    def write(self) -> Callable[..., bytes | None]: ...
 
     def spec(self, x: Array) -> Spec: ...
 

@@ -51,7 +51,7 @@ class Problem:
 
     @property
     def scale(self) -> float:
-        return score_scale(self.options, self.head_size)
+        return default_scale(self.head_size) if self.options.scale is None else self.options.scale
 
     @property
     def dtype(self) -> str:
@@ -145,8 +145,8 @@ def check_shapes(
     return _Checker(options, specs, known).problem()
 
 
-def score_scale(options: Options, head_size: int) -> float:
-    return 1 / math.sqrt(head_size) if options.scale is None else options.scale
+def default_scale(head_size: int) -> float:
+    return 1 / math.sqrt(head_size)
 
 
 def argument(name: str, kind: str = "dense") -> str:

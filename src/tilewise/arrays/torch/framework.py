@@ -4,6 +4,7 @@ Plain tensors go straight to the passes, or through one autograd node if they ne
 All else (`torch.compile`, `torch.func`, modes, subclasses) goes through custom operators.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,9 @@ _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Torch(Tensors):
+    def owns_all(self, arrays: Collection[Any]) -> bool:
+        return all(map(isinstance, arrays, [torch.Tensor] * len(arrays)))
+
     def adopt_traced(self, x: Any, dtype: str | None, like: Array) -> Array:
         if not is_dynamo_compiling():
             return None

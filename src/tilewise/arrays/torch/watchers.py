@@ -17,6 +17,8 @@ _dispatch_modes = _C._len_torch_dispatch_stack
 _transforms = _C._are_functorch_transforms_active
 jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
+PLAIN_TYPES = frozenset((Tensor, Parameter))
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -82,14 +84,12 @@ def opaque(arrays: Iterable[Any]) -> bool:
     """Whether some tensor's values are not simply the numbers at its address."""
     try:
         for x in arrays:
-            if x is not None:
-                kind = type(x)
-                if kind is Tensor or kind is Parameter:
-                    # A view of freed storage has its offset, in bytes, for an address.
-                    if x.is_neg() or x.is_nested or x.data_ptr() <= 8 * x.storage_offset():
-                        return True
-                elif isinstance(x, Tensor):
+            if type(x) in PLAIN_TYPES:
+                # A view of freed storage has its offset, in bytes, for an address.
+                if x.is_neg() or x.is_nested or x.data_ptr() <= 8 * x.storage_offset():
                     return True
+            elif isinstance(x, Tensor):
+                return True
     except RuntimeError:  # no storage to point to
         return True
     return False

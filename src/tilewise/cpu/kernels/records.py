@@ -136,10 +136,9 @@ class Launch(NamedTuple):
 class Report(NamedTuple):
     """What the prologue and the kernels tell the host. It starts the workspace."""
 
-    status: Field  # one of the numbers below
-    needed: Field  # with NO_ROOM, a size in bytes that the workspace must exceed
     first_launch: Field  # that has not run yet; like `Launch.following`
     fault: Field  # 1 + the place in `Rules.fallible` of a node that has failed, or 0
+    spare_rows: Field  # of a packed q, past the last offset, whose results the host fills in
     sequences: Field  # the table of `Sequence`, in words from the start of the workspace
     q_rows: Field  # the rows of all sequences together
     k_rows: Field
@@ -148,7 +147,8 @@ class Report(NamedTuple):
     bias_copy: Field  # the first of them, in words from the start of the workspace
 
 
-READY, BAD_INDEX, NO_ROOM = range(3)
+# The prologue returns 0 if all is well, or this, or a size in bytes that its workspace must exceed.
+BAD_INDEX = -1
 
 
 class _Fields:

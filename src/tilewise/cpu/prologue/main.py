@@ -24,5 +24,4 @@ def prologue(request: Pointer) -> None:
             with when(items.count * items.heads > 0):
                 launches.add(kernel, items)
     workspace.reserve_scratch(launches.most_threads)
-    workspace.report.status = records.READY
     launches.run_short_ones()

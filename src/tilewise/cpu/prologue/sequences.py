@@ -65,6 +65,9 @@ def resolve_sequences(workspace: Workspace) -> Totals:
         report.k_rows += sequence.k_len
         report.unseen_keys += sequence.k_len - keys
 
+    report.spare_rows = where(
+        settings.packed_queries != 0, workspace.sizes.q_len - report.q_rows, 0
+    )
     # With no sequence, the loop has not seen the only offset.
     with when((count.value == 0) & (settings.packed_queries != 0)):
         for i in loop(INDICES.index("cu_seqlens_q"), INDICES.index("cu_seqlens_k") + 1):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewise.cpu.kernels import records
 from tilewise.cpu.kernels.records import Constants, Field, Report, edit, words
-from tilewise.cpu.simd.control import Variable, loop, return_if, when
+from tilewise.cpu.simd.control import Variable, loop, return_if
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
 from tilewise.cpu.simd.values import I64, Value, constant, round_up
 from tilewise.problem.signature import Sizes
@@ -125,12 +125,8 @@ class Workspace:
 
     def refuse_if(self, bad: Value) -> None:
         """End the prologue. The host then finds the index that is wrong, and words the error."""
-        self.report.status = records.BAD_INDEX
-        return_if(bad)
+        return_if(bad, records.BAD_INDEX)
 
     def _check_room(self) -> None:
         missing = self._top.value - self._end.value
-        with when(missing > 0):
-            size = self._request.workspace_bytes
-            self.report.status, self.report.needed = records.NO_ROOM, size + missing
-        return_if(missing > 0)
+        return_if(missing > 0, self._request.workspace_bytes + missing)

@@ -37,10 +37,10 @@ def when(condition: Value | bool) -> Iterator[None]:
     program().emit(f"br label %{end}\n{end}:")
 
 
-def return_if(condition: Value) -> None:
-    """Leave the function that is being traced: the kernel, or the innermost `subroutine`."""
-    leave, stay = program().label(), program().label()
-    program().emit(f"br {condition}, label %{leave}, label %{stay}\n{leave}:\nret void\n{stay}:")
+def return_if(condition: Value | bool, result: Value | int = 0) -> None:
+    """Leave the compiled function with this int64. It is not for use within a `subroutine`."""
+    with when(condition):
+        program().emit(f"ret {constant(I64, result)}\n{program().label()}:")
 
 
 @contextmanager

@@ -11,18 +11,19 @@ from tilewise.cpu.simd.program import Program
 from tilewise.cpu.simd.targets import Target
 from tilewise.cpu.simd.values import I64
 
-Body = Callable[[Pointer], None]  # traces a function of one pointer
+Body = Callable[..., None]  # traces a function of pointers
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
 
-def compile_kernel(body: Body, target: Target) -> Any:
-    """A foreign function of one address. It releases the GIL while it runs."""
+def compile_kernel(body: Body, target: Target, parameters: int = 1) -> Any:
+    """A foreign function of so many addresses. It releases the GIL while it runs."""
     machine = _machine(target, llvm.get_process_triple())
-    engine = llvm.create_mcjit_compiler(_module(body, target, machine), machine)
+    engine = llvm.create_mcjit_compiler(_module(body, target, machine, parameters), machine)
     engine.finalize_object()
-    function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("kernel"))
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * parameters)
+    function: Any = prototype(engine.get_function_address("kernel"))
     function.engine = engine  # owns the code
     return function
 
@@ -38,10 +39,10 @@ def _machine(target: Target, triple: str) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=2, jit=True)
 
 
-def _module(body: Body, target: Target, machine: Any) -> Any:
+def _module(body: Body, target: Target, machine: Any, parameters: int = 1) -> Any:
     program = Program(target, machine.triple)
-    with program.entry("kernel") as argument:
-        body(Pointer(argument, I64))
+    with program.entry("kernel", parameters) as arguments:
+        body(*(Pointer(argument, I64) for argument in arguments))
     module = llvm.parse_assembly(program.text(), llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

@@ -52,14 +52,14 @@ class Program:
         return name
 
     @contextmanager
-    def entry(self, name: str) -> Iterator[str]:
-        """Trace `void name(ptr)`; yields the argument."""
+    def entry(self, name: str, parameters: int = 1) -> Iterator[list[str]]:
+        """Trace `int64 name(ptr, ...)`; yields the arguments."""
         token = _tracing.set(self)
         try:
             self._open.append(_Function())
-            argument = self._register("ptr")
-            yield argument
-            self._close(f"void @{name}(ptr {argument})")
+            arguments = [self._register("ptr") for _ in range(parameters)]
+            yield arguments
+            self._close(f"i64 @{name}({', '.join(f'ptr {x}' for x in arguments)})", "i64 0")
         finally:
             _tracing.reset(token)
 
@@ -72,7 +72,7 @@ class Program:
         used = dict.fromkeys(_REGISTER.findall("\n".join(function.lines)))
         arguments = [f"{self._types[v]} {v}" for v in used if v not in function.defined]
         signature = f"fastcc void @{name}.{self.label()}({', '.join(arguments)})"
-        self._close(f"internal {signature}")
+        self._close(f"internal {signature}", "void")
         self.emit(f"call {signature}")
 
     def _register(self, type: str) -> str:
@@ -81,10 +81,10 @@ class Program:
         self._open[-1].defined.add(name)
         return name
 
-    def _close(self, signature: str) -> None:
+    def _close(self, signature: str, result: str) -> None:
         function = self._open.pop()
         body = "\n".join([*function.slots, *function.lines])
-        self.declare(f"define {signature} #0 {{\n{body}\nret void\n}}")
+        self.declare(f"define {signature} #0 {{\n{body}\nret {result}\n}}")
 
 
 _tracing: ContextVar[Program] = ContextVar("tracing")
