@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import itertools
 import sys
@@ -72,6 +73,11 @@ def free_after_a_failure(cache):
     cache.free(Name("b"))
 
 
+@functools.cache
+def state():
+    return prepare().export(Name("a"))
+
+
 OPERATIONS = {
     "step": step,
     "failing step": failing_step,
@@ -80,6 +86,7 @@ OPERATIONS = {
     "fork": lambda cache: cache.fork(Name("a"), Name("d"), 5),
     "truncate": lambda cache: cache.truncate(Name("c"), 0),
     "free": lambda cache: cache.free(Name("c")),
+    "load": lambda cache: cache.load(Name("d"), state()),
     "reserve": lambda cache: cache.reserve(10_000),
 }
 

@@ -47,19 +47,21 @@ class Machine(RuleBasedStateMachine):
         self.windows, self.page_size, self.rollback = windows, page_size, rollback
         self.token_bytes = 2 * 2 * SIZE * 4
         self.max_bytes = cap and cap * len(windows) * self.token_bytes
-        self.cache = tilewise.KVCache(
-            layers=len(windows),
+        self.cache = self.make(page_size=page_size, max_bytes=self.max_bytes)
+        self.add(0)
+        self.step({0: 7})
+
+    def make(self, **settings):
+        return tilewise.KVCache(
+            layers=len(self.windows),
             kv_heads=2,
             head_size=SIZE,
             dtype=np.float32 if self.kind == "numpy" else torch.float32,
             device=None if self.kind == "numpy" else self.kind,
-            window=windows,
-            rollback=rollback,
-            page_size=page_size,
-            max_bytes=self.max_bytes,
+            window=self.windows,
+            rollback=self.rollback,
+            **settings,
         )
-        self.add(0)
-        self.step({0: 7})
 
     @rule(name=st.integers(0, 4))
     def add(self, name):
@@ -121,6 +123,22 @@ class Machine(RuleBasedStateMachine):
         with self.refused_if(True, error), self.cache.step(counts) as step:
             self.attend(step, counts, range(len(self.windows))[:layers])
             raise Interrupted
+
+    @has_sequences
+    @rule(data=st.data())
+    def export_and_load(self, data):
+        """By way of a cache with another page size."""
+        source = data.draw(st.sampled_from(sorted(self.stored)))
+        name = min(set(range(99)) - set(self.stored))
+        other = self.make(page_size=5)
+        other.load(name, self.cache.export(source))
+        before = self.tables()
+        try:
+            self.cache.load(name, other.export(name))
+        except tilewise.CacheFullError:
+            assert self.max_bytes and self.tables() == before
+        else:
+            self.stored[name], self.longest[name] = self.stored[source], self.longest[source]
 
     @rule()
     def go_on_with_a_pickle(self):

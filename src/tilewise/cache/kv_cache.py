@@ -8,9 +8,10 @@ import numpy as np
 
 from tilewise.cache.manager import PageManager
 from tilewise.cache.pool import PageShape, Pool
+from tilewise.cache.state import export_sequence, load_sequence
 from tilewise.cache.step import Step, StepBlock, check_counts
 from tilewise.cache.tables import NO_PAGES, Integers, Layout, Tables
-from tilewise.problem.call import within
+from tilewise.problem.call import Array, within
 from tilewise.problem.shapes import MAX_HEAD_SIZE, MAX_LENGTH
 
 
@@ -111,6 +112,33 @@ class KVCache:
     def free(self, sequence: Hashable) -> None:
         """Forget a sequence. Its forks are not affected."""
         self._manager.free(sequence)
+
+    def export(self, sequence: Hashable) -> dict[str, Array]:
+        """One sequence as a flat dict of CPU arrays, which `safetensors` can save.
+
+        Each layer's keys and values are `(tokens, Hkv, D or Dv)`, as they are stored. The arrays
+        share no memory with the cache or each other.
+
+        >>> cache = KVCache(layers=1, kv_heads=1, head_size=8, dtype="float32")
+        >>> cache.add("a")
+        >>> with cache.step({"a": 3}) as step:
+        ...     out = step.attend(0, *np.ones((3, 3, 1, 8), "float32"))
+        >>> state = cache.export("a")
+        >>> cache.load("b", state)
+        >>> state["layers.0.k"].shape, cache.length("b")
+        ((3, 1, 8), 3)
+        """
+        return export_sequence(self._manager, sequence)
+
+    def load(self, sequence: Hashable, state: Mapping[str, Array]) -> None:
+        """Start a sequence from what `export` returned, in a cache of the same model and dtype.
+
+        Raises:
+            ValueError: if the state is damaged, or comes from another kind of cache.
+            CacheFullError: if its pages would exceed `max_bytes`.
+        """
+        self._check_new(sequence)
+        load_sequence(self._manager, sequence, state)
 
     def reserve(self, size: int) -> None:
         """Grow to at least `size` bytes now, in whole pages, so that no step below that has to."""

@@ -137,6 +137,18 @@ class PageManager:
             counts.share(gained)
             counts.release(lost)
 
+    def create(
+        self, name: Hashable, length: int, floor: int, fill: Callable[[Tables], None]
+    ) -> None:
+        """Start a sequence on new pages, once `fill` has written its tokens to them."""
+        tables = Tables.build(self.layout, np.array([length]), np.array([floor]), NO_PAGES)
+        needed = int(tables.widths.sum())
+        self._make_room(needed)
+        with self._counting() as counts:
+            tables = tables._replace(pages=counts.take(needed, self.pool.capacity))
+            fill(tables)
+            (self._records[name],) = tables.records()
+
     def free(self, name: Hashable) -> None:
         pages = self.idle_tables([name]).pages
         with self._counting() as counts:

@@ -27,6 +27,14 @@ class PageShape(NamedTuple):
     value_size: int
 
 
+class Part(NamedTuple):
+    """One of the arrays that a layer has."""
+
+    name: str
+    shape: tuple[int, ...]  # of one token: the KV heads, and then the size unless it is a scale
+    dtype: Any
+
+
 class Pool:
     """For each layer of a page a slab: arrays of `xp`, NumPy or torch, with a page in each row."""
 
@@ -35,18 +43,22 @@ class Pool:
         self.shape, self.dtype, self.device = shape, like.dtype, like.device
         self.max_bytes = max_bytes
         self._on_host = str(self.device) == "cpu"
-        stored = dtype_name(like)
+        stored = dtype_name(like.dtype)
         if stored not in (*FLOATS, *QUANTISED):
             raise TypeError(f"dtype must be one of {', '.join((*FLOATS, *QUANTISED))}, got {dtype}")
 
-        rows = (shape.kv_heads, shape.tokens)
-        parts: list[tuple[tuple[int, ...], Any]] = [
-            ((*rows, size), self.dtype) for size in (shape.head_size, shape.value_size)
+        sizes = {"k": shape.head_size, "v": shape.value_size}
+        self.parts = [
+            Part(name, (shape.kv_heads, size), self.dtype) for name, size in sizes.items()
         ]
         if stored in QUANTISED:
-            parts += [(rows, self.xp.float32)] * 2
+            wide = np.dtype(np.float32) if self.xp is np else self.xp.float32
+            self.parts += [Part(f"{name}_scale", (shape.kv_heads,), wide) for name in sizes]
         self._slabs = [
-            [self._allocate((0, *part), dtype) for part, dtype in parts]
+            [
+                self._allocate((0, heads, shape.tokens, *size), dtype)
+                for _, (heads, *size), dtype in self.parts
+            ]
             for _ in range(shape.layers)
         ]
         self.capacity = 0  # in pages
@@ -59,7 +71,7 @@ class Pool:
         return sum(x.nbytes for x in self._arrays())
 
     def slab(self, index: int) -> list[Array]:
-        """The keys and the values, and then their scales if they are quantised."""
+        """An array for each of `parts`."""
         slab = self._slabs[index]
         if slab[0].shape[0] == slab[-1].shape[0]:
             return slab
@@ -87,6 +99,22 @@ class Pool:
             source, target = self.index(sources[i : i + batch]), self.index(targets[i : i + batch])
             for x in map(self.bits, self._arrays()):
                 x[target] = x[source]
+
+    def gather(self, slab: int, pages: Integers, rows: Integers) -> list[Array]:
+        """Single tokens: a `(tokens, *part.shape)` array of bits for each of `parts`."""
+        pages, rows = self.index(pages), self.index(rows)
+        return [self.bits(x)[pages, :, rows] for x in self._slabs[slab]]
+
+    def scatter(self, slab: int, pages: Integers, rows: Integers, tokens: Sequence[Array]) -> None:
+        """Write what `gather` returns."""
+        pages, rows = self.index(pages), self.index(rows)
+        for x, values in zip(self._slabs[slab], tokens, strict=True):
+            self.bits(x)[pages, :, rows] = values
+
+    def clear(self, pages: Integers) -> None:
+        pages = self.index(pages)
+        for x in self._arrays():
+            self.bits(x)[pages] = 0
 
     def read(self, pages: Integers, filled: Integers) -> list[Array]:
         """A copy of these pages from each array, with zeros after their `filled` tokens."""
@@ -148,8 +176,8 @@ class Pool:
             return self.xp.empty(shape, dtype=dtype, device=self.device)
 
 
-def dtype_name(x: Array) -> str:
-    return str(x.dtype).removeprefix("torch.")
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _page_bytes(x: Array) -> int:

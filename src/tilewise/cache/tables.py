@@ -39,8 +39,12 @@ class Place(NamedTuple):
 class Layout:
     """How a model's layers share pages, and when their windows release them."""
 
-    def __init__(self, windows: Sequence[int | None], page_size: int, rollback: int) -> None:
+    def __init__(
+        self, windows: Sequence[int | None], page_size: int, rollback: int, keep_first: int = 0
+    ) -> None:
         self.page_size, self.rollback = page_size, min(rollback, _NEVER)
+        self.layer_windows = [min(window or 0, _NEVER) for window in windows]  # 0 for none
+        self.keep_first = keep_first
         self.depth = math.gcd(*map(windows.count, set(windows)))  # the layers in a group
         groups: dict[tuple[int | None, int], int] = {}
         self.places = []
@@ -59,6 +63,11 @@ class Layout:
         if not self.windowed:
             return np.zeros((len(floors), len(self.windows)), np.int64)
         return np.maximum((floors[:, None] + 1 - self.windows) // self.page_size, 0)
+
+    def live_ranges(self, group: int, length: int, floor: int) -> tuple[range, range]:
+        """The positions that a later query may still see, whatever the page size."""
+        start = max(floor + 1 - int(self.windows[group]), self.keep_first)
+        return range(min(self.keep_first, length)), range(start, length)
 
     def raise_floors(self, floors: Integers, lengths: Integers) -> Integers:
         """The floors once the sequences have reached `lengths`."""
@@ -144,6 +153,14 @@ class Tables(NamedTuple):
         size = self.layout.page_size
         rest: Integers = self.lengths[table // self.widths.shape[1]] - number * size
         return np.minimum(rest, size)
+
+    def slots(
+        self, group: int, sequences: Integers, positions: Integers
+    ) -> tuple[Integers, Integers]:
+        """(the page, the row in it) of tokens that are still held."""
+        number, row = np.divmod(positions, self.layout.page_size)
+        column = number - self.released[sequences, group]
+        return self.pages[(self._ends() - self.widths)[sequences, group] + column], row
 
     def block_tables(self) -> Integers:
         """`(groups, sequences, widest)`. The rest of a shorter row is neither set nor read."""
