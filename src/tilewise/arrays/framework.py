@@ -13,8 +13,8 @@ from tilewise.problem.shapes import Shape, Spec
 from tilewise.rules.rules import captured_name
 from tilewise.rules.trace import Rule, trace
 
-# The outputs to compute. Each includes those of the one before, and a backward pass needs "all".
-Keep = Literal["out", "lse", "all"]
+# The outputs to compute besides "out": none, the lse, what a backward pass reads, or all of those.
+Keep = Literal["out", "lse", "saved", "all"]
 
 
 class Framework(ABC):

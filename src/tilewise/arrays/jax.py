@@ -185,7 +185,7 @@ def _forward(bridge: _Bridge, keep: str, primals: Arrays) -> tuple[Arrays, Any]:
         raise ValueError(
             "cached_attention has no gradient; use attention, or stop_gradient on its inputs"
         )
-    outputs = _undifferentiated(bridge, "all", arrays)
+    outputs = _undifferentiated(bridge, "saved" if keep == "out" else "all", arrays)
     saved = {name: outputs[name] for name in _ROW_STATE}
     saved["unrounded"] = outputs.get("unrounded", outputs["out"])
     return {name: x for name, x in outputs.items() if name in ("out", keep, "max")}, (

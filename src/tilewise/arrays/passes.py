@@ -4,37 +4,37 @@ Autodiff, `torch.compile`, `jax.jit` and ring attention are all built on this pa
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from tilewise.arrays import finite
 from tilewise.arrays.framework import Eager, Keep
-from tilewise.arrays.plans import find_plan
+from tilewise.arrays.plans import Plan, find_plan
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.problem.dtypes import accumulator
+from tilewise.problem.record import Record
 from tilewise.problem.shapes import Problem, Shape, Spec
 
 QKV = ("q", "k", "v")
-_KEPT = {"out": ("out",), "lse": ("out", "lse"), "all": ("out", "lse", "row_max", "row_sum")}
+_SAVED = ("row_max", "row_sum")
+_KEPT = {"out": (), "lse": ("lse",), "saved": _SAVED, "all": ("lse", *_SAVED)}
 
 
 def forward(framework: Eager, call: Call, keep: Keep, outputs: Arrays | None = None) -> Arrays:
     """Run the forward pass, into `outputs` if given."""
-    (signature, backend, append_checks, empty, empty_wide), call, record = find_plan(
-        framework, call
-    )
+    plan, call, record = find_plan(framework, call)
     if call.options.check_finite:
         finite.check_inputs(call)
-    if append_checks and (copied := append_checks.admit(call.inputs, record)):
+    if plan.append_checks and (copied := plan.append_checks.admit(call.inputs, record)):
         return forward(framework, call._replace(inputs=copied), keep, outputs)
     if outputs is None:
-        shape = signature.out_shape(record)
-        outputs = {"out": empty(shape)}
+        shape = plan.signature.out_shape(record)
+        outputs = {"out": plan.empty(shape)}
         if keep != "out" or call.options.return_max:
-            for name in output_names(keep, _is_rounded(signature.first), call.options.return_max)[
-                1:
-            ]:
-                outputs[name] = empty_wide(shape if name == "unrounded" else shape[:-1])
-    backend.forward(call, record, outputs)
+            rounded = plan.empty is not plan.empty_wide
+            for name in output_names(keep, rounded, call.options.return_max)[1:]:
+                outputs[name] = plan.empty_wide(shape if name == "unrounded" else shape[:-1])
+    plan.backend.forward(call, record, outputs)
     if call.options.check_finite:
         finite.check_scores(call, outputs["out"], lambda x: forward(framework, x, "lse")["lse"])
     return outputs
@@ -42,14 +42,16 @@ def forward(framework: Eager, call: Call, keep: Keep, outputs: Arrays | None = N
 
 def output_names(keep: Keep, rounded: bool, return_max: bool) -> tuple[str, ...]:
     """What `forward` returns, in order. "unrounded" is there only if "out" is `rounded`."""
-    names = _KEPT[keep] + ("unrounded",) * (rounded and keep == "all")
+    names = ("out", *_KEPT[keep])
+    if rounded and "row_max" in names:
+        names += ("unrounded",)
     return (*names, "max") if return_max else names
 
 
 def output_specs(problem: Problem, keep: Keep) -> dict[str, Spec]:
     shape, wide = problem.out_shape, accumulator(problem.dtype)
     specs = {"out": Spec(shape, problem.dtype), "unrounded": Spec(shape, wide)}
-    names = output_names(keep, _is_rounded(problem), problem.options.return_max)
+    names = output_names(keep, problem.dtype != wide, problem.options.return_max)
     return {name: specs.get(name, Spec(shape[:-1], wide)) for name in names}
 
 
@@ -67,25 +69,19 @@ def backward(
     `rounded` a gradient has its input's dtype, and otherwise the accumulator's. `into`, if given,
     has a contiguous array for each wanted gradient to be written to.
     """
-    (signature, backend, _, empty, empty_wide), call, record = find_plan(framework, call)
-    first = signature.first
-    shapes = {name: signature.gradient_shapes[name](record) for name in wanted}
-    broadcast = [name for name, shape in shapes.items() if shape != call.inputs[name].shape]
-    # Where broadcast axes remain to be summed, round after the sum.
-    narrow = rounded and not any(name in QKV for name in broadcast)
-
+    plan, call, record = find_plan(framework, call)
+    recipes = plan.gradient_recipes.get(key := (rounded, *wanted))
+    if recipes is None:
+        recipes = plan.gradient_recipes[key] = _gradient_recipes(plan, wanted, rounded)
     gradients, unfinished = {}, []
-    for name, shape in shapes.items():
-        dtype = first.dtype if narrow and name in QKV else accumulator(first.dtype)
-        if name in broadcast or dtype != first.specs[name].dtype:
+    for name, empty, shape, final in recipes:
+        gradients[name] = into[name] if into and final else empty(shape(record))
+        if not final:
             unfinished.append(name)
-        if into is None or name in unfinished:
-            gradients[name] = (empty if dtype == first.dtype else empty_wide)(shape)
-        else:
-            gradients[name] = into[name]
-    backend.backward(call, record, upstream, gradients)
+    plan.backend.backward(call, record, upstream, gradients)
 
     for name in unfinished:
+        first = plan.signature.first
         total = _sum_to_input(first, name, gradients[name], tuple(call.inputs[name].shape))
         gradients[name] = framework.cast(total, first.specs[name].dtype) if rounded else total
         if into is not None:
@@ -93,8 +89,26 @@ def backward(
     return gradients
 
 
-def _is_rounded(problem: Problem) -> bool:
-    return problem.dtype != accumulator(problem.dtype)
+class _Recipe(NamedTuple):
+    """How a gradient is allocated for the back end, in every call of one structure."""
+
+    name: str
+    empty: Callable[[Shape], Array]
+    shape: Callable[[Record], Shape]
+    final: bool  # False if it has yet to be summed over broadcast axes, or rounded
+
+
+def _gradient_recipes(plan: Plan, wanted: Collection[str], rounded: bool) -> list[_Recipe]:
+    first, recipes = plan.signature.first, []
+    broadcast = {name for name in wanted if first.gradient_shape(name) != first.specs[name].shape}
+    # Where broadcast axes remain to be summed, round after the sum.
+    narrow = QKV if rounded and broadcast.isdisjoint(QKV) else ()
+    for name in wanted:
+        dtype = first.dtype if name in narrow else accumulator(first.dtype)
+        empty = plan.empty if name in narrow else plan.empty_wide
+        final = name not in broadcast and dtype == first.specs[name].dtype
+        recipes.append(_Recipe(name, empty, plan.signature.gradient_shapes[name], final))
+    return recipes
 
 
 def _sum_to_input(problem: Problem, name: str, gradient: Array, shape: Shape) -> Array:

@@ -25,7 +25,8 @@ class Plan(NamedTuple):
     backend: Backend
     append_checks: AppendChecks | None
     empty: Callable[[Shape], Array]  # allocates in the dtype of q, on its device
-    empty_wide: Callable[[Shape], Array]  # allocates in the accumulator type
+    empty_wide: Callable[[Shape], Array]  # allocates in the accumulator type; it may be `empty`
+    gradient_recipes: dict[Hashable, Any]  # kept here by `passes.backward`
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -109,5 +110,6 @@ def _build(framework: Eager, call: Call, record: Record) -> Plan:
             "'cpu' takes arrays on the CPU, and 'triton' takes torch tensors on a CUDA device"
         )
     q, dtype = call.inputs["q"], signature.first.dtype
-    allocators = framework.allocator(dtype, q), framework.allocator(accumulator(dtype), q)
-    return Plan(signature, backend, append_checks, *allocators)
+    wide = accumulator(dtype)
+    empty = {x: framework.allocator(x, q) for x in (dtype, wide)}
+    return Plan(signature, backend, append_checks, empty[dtype], empty[wide], {})

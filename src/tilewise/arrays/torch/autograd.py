@@ -1,6 +1,7 @@
 """Gradients: one autograd node, for plain tensors and for the operators alike."""
 
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -38,43 +39,55 @@ class _FirstOrder(_SingleLevelFunction):
 class Attention(_FirstOrder):
     @staticmethod
     def forward(ctx: Any, run: Run, call: Call, keep: Keep, *inputs: Tensor) -> Any:
-        outputs, tensors = run(call, "all"), {}
-        ctx.options, ctx.inputs, ctx.host_indices = call.options, [*call.inputs], {}
-        for name, x in (call.inputs | call.indices).items():
-            if not isinstance(x, Tensor):
-                ctx.host_indices[name] = x if isinstance(x, torch.SymInt) else host_index(name, x)
-            # torch refuses to save a tensor that was made in inference mode, as a mask often is.
-            # And what a rule reads is often refilled for the next call before the backward pass.
-            elif x.is_inference() or (call.options.rules and _is_refilled(name, x)):
-                tensors[name] = snapshot(x)
-            else:
-                tensors[name] = x
-        ctx.names, ctx.keep = [*tensors], keep
+        outputs, saved, host_indices = (
+            run(call, "saved" if keep == "out" else "all"),
+            call.inputs,
+            {},
+        )
+        if call.indices or call.options.rules or any(map(Tensor.is_inference, inputs)):
+            saved, host_indices = _for_backward(call)
+        ctx.call = call.options, [*saved], host_indices, keep
         unrounded = outputs.get("unrounded", outputs["out"])
-        ctx.save_for_backward(outputs["row_max"], outputs["row_sum"], unrounded, *tensors.values())
+        ctx.save_for_backward(outputs["row_max"], outputs["row_sum"], unrounded, *saved.values())
         ctx.set_materialize_grads(False)
-        if keep != "all":
-            outputs = {name: outputs[name] for name in outputs if name in ("out", keep, "max")}
-        ctx.mark_non_differentiable(*[x for n, x in outputs.items() if n not in ("out", "lse")])
-        return tuple(outputs.values())
+        if keep == "out" and not call.options.return_max:
+            return (outputs["out"],)
+        names = operators.output_names(call, keep)
+        ctx.mark_non_differentiable(*[outputs[x] for x in names if x not in ("out", "lse")])
+        return tuple([outputs[name] for name in names])
 
     @staticmethod
     @eager_when_reached
     def backward(ctx: Any, d_out: Any, d_lse: Any = None, *_: Any) -> Any:
-        row_max, row_sum, out, *tensors = ctx.saved_tensors
-        indices = dict(zip(ctx.names, tensors, strict=True))
-        inputs = {name: indices.pop(name) for name in ctx.inputs}
-        call = Call(ctx.options, inputs, indices | ctx.host_indices)
+        row_max, row_sum, out, *tensors = saved = ctx.saved_tensors
+        (options, names, indices, keep), needed = ctx.call, ctx.needs_input_grad[3:]
+        inputs = dict(zip(names, tensors, strict=True))
+        if len(names) > len(needed):  # indices that are tensors follow the inputs
+            indices = indices | {name: inputs.pop(name) for name in names[len(needed) :]}
         if d_out is None:
             d_out = inputs["q"].new_zeros(()).expand(out.shape)
         upstream = {"row_max": row_max, "row_sum": row_sum, "unrounded": out, "d_out": d_out}
-        if d_lse is not None and ctx.keep != "out":
+        if d_lse is not None and keep in ("lse", "all"):
             upstream["d_lse"] = d_lse
-        wanted = [name for name, x in zip(inputs, ctx.needs_input_grad[3:], strict=True) if x]
-
-        recorded = torch.is_grad_enabled() or watched((*upstream.values(), *tensors))
+        recorded = torch.is_grad_enabled() or watched((*saved, d_out, d_lse))
         run = operators.backward if recorded else operators.run_backward
-        return None, None, None, *map(run(call, upstream, wanted).get, inputs)
+        gradients = run(Call(options, inputs, indices), upstream, [*compress(names, needed)])
+        return None, None, None, *map(gradients.get, inputs)
+
+
+def _for_backward(call: Call) -> tuple[Arrays, Arrays]:
+    """The tensors to save, and private copies of the indices that are no tensors."""
+    tensors, host_indices = {}, {}
+    for name, x in (call.inputs | call.indices).items():
+        if not isinstance(x, Tensor):
+            host_indices[name] = x if isinstance(x, torch.SymInt) else host_index(name, x)
+        # torch refuses to save a tensor that was made in inference mode, as a mask often is. What a
+        # rule reads is often refilled for the next call; torch guards it only if it is a weight.
+        elif x.is_inference() or (is_captured(name) and not x.requires_grad):
+            tensors[name] = snapshot(x)
+        else:
+            tensors[name] = x
+    return tensors, host_indices
 
 
 class _Final(_FirstOrder):
@@ -125,11 +138,6 @@ def refuse_gradients(inputs: Arrays) -> None:
                 f"cached_attention has no gradient, but {argument(name, 'cached')} requires one; "
                 "call it under torch.no_grad(), or use attention"
             )
-
-
-def _is_refilled(name: str, x: Tensor) -> bool:
-    """torch guards a learned array as it does any weight, so that one needs no copy."""
-    return is_captured(name) and not x.requires_grad
 
 
 def _with_own_indices(call: Call) -> Call:

@@ -78,10 +78,11 @@ def run_backward(
     call: Call, upstream: Arrays, wanted: Collection[str], rounded: bool = True
 ) -> Arrays:
     # A compiler or a hook on saved tensors may have moved them into another layout.
-    upstream = {name: x if name == "d_out" else x.contiguous() for name, x in upstream.items()}
-    # The gradient of `out.sum()` is a broadcast view, whose rows a CPU would have to gather.
-    if (d_out := upstream["d_out"]).stride(-1) != 1 and d_out.is_cpu:
-        upstream["d_out"] = d_out.contiguous()
+    # And the gradient of `out.sum()` is a broadcast view, whose rows a CPU would have to gather.
+    if not all(map(Tensor.is_contiguous, upstream.values())):
+        d_out = upstream["d_out"]
+        kept = {"d_out": d_out} if d_out.stride(-1) == 1 or not d_out.is_cpu else {}
+        upstream = {name: x.contiguous() for name, x in upstream.items() if name not in kept} | kept
     return passes.backward(TENSORS, call, upstream, wanted, rounded)
 
 
@@ -89,10 +90,14 @@ def unflatten(operator: Any, arguments: Sequence[Any]) -> tuple[Call, list[Any]]
     return schema.unflatten(arguments, _OWN_ARGUMENTS[operator])
 
 
+def output_names(call: Call, keep: Keep) -> tuple[str, ...]:
+    return passes.output_names(keep, call.inputs["q"].itemsize < 4, call.options.return_max)
+
+
 def name_outputs(call: Call, keep: Keep, tensors: Sequence[Tensor]) -> Arrays:
-    rounded = keep == "all" and call.inputs["q"].itemsize < 4
-    names = passes.output_names(keep, rounded, call.options.return_max)
-    return dict(zip(names, tensors, strict=True))
+    if len(tensors) == 1:
+        return {"out": tensors[0]}
+    return dict(zip(output_names(call, keep), tensors, strict=True))
 
 
 def gradient_names(call: Call) -> list[str]:
