@@ -114,6 +114,32 @@ def test_a_cache_that_grew_in_inference_mode_works_outside_it():
     torch.testing.assert_close(run(cache, {"b": 1}), run(cache, {"a": 1}))
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_torch_compile_takes_the_model_and_leaves_the_bookkeeping(whole):
+    graphs = []
+
+    def compiled(function, **options):
+        backend = lambda graph, _: graphs.append(graph.code) or graph  # noqa: E731
+        return torch.compile(function, backend=backend, **options)
+
+    def model(step, q, k, v):
+        return [step.attend(layer, q.sin(), k, v) for layer in range(2)]
+
+    def forward(cache, arrays, model=model):
+        with cache.step({"a": 3}) as step:
+            return model(step, *arrays)
+
+    torch.compiler.reset()
+    cache, control = with_prompt(6, window=[3, None]), with_prompt(6, window=[3, None])
+    for arrays in draw(3, 1), draw(3, 2):
+        if whole:
+            outs = compiled(forward)(cache, arrays)
+        else:
+            outs = forward(cache, arrays, compiled(model, fullgraph=True))
+        torch.testing.assert_close(outs, forward(control, arrays))
+    assert cache.length("a") == 12 and graphs and all("sin" in code for code in graphs)
+
+
 def test_steps_over_different_sequences_may_overlap():
     cache, first, second = make(layers=1), draw(3, 1), draw(30, 2)
     cache.add("a"), cache.add("b")

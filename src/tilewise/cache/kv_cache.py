@@ -73,6 +73,7 @@ class KVCache:
         )
         max_bytes = None if max_bytes is None else within("max_bytes", max_bytes, 0)
         self._manager = PageManager(layout, Pool(shape, dtype, device, max_bytes))
+        self._stay_eager()
 
     @property
     def sequences(self) -> KeysView[Hashable]:
@@ -173,6 +174,17 @@ class KVCache:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _manager=PageManager.restore(state["_manager"]))
+        self._stay_eager()
+
+    def _stay_eager(self) -> None:
+        """`torch.compile` would otherwise build graphs of the bookkeeping, anew for each size."""
+        if self._manager.pool.xp is not np:
+            from tilewise.arrays.torch.watchers import eager_when_reached
+
+            methods = KVCache.fork, KVCache.truncate, KVCache.free, KVCache.fits, KVCache.reserve
+            block = StepBlock.__enter__, StepBlock.__exit__
+            for function in (*methods, KVCache.export, KVCache.load, *block):
+                eager_when_reached(function)
 
     def _split(self, sequence: Hashable, length: int) -> tuple[Tables, Integers]:
         """The tables of a sequence's first `length` tokens, and its other pages."""
