@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilewise.arrays.accept import host_indices
+from tilewise.cpu.captured import allocate_copies, sum_copies
 from tilewise.cpu.huge_pages import LARGE, advise_huge_pages
 from tilewise.cpu.kernels import records
 from tilewise.cpu.kernels.append import append
 from tilewise.cpu.kernels.backward import backward
 from tilewise.cpu.kernels.decode import decode
 from tilewise.cpu.kernels.forward import forward
-from tilewise.cpu.kernels.masks import summarise
+from tilewise.cpu.kernels.mask_summary import summarise
 from tilewise.cpu.kernels.structure import Storage, Structure
 from tilewise.cpu.kernels.task import Kernel
 from tilewise.cpu.launch import Launcher, Workspace
@@ -34,8 +35,6 @@ PER_HEAD = ("sinks", "alibi_slopes")  # the kernel gives each row's share of the
 
 class CpuBackend:
     def __init__(self, signature: Signature, call: Call, memory: Memory) -> None:
-        if call.options.rules is not None:
-            raise NotImplementedError("the CPU kernels do not apply mask_mod and score_mod yet")
         self._signature, self._memory = signature, memory
         self._wide = accumulator(signature.first.dtype)
         self._launchers: dict[Hashable, Launcher] = {}  # by the structure of what a pass adds
@@ -64,7 +63,7 @@ class CpuBackend:
                 self._memory.numpy(x)[-report.spare_rows :] = empty
 
     def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
-        arrays = self._with_summary(self._backward_arrays(upstream, gradients), record)
+        arrays = self._with_summary(self._backward_arrays(call, upstream, gradients), record)
         launcher, bias_bytes = self._find_launcher(call, record, arrays), (0, 0)
         if (d_bias := gradients.get("bias")) is not None:
             bias_bytes = d_bias.nbytes, math.prod(d_bias.shape[-3:]) * d_bias.itemsize
@@ -76,6 +75,8 @@ class CpuBackend:
         self._raise_fault(call, workspace.report)
         if report.bias_copies:
             self._add_bias_copies(self._memory.numpy(d_bias), workspace)
+        for name in filter(is_captured, gradients):
+            sum_copies(arrays[f"d_{name}"], self._memory.numpy(gradients[name]))
         for name in PER_HEAD:
             if name in gradients:
                 self._sum_rows(arrays[f"d_{name}"], self._memory.numpy(gradients[name]), workspace)
@@ -133,11 +134,13 @@ class CpuBackend:
         k_len = record[self._signature.sizes.k_len]
         return arrays | {"summary": allocate_summary(mask, record, k_len)}
 
-    def _backward_arrays(self, upstream: Arrays, gradients: Arrays) -> Arrays:
+    def _backward_arrays(self, call: Call, upstream: Arrays, gradients: Arrays) -> Arrays:
         arrays = dict(upstream)
         for name, x in gradients.items():
             rows = name in PER_HEAD
             arrays[f"d_{name}"] = np.empty(upstream["row_max"].shape, self._wide) if rows else x
+            if is_captured(name):
+                arrays[f"d_{name}"] = allocate_copies(call, name, self._memory.numpy(x))
             if name in ("k", "v"):  # panels add to a total in the accumulator type
                 wide = x.itemsize == upstream["row_max"].itemsize
                 arrays[f"{name}_total"] = x if wide else np.empty(x.shape, self._wide)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewise.cpu.kernels.records import Constants, Operand, words
 from tilewise.cpu.kernels.structure import Storage, Structure
+from tilewise.cpu.kernels.tile_search import pyramid_words
 from tilewise.cpu.prologue.workspace import Settings
 from tilewise.cpu.threads import yield_function
 from tilewise.problem.call import INDICES, is_captured
@@ -73,7 +74,7 @@ def storage(problem: Problem, name: str, entry: Entry, record: Record) -> Storag
         along = is_last and entry.unit_stride and shape[-1] > 1
         return Storage(name, entry.dtype, along or problem.k_len <= 1)
     if is_captured(name):
-        return Storage(name, entry.dtype, entry.unit_stride or shape[-1:] in ([], [0], [1]))
+        return Storage(name, entry.dtype, entry.unit_stride)
     return Storage(name, entry.dtype, "d" not in axes or entry.unit_stride or shape[-1] <= 1)
 
 
@@ -134,6 +135,8 @@ def build_layout(
         few_rows=structure.few_rows,
         decode_rows=structure.decode_rows,
         partial_bytes=structure.partial_size * structure.real.bits // 8,
+        pyramid_chunk=structure.backward_chunk if structure.has("d_out") else structure.chunk,
+        pyramid_words=pyramid_words(structure.rules),
         columns=structure.head_size + structure.value_size,
     )
     fields = (*constants, *map(At, sizes), *settings, *tables)

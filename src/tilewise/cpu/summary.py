@@ -1,11 +1,11 @@
-"""Room for the summary of a mask (see `kernels.masks`)."""
+"""Room for the summary of a mask (see `kernels.mask_summary`)."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from tilewise.cpu.kernels.masks import BAND
+from tilewise.cpu.kernels.mask_summary import BAND
 from tilewise.cpu.simd.memory import CACHE_LINE
 from tilewise.cpu.simd.values import ceil_div, round_up
 from tilewise.problem.record import Entry, Record

@@ -7,6 +7,7 @@ from tilewise.cpu.kernels.pack import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.prefetch import ChunkPrefetcher
 from tilewise.cpu.kernels.products import DotProducts
+from tilewise.cpu.kernels.rule_gradients import RuleGradients
 from tilewise.cpu.kernels.scores import TileRules
 from tilewise.cpu.kernels.softmax_gradient import SoftmaxGradient
 from tilewise.cpu.kernels.task import Task, Worker
@@ -26,27 +27,29 @@ def _differentiate(task: Task) -> None:
     q = DotProducts(panel, "q", tile_size, task.worker.real("scale"))
     k = PackedKeys(panel, "k", chunk_size, along=True, across=structure.has("d_q"))
     v = PackedKeys(panel, "v", chunk_size, along=True)
-    rules = TileRules(panel, tile_size)
+    d_arrays = RuleGradients(panel, chunk_size, tile_size)
+    rules = TileRules(panel, chunk_size, tile_size, d_arrays.extras)
     dropout = Dropout(panel, chunk_size)
-    softmax = SoftmaxGradient(panel, rules, dropout, tile_size)
+    softmax = SoftmaxGradient(panel, rules, d_arrays, dropout, tile_size)
     d_out = DotProducts(panel, "d_out", tile_size) if softmax.needs_d_weights else None
     d_q = QueryGradient(panel)
     d_v = KeyGradient(panel, "v", softmax.live_rows("d_out"))
     d_k = KeyGradient(panel, "k", softmax.live_rows("q"))
     prefetcher = ChunkPrefetcher(panel, chunk_size, ("q", "d_out", "unrounded"), ("d_q",))
 
-    for chunk in sweep.chunks(panel, chunk_size):
+    for chunk in sweep.chunks(rules.mask, skip=False):
         turn = ordering.Turn(task, chunk)
         d_v.clear(chunk, turn)
         d_k.clear(chunk, turn)
-        turn.await_bias()
+        turn.await_arrays()
         with when(chunk.keys.some):
             k.pack(chunk)
             if d_out:
                 v.pack(chunk)
             dropout.enter(chunk)
             prefetcher.plan(chunk)
-            for tile in sweep.tiles(panel, chunk, tile_size):
+            d_arrays.clear(chunk)
+            for tile in sweep.tiles(rules.mask, chunk, tile_size):
                 # S = K Q^T and dP = V dO^T, and from them P and dS.
                 products = q.multiply(k, tile, rules.prefetch(tile) or prefetcher.queue)
                 d_weights = d_out.multiply(v, tile, prefetcher.queue) if d_out else None
@@ -54,8 +57,10 @@ def _differentiate(task: Task) -> None:
                 d_v.accumulate(weights, tile)  # dV += P^T dO
                 d_k.accumulate(d_products.along_rows, tile)  # dK += dS^T Q
                 d_q.accumulate(d_products.along_keys, k, tile)  # dQ += dS K
+            d_arrays.commit(chunk)
         turn.await_keys()
         d_v.commit(chunk, turn)
         d_k.commit(chunk, turn)
         turn.end()
-    d_q.write(softmax.d_slope)
+    d_arrays.finish()
+    d_q.write(d_arrays.d_slope)

@@ -36,6 +36,7 @@ def decode(worker: Worker) -> None:
                         softmax.update(row, scores, lane_max, slot, keys)
                     rules.hide_unseen_values(slot, keys)
                 stream.add_values(slot, keys.count, softmax.rescale)  # out = out * rescale + P V
+            rules.check(keys)
         deliver(panel, softmax.fill, functools.partial(write_outputs, panel))
 
 

@@ -26,23 +26,24 @@ def forward(worker: Worker) -> None:
         q = DotProducts(panel, "q", tile_size, worker.real("scale"))
         k = PackedKeys(panel, "k", chunk_size, along=True)
         v = PackedKeys(panel, "v", chunk_size, across=True)
-        rules = TileRules(panel, tile_size)
+        rules = TileRules(panel, chunk_size, tile_size)
         dropout = Dropout(panel, chunk_size)
         softmax = OnlineSoftmax(panel, dropout)
         out = WeightedSums(panel, "out")
         prefetcher = ChunkPrefetcher(panel, chunk_size, inputs=("q",), outputs=("out",))
 
-        for chunk in sweep.chunks(panel, chunk_size):
+        for chunk in sweep.chunks(rules.mask):
             with when(chunk.keys.some):
                 k.pack(chunk)
                 v.pack(chunk)
                 dropout.enter(chunk)
                 prefetcher.plan(chunk)
-                for tile in sweep.tiles(panel, chunk, tile_size):
+                for tile in sweep.tiles(rules.mask, chunk, tile_size):
                     products = q.multiply(k, tile, rules.prefetch(tile) or prefetcher.queue)
                     scores = rules.apply(products, tile)
                     weights, rescale = softmax.update(scores, tile)
                     out.accumulate(weights, v, tile, rescale, prefetcher.queue)
+            rules.check(chunk)
 
         deliver(panel, partial(_collect, softmax, out), partial(write_outputs, panel))
 

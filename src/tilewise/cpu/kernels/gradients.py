@@ -1,16 +1,14 @@
-"""Where gradients are summed, and how they reach their arrays."""
+"""The gradients of q, k and v: where they are summed, and how they reach their arrays."""
 
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product, word
-from tilewise.cpu.kernels.ordering import Turn, bias_order
-from tilewise.cpu.kernels.pack import PackedKeys, Source, pack_across, transpose_matrix
+from tilewise.cpu.kernels.ordering import Turn
+from tilewise.cpu.kernels.pack import PackedKeys, Source, pack_across
 from tilewise.cpu.kernels.panel import Panel, PerRow, Range
 from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.products import WeightedSums
-from tilewise.cpu.kernels.rows import Row, blank, columns, runs
+from tilewise.cpu.kernels.rows import Row, blank, columns
 from tilewise.cpu.kernels.sweep import Chunk, Tile
-from tilewise.cpu.simd.control import Variable, loop, subroutine, when
-from tilewise.cpu.simd.lanes import sum_each
-from tilewise.cpu.simd.memory import Pointer
+from tilewise.cpu.simd.control import loop, subroutine, when
 from tilewise.cpu.simd.values import Value, ceil_div, constant, minimum, round_up, where
 
 
@@ -28,13 +26,13 @@ class QueryGradient:
         if self._sums:
             self._sums.accumulate(d_products, keys, tile)
 
-    def write(self, d_slope: PerRow) -> None:
+    def write(self, d_slope: PerRow | None) -> None:
         """Split keys join as partial results do: with equal `row_max`, that is plain addition."""
         panel, structure, lanes = self._panel, self._panel.structure, self._panel.structure.lanes
 
         def fill(strip: Value, partial: Partial) -> None:
             partial.row_max.store(constant(structure.vector, 0.0))
-            partial.row_sum.store(d_slope[strip])
+            partial.row_sum.store(d_slope[strip] if d_slope else constant(structure.vector, 0.0))
             if self._sums:
                 self._sums.copy(strip, partial.sums)
 
@@ -106,30 +104,3 @@ class KeyGradient:
         task = self._panel.task
         keys = minimum(task.sequence.k_len - chunk.origin, task.structure.backward_chunk)
         return where(chunk.keys.some | turn.first | turn.last, keys, 0)
-
-
-class BiasGradient:
-    """Adds dS to the bias's gradient, in this task's turn."""
-
-    def __init__(self, panel: Panel, largest: int) -> None:
-        task, structure = panel.task, panel.structure
-        self._panel = panel
-        keys = round_up(largest + SLACK, structure.lanes)
-        self.tile = Matrix.allocate(task, structure.real, keys, structure.lanes)
-        self._rows = Matrix.padded(task, structure.real, structure.lanes, keys)
-        self._copy = bias_order(task).copy
-
-    def add(self, strip: Value, tile: Tile) -> None:
-        panel, structure, lanes = self._panel, self._panel.structure, self._panel.structure.lanes
-        transpose_matrix(structure, self._rows, self.tile, tile.keys.count, lanes)
-        for lane in loop(0, panel.rows_of(strip)):
-            row = panel.row("d_bias", strip + lane, tile.keys.start)
-            to = Pointer.at(row.address + self._copy, structure.real)
-            total = Variable(constant(structure.vector, 0.0))
-            for rank, count in runs(tile.keys.count, lanes):
-                x = self._rows.at(lane, rank).load(lanes, count)
-                if row.array.contiguous:
-                    (to + rank).store((to + rank).load(lanes, count) + x, count)
-                total.value += x
-            if not row.array.contiguous:  # one bias for all keys
-                to[0] += sum_each([total.value])[0]

@@ -6,12 +6,12 @@ packed differently for a sum over their columns and for a sum over the rows them
 
 from collections.abc import Callable, Iterator
 
-from tilewise.cpu.kernels.bias import hide_unseen
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, word
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import KeyRows, Row, columns
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.sweep import Chunk, Tile
+from tilewise.cpu.kernels.unseen import hide_unseen
 from tilewise.cpu.simd.casts import interleave
 from tilewise.cpu.simd.control import loop, subroutine
 from tilewise.cpu.simd.lanes import transpose

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tilewise.cpu.kernels.matmul import TRIP
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import page_runs, row_address
-from tilewise.cpu.kernels.sweep import Chunk, Tile
+from tilewise.cpu.kernels.sweep import Chunk
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import lane_numbers
@@ -120,25 +120,6 @@ class ChunkPrefetcher:
                 array = task[name]
                 address = array.address(task.kv_head * group + head, first)
                 self.queue.add(address, array.strides.row, stop - first, self._lines[name])
-
-
-class BiasPrefetcher:
-    """Fetches a tile's bias while its scores are multiplied."""
-
-    def __init__(self, panel: Panel, largest: int) -> None:
-        self._panel, structure = panel, panel.structure
-        self._lines = _lines(largest * panel.task["bias"].element.bits // 8) + 1
-        self.queue = PrefetchQueue(panel.task, structure.block * self._lines)
-
-    def plan(self, tile: Tile, depth: int) -> None:
-        panel = self._panel
-        with subroutine():
-            self.queue.clear()
-            with when(panel.task["bias"].strides.row != 0):
-                for row in loop(*tile.block):
-                    address = panel.row("bias", row, tile.keys.start).address
-                    self.queue.add(address, 0, 1, self._lines)
-            self.queue.spread(panel.strip_count(tile.block) * tile.keys.count * depth // TRIP)
 
 
 def _lines(size: int) -> int:

@@ -74,6 +74,7 @@ class Sequence(NamedTuple):
     k_start: Field
     k_stop: Field
     pages: Field = 0  # the address of its row of the page table, as int64; only those in use exist
+    pyramid: Field = 0  # the address of the intervals of its keys; see `tile_search`
 
 
 class Item(NamedTuple):

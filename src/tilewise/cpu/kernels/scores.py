@@ -1,87 +1,111 @@
-"""From dot products to scores. The forward and backward kernels share every step, so that the
-backward pass rebuilds a score bit for bit."""
+"""From dot products to scores, for a tile that has a row for each key and a lane for each row.
+
+The forward and backward kernels share every step, so that a score is rebuilt bit for bit.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
-from tilewise.cpu.kernels.bias import load_transposed_bias
-from tilewise.cpu.kernels.matmul import SLACK, Matrix
-from tilewise.cpu.kernels.panel import Panel, PerRow, Range
-from tilewise.cpu.kernels.prefetch import BiasPrefetcher, PrefetchQueue
-from tilewise.cpu.kernels.sweep import Tile
-from tilewise.cpu.kernels.task import Task
+from tilewise.cpu.kernels import faults
+from tilewise.cpu.kernels.block_mask import BlockMask
+from tilewise.cpu.kernels.dense_terms import DenseTerms
+from tilewise.cpu.kernels.hoisting import (
+    KEY_INPUTS,
+    Hoisted,
+    frontier,
+    is_dense,
+    is_per_row,
+    key_inputs,
+)
+from tilewise.cpu.kernels.matmul import Matrix
+from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.prefetch import PrefetchQueue
+from tilewise.cpu.kernels.rule import Renderer
+from tilewise.cpu.kernels.sweep import Chunk, Tile
+from tilewise.cpu.kernels.tile_search import bounded_roots
 from tilewise.cpu.simd.control import loop, subroutine, when
-from tilewise.cpu.simd.elementary import tanh
-from tilewise.cpu.simd.values import I32, Value, ceil_div, maximum, minimum, round_up, where
-from tilewise.problem import scores, visibility
-from tilewise.problem.shapes import MAX_LENGTH
-
-
-@dataclass(frozen=True)
-class Score:
-    value: Value
-    capped: Value  # before ALiBi and the bias
-    distance: Value | None  # p - t, with ALiBi
-
-
-class Rules:
-    """The rules for some queries. Either they or the keys lie along the lanes."""
-
-    def __init__(self, task: Task, query: Value, slope: Value | None) -> None:
-        self._real, self._slope = task.structure.real, slope
-        self._softcap = task.worker.real("softcap") if task.structure.softcap else None
-        # Take what fits of p - t in int32, so that the distance to a near key is exact.
-        shift = task.sequence.q_offset - task.sequence.k_offset
-        near = minimum(maximum(shift, -MAX_LENGTH), MAX_LENGTH)
-        self._position, self._far = query + near.to(I32), (shift - near).to(self._real)
-
-    def apply(self, product: Value, j: Value, bias: Value | None) -> Score:
-        x = capped = product if self._softcap is None else scores.cap(product, self._softcap, tanh)
-        distance = None
-        if self._slope is not None:
-            distance = (self._position - j).to(self._real) + self._far
-            x = scores.alibi(x, self._slope, distance, abs)
-        return Score(x if bias is None else scores.add_bias(x, bias, where), capped, distance)
+from tilewise.cpu.simd.values import I32, Value, where
+from tilewise.problem import visibility
+from tilewise.rules.graph import SCORE, Node
 
 
 class TileRules:
-    """The rules for a tile that has a row for each key and a lane for each row of the block."""
+    """Softcap, ALiBi, the bias, the mask and the user's rules, as one graph."""
 
-    def __init__(self, panel: Panel, largest: int) -> None:
-        self._panel, task, structure = panel, panel.task, panel.structure
-        self._slopes = PerRow(task, structure.real)
-        if structure.has("alibi_slopes"):
-            for strip in panel.strips(panel.rows):
-                self._slopes[strip] = panel.gather("alibi_slopes", strip)
-        if structure.has("bias"):
-            self._prefetcher = BiasPrefetcher(panel, largest)
-        if structure.hides_pairs:
-            keys = round_up(largest + SLACK, structure.lanes)
-            self._bias = Matrix.allocate(task, structure.real, keys, structure.lanes)
+    def __init__(
+        self, panel: Panel, chunk_size: int, tile_size: int, extras: Sequence[Node] | None = None
+    ) -> None:
+        """`of_strip` gives the `extras` beside each score. By default they are its faults."""
+        self._panel, structure, composed = panel, panel.structure, panel.structure.composed
+        extras = faults.fault_codes(structure, by_score=True) if extras is None else extras
+        self._roots = [composed.final(masked=False), *extras]
+        masks = [] if composed.mask is None else [composed.mask]
+        hoisted = Hoisted(panel, self._roots + masks, chunk_size, bounded_roots(structure.rules))
+        self.hoisted, self.mask = hoisted, BlockMask(hoisted)
+        self._leaves = frontier(self._roots, lambda x: hoisted.holds(x) or is_dense(x))
+        dense = [x for x in self._leaves if x in hoisted.diagonals or not hoisted.holds(x)]
+        self._terms = DenseTerms(hoisted, dense, tile_size)
 
     def prefetch(self, tile: Tile) -> PrefetchQueue | None:
         """What the rules will read for this tile, to be fetched during its first product."""
-        structure = self._panel.structure
-        if not structure.has("bias"):
-            return None
-        self._prefetcher.plan(tile, ceil_div(structure.head_size, structure.per_word))
-        return self._prefetcher.queue
+        return self._terms.prefetch(tile)
 
     def apply(self, products: Matrix, tile: Tile) -> Matrix:
         """Turn the products into scores, in place, with -inf for each hidden pair."""
-        panel, structure = self._panel, self._panel.structure
-        always = structure.softcap or structure.has("alibi_slopes")
+        panel = self._panel
         with subroutine():
             for strip in panel.strips(tile.block):
                 column = products[0, strip - tile.block.start]
-                if always or structure.hides_pairs:
-                    with when(always or tile.masked):
-                        score = self.of_strip(column, strip, tile)
-                        for rank in loop(0, tile.keys.count):
-                            column.at(rank).store(score(rank).value)
-                self._mask_band(column, strip, tile)
+                if self._roots != [SCORE]:
+                    self._transform(column, strip, tile)
+                if isinstance(tile.masked, Value):
+                    with when(tile.masked):
+                        self._mask(column, strip, tile)
+                with when(~tile.masked if isinstance(tile.masked, Value) else True):
+                    self._mask_band(column, strip, tile)
         return products
+
+    def check(self, chunk: Chunk) -> None:
+        """After a chunk's tiles, report an operation that has failed for a pair that counts."""
+        keys = Range(chunk.origin, chunk.origin + self.hoisted.chunk_size).clip(self._panel.keys)
+        faults.check(self.hoisted, keys)
+
+    def of_strip(
+        self, products: Matrix, strip: Value, tile: Tile
+    ) -> Callable[[Value], list[Value]]:
+        """Gives the score and the extras for the tile's key of some rank, as if it were visible."""
+        panel, hoisted, lanes = self._panel, self.hoisted, self._panel.structure.lanes
+        terms = self._terms.of_strip(strip, tile)
+        of_rows = {x: hoisted.of_row(x, strip, lanes) for x in self._leaves if is_per_row(x)}
+        of_keys = [x for x in self._leaves if x in hoisted.keys]
+        given = *self._leaves, *KEY_INPUTS, SCORE
+        renderer = Renderer(panel.task, self._roots, given, hoisted.suspect)
+
+        def evaluate(rank: Value) -> list[Value]:
+            known = {x: hoisted.keys[x].load(tile.slot + rank) for x in of_keys}
+            known |= {SCORE: products.at(rank).load(lanes), **of_rows, **terms(rank)}
+            return renderer.evaluate({**known, **key_inputs(panel, tile.keys.start + rank)}, lanes)
+
+        return evaluate
+
+    def _transform(self, column: Matrix, strip: Value, tile: Tile) -> None:
+        panel, evaluate = self._panel, self.of_strip(column, strip, tile)
+        for rank in loop(0, tile.keys.count):
+            score, *codes = evaluate(rank)
+            column.at(rank).store(score)
+            if codes:
+                j = (tile.keys.start + rank).to(I32)
+                faults.report(
+                    panel.task, codes, visibility.visible(j, panel.first[strip], panel.last[strip])
+                )
+
+    def _mask(self, column: Matrix, strip: Value, tile: Tile) -> None:
+        visible, lanes = (
+            self.mask.visible(tile.block, strip, tile.slot),
+            self._panel.structure.lanes,
+        )
+        for rank in loop(0, tile.keys.count):
+            column.at(rank).store(where(visible(rank), column.at(rank).load(lanes), -math.inf))
 
     def _mask_band(self, column: Matrix, strip: Value, tile: Tile) -> None:
         """Only the keys at the edges of a strip's band pay for causal and window masking."""
@@ -93,22 +117,3 @@ class TileRules:
                 place = column.at(j - tile.keys.start)
                 visible = visibility.visible(j.to(I32), first, last)
                 place.store(where(visible, place.load(lanes), -math.inf))
-
-    def of_strip(self, products: Matrix, strip: Value, tile: Tile) -> Callable[[Value], Score]:
-        """Gives the strip's score for a key of the tile, by its rank, as if no edge hid it."""
-        panel, structure = self._panel, self._panel.structure
-        if structure.hides_pairs:
-            with when(tile.masked):
-                load_transposed_bias(panel, strip, tile.keys, self._bias)
-        slope = self._slopes[strip] if structure.has("alibi_slopes") else None
-        rules = Rules(panel.task, panel.query[strip], slope)
-
-        def score(rank: Value) -> Score:
-            j, bias = (tile.keys.start + rank).to(I32), None
-            if structure.hides_pairs:
-                bias = self._bias.at(rank).load(structure.lanes)
-                if isinstance(tile.masked, Value):
-                    bias = where(tile.masked, bias, 0.0)
-            return rules.apply(products.at(rank).load(structure.lanes), j, bias)
-
-        return score

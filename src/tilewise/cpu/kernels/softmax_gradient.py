@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewise.cpu.kernels.dropout import Dropout
-from tilewise.cpu.kernels.gradients import BiasGradient
 from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.pack import Source
 from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.rows import Row, blank, columns
-from tilewise.cpu.kernels.scores import Score, TileRules
+from tilewise.cpu.kernels.rule_gradients import RuleGradients, ThroughRules
+from tilewise.cpu.kernels.scores import TileRules
 from tilewise.cpu.kernels.structure import TILE_HEIGHT
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.simd.casts import narrow, round_to_pairs
@@ -19,7 +19,6 @@ from tilewise.cpu.simd.elementary import EXP_DEGREE, exp, log
 from tilewise.cpu.simd.lanes import lane_numbers, sum_each
 from tilewise.cpu.simd.values import I32, U16, U32, Value, constant, fma, minimum, round_up, where
 from tilewise.problem import softmax, visibility
-from tilewise.problem.scores import cap_slope
 
 
 class ProductGradient(NamedTuple):
@@ -30,20 +29,24 @@ class ProductGradient(NamedTuple):
 
 
 class SoftmaxGradient:
-    def __init__(self, panel: Panel, rules: TileRules, dropout: Dropout, largest: int) -> None:
-        self._panel, self._rules, self._dropout = panel, rules, dropout
+    def __init__(
+        self,
+        panel: Panel,
+        rules: TileRules,
+        d_arrays: RuleGradients,
+        dropout: Dropout,
+        largest: int,
+    ) -> None:
+        self._panel, self._rules, self._d_arrays, self._dropout = panel, rules, d_arrays, dropout
         task, structure = panel.task, panel.structure
         # A row that saw nothing, or a lane that is no row, is marked by a base of +inf.
-        self._base, self._factor, self._delta, self._sole_gradient, self.d_slope = (
-            PerRow(task, structure.real) for _ in range(5)
+        self._base, self._factor, self._delta, self._sole_gradient = (
+            PerRow(task, structure.real) for _ in range(4)
         )
         with subroutine():
             for strip in panel.strips(panel.rows):
                 self._prepare(strip)
-        self.needs_d_weights = any(
-            structure.has(name) for name in ("d_q", "d_k", "d_bias", "d_alibi_slopes")
-        )
-        self._d_bias = BiasGradient(panel, largest) if structure.has("d_bias") else None
+        self.needs_d_weights = structure.has("d_q") or structure.has("d_k") or d_arrays.wanted
         self._largest = largest
 
     def live_rows(self, name: str) -> Source:
@@ -74,60 +77,51 @@ class SoftmaxGradient:
         with subroutine():
             for strip in self._panel.strips(tile.block):
                 lane = strip - tile.block.start
-                gradient, d_slope = self._of_strip(
-                    products[0, lane], d_weights[0, lane], strip, tile
-                )
-                for rank in loop(0, round_up(tile.keys.count, TILE_HEIGHT), structure.per_word):
-                    results = [gradient(rank + i) for i in range(structure.per_word)]
-                    for i, (weight, d_product) in enumerate(results):
-                        self._store(weights, rank + i, lane, weight)
-                        self._store(d_products.along_rows, rank + i, lane, d_product)
-                    if structure.per_word == 2:
-                        pairs = round_to_pairs(results[0][1], results[1][1])
-                        d_products.along_keys.at(rank // 2, lane).store(pairs)
-                self.d_slope[strip] += d_slope.value
-                if self._d_bias is not None:
-                    self._d_bias.add(strip, tile)
+                step = self._of_strip(products[0, lane], d_weights[0, lane], strip, tile)
+                with self._d_arrays.of_strip(self._rules.hoisted, strip, tile) as through_rules:
+                    keys = round_up(tile.keys.count, TILE_HEIGHT)
+                    for rank in loop(0, keys, structure.per_word):
+                        results = [step(rank + i, through_rules) for i in range(structure.per_word)]
+                        for i, (weight, d_product) in enumerate(results):
+                            self._store(weights, rank + i, lane, weight)
+                            self._store(d_products.along_rows, rank + i, lane, d_product)
+                        if structure.per_word == 2:
+                            pairs = round_to_pairs(results[0][1], results[1][1])
+                            d_products.along_keys.at(rank // 2, lane).store(pairs)
         return weights, d_products
 
     def _of_strip(
         self, products: Matrix, d_weights: Matrix, strip: Value, tile: Tile
-    ) -> tuple[Callable[[Value], tuple[Value, Value]], Variable]:
-        """Gives a key's (weight after dropout, gradient of q . k), and sums the slope's."""
-        structure, worker = self._panel.structure, self._panel.task.worker
+    ) -> Callable[[Value, ThroughRules], tuple[Value, Value]]:
+        """Gives a key's (weight after dropout, gradient of q . k), by its rank in the tile."""
+        panel, structure = self._panel, self._panel.structure
         score_of = self._rules.of_strip(products, strip, tile)
         drop = self._dropout.of_strip(strip, tile)
         base, factor, delta = self._base[strip], self._factor[strip], self._delta[strip]
         sole = self._sole_gradient[strip]
-        scale, softcap, gain = (worker.real(name) for name in ("scale", "softcap", "dropout_gain"))
-        d_slope = Variable(constant(structure.vector, 0.0))
-        first, last = (
-            self._panel.first[strip],
-            minimum(self._panel.last[strip], tile.keys.stop.to(I32)),
-        )
+        scale, gain = (panel.task.worker.real(name) for name in ("scale", "dropout_gain"))
+        first, last = panel.first[strip], minimum(panel.last[strip], tile.keys.stop.to(I32))
         last = where(base == math.inf, first, last)
+        shown = None
+        if tile.masked is not False:
+            shown = self._rules.mask.visible(tile.block, strip, tile.slot, tile.masked)
 
-        def gradient(rank: Value) -> tuple[Value, Value]:
-            score: Score = score_of(rank)
-            inside = visibility.visible((tile.keys.start + rank).to(I32), first, last)
-            live = inside & (score.value != -math.inf)
-            weight = kept = where(
-                live, exp(score.value - base, EXP_DEGREE[structure.dtype]) * factor, 0.0
-            )
+        def step(rank: Value, through_rules: ThroughRules) -> tuple[Value, Value]:
+            score, *extras = score_of(rank)
+            live = visibility.visible((tile.keys.start + rank).to(I32), first, last)
+            live &= score != -math.inf
+            if shown is not None:
+                live &= shown(rank)
+            weight = exp(score - base, EXP_DEGREE[structure.dtype]) * factor
+            weight = kept = where(live, weight, 0.0)
             d_weight = d_weights.at(rank).load(structure.lanes)
             if self._dropout.active:
                 keep = drop(rank, gain.spread(structure.lanes))
                 kept, d_weight = weight * keep, d_weight * keep
             d_score = where(live, weight * where(weight == 1.0, sole, d_weight - delta), 0.0)
-            if self._d_bias is not None:
-                self._d_bias.tile.at(rank).store(d_score)
-            if structure.has("d_alibi_slopes") and score.distance is not None:
-                d_slope.value = fma(-d_score, abs(score.distance), d_slope.value)
-            if structure.softcap:
-                d_score = where(live, d_score * cap_slope(score.capped, softcap), 0.0)
-            return kept, d_score * scale
+            return kept, through_rules(rank, d_score, live, extras) * scale
 
-        return gradient, d_slope
+        return step
 
     def _store(self, matrix: Matrix, rank: Value, lane: Value, x: Value) -> None:
         if self._panel.structure.per_word == 2:
@@ -159,7 +153,6 @@ class SoftmaxGradient:
         overflowed = row_max == math.inf  # its output was NaN, and so must its gradients be
         self._base[strip] = where(empty | spare, math.inf, where(overflowed, math.nan, row_max))
         self._factor[strip], self._delta[strip] = factor, delta
-        self.d_slope[strip] = constant(structure.vector, 0.0)
 
     def _dot_rows(self, to: PerRow, strip: Value, left: str, right: str | None) -> None:
         """With None for `right`, against zeros: 0 for a finite row, and else NaN."""

@@ -8,6 +8,7 @@ from tilewise.cpu.simd.casts import STORAGE
 from tilewise.cpu.simd.targets import Target
 from tilewise.cpu.simd.values import Type, round_up
 from tilewise.problem.dtypes import QUANTISED, accumulator
+from tilewise.rules.builtin import Composed, compose
 from tilewise.rules.rules import Rules
 
 TILE_BYTES = 24 * 1024  # a tile's scores, in L1 beside a block's queries or outputs
@@ -59,10 +60,15 @@ class Structure:
     def unpaired(self) -> "Structure":
         return replace(self, target=replace(self.target, pairs=False))
 
+    @cached_property
+    def composed(self) -> Composed:
+        """The built-in rules and the user's, in their order."""
+        return compose(self.rules, self.softcap, [array.name for array in self.arrays])
+
     @property
     def hides_pairs(self) -> bool:
-        """Whether an array's contents decide which keys a query sees."""
-        return self.has("mask") or self.has("bias")
+        """Whether anything but the band may hide a key from a query."""
+        return self.has("mask") or self.has("bias") or self.rules is not None
 
     @cached_property
     def real(self) -> Type:

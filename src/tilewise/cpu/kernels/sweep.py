@@ -7,10 +7,10 @@ does not depend on the panel that it is in, nor then on the batch or the threads
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewise.cpu.kernels import masks
-from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.block_mask import BlockMask
+from tilewise.cpu.kernels.panel import Range
 from tilewise.cpu.kernels.structure import TILE_HEIGHT
-from tilewise.cpu.simd.control import loop, when
+from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
 from tilewise.cpu.simd.values import Value, ceil_div, minimum, round_up
 
 
@@ -26,39 +26,34 @@ class Tile:
     block: Range
     keys: Range
     slot: Value
-    masked: Value | bool  # whether a mask or bias must be read
+    masked: Value | bool  # whether `BlockMask.visible` has to be asked, in place of the band
 
 
-def chunks(panel: Panel, size: int) -> Iterator[Chunk]:
-    per_word = panel.structure.per_word
-    for origin in loop(panel.keys.start // size * size, panel.keys.stop, size):
-        keys = _trim(panel, panel.rows, Range(origin, origin + size).clip(panel.keys))
-        start, stop = keys.start - origin, keys.stop - origin
-        yield Chunk(origin, keys, Range(start // per_word * per_word, round_up(stop, per_word)))
+def chunks(mask: BlockMask, skip: bool = True) -> Iterator[Chunk]:
+    """The chunks in the panel's band. With `skip`, only those that may have a visible pair."""
+    panel, size, per_word = mask.panel, mask.chunk_size, mask.panel.structure.per_word
+    place, candidate = Variable(panel.keys.start // size * size), Variable(-1)
+    with repeat_while(lambda: place.value < panel.keys.stop):
+        with when(candidate.value < place.value):
+            candidate.value = mask.next_chunk(place.value)
+        origin = candidate.value if skip else place.value
+        place.value = origin + size
+        with when(origin < panel.keys.stop):
+            start, stop = Variable(origin), Variable(origin)
+            with when(origin == candidate.value):
+                band = Range(origin, origin + size).clip(panel.keys)
+                start.value, stop.value = mask.enter(origin, band)
+            keys = Range(start.value, stop.value)
+            first, last = keys.start - origin, keys.stop - origin
+            yield Chunk(origin, keys, Range(first & -per_word, round_up(last, per_word)))
 
 
-def tiles(panel: Panel, chunk: Chunk, largest: int) -> Iterator[Tile]:
-    """The tiles of a chunk in which some row sees some key."""
-    structure = panel.structure
-    for block in panel.blocks():
-        keys = _trim(panel, block, panel.seen_by_any(block).clip(chunk.keys))
-        with when(keys.some):
-            keys = _whole_words(panel, keys)
+def tiles(mask: BlockMask, chunk: Chunk, largest: int) -> Iterator[Tile]:
+    """The tiles of a chunk in which some row sees some key. Each starts at a whole word."""
+    for block in mask.panel.blocks():
+        for run, masked in mask.runs(block, chunk.origin, chunk.keys):
+            keys = Range(run.start & -mask.panel.structure.per_word, run.stop)
             size = round_up(ceil_div(keys.count, ceil_div(keys.count, largest)), TILE_HEIGHT)
             for start in loop(*keys, size):
                 tile = Range(start, minimum(start + size, keys.stop))
-                masked: Value | bool = structure.has("bias")
-                if structure.has("mask"):
-                    tile, hides = masks.scan(panel, block, tile)
-                    masked = masked or hides
-                with when(tile.some):
-                    tile = _whole_words(panel, tile)
-                    yield Tile(block, tile, tile.start - chunk.origin, masked)
-
-
-def _trim(panel: Panel, rows: Range, keys: Range) -> Range:
-    return masks.scan(panel, rows, keys)[0] if panel.structure.has("mask") else keys
-
-
-def _whole_words(panel: Panel, keys: Range) -> Range:
-    return Range(keys.start & -panel.structure.per_word, keys.stop)
+                yield Tile(block, tile, start - chunk.origin, masked)

@@ -58,6 +58,14 @@ class Worker:
         is_float = self.structure.rules.numbers[place] == "float"
         return value.view(F64).to(self.structure.real) if is_float else value
 
+    @property
+    def keys_start_at_zero(self) -> Value:
+        """Whether `k_offset` is the plain number 0, and so the same for every sequence."""
+        offset = read(
+            records.Operand, self.tables + self.constants.operands, INDICES.index("k_offset")
+        )
+        return cast(Value, (offset.address == 0) & (offset.integer == 0))
+
     def report_fault(self, place: Index) -> None:
         """Have the call raise, because the node at this place of `Rules.fallible` has failed."""
         report = Pointer.at(self.constants.report, I64)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tilewise.cpu.kernels import records
-from tilewise.cpu.kernels.masks import BAND
+from tilewise.cpu.kernels.mask_summary import BAND
 from tilewise.cpu.kernels.records import NO_KEY, Item, Sequence, edit, words, write
 from tilewise.cpu.prologue.sequences import Totals
 from tilewise.cpu.prologue.workspace import Workspace
@@ -49,6 +49,10 @@ class Items:
         self._work = where(self.backward, BACKWARD_WORK, 1)
         self._width = self._settings.columns + SOFTMAX_COST  # the cost of a vector of scores
         self.panel_rows = self._choose_panel_rows()
+        with when(
+            (self._settings.pyramid_words > 0) & (self.backward | (kernel == records.FORWARD))
+        ):
+            self._reserve_pyramids()
         self.table = workspace.reserve(0)
         self._count, self._strips = Variable(0), Variable(0)
         self._heads = Variable(workspace.sizes.kv_heads)
@@ -84,6 +88,15 @@ class Items:
         long = sequence.k_stop - sequence.k_start >= KEYS_PER_ROW * rows
         suits: Value = rows <= where(long, settings.decode_rows, settings.few_rows)
         return suits & (self._workspace.code(records.DECODE) != 0)
+
+    def _reserve_pyramids(self) -> None:
+        settings = self._settings
+        for _, sequence in self._sequences():
+            chunks = where(
+                self._decodes(sequence), 0, ceil_div(sequence.k_len, settings.pyramid_chunk)
+            )
+            pyramid = self._workspace.reserve(2 * chunks * settings.pyramid_words, fill=0)
+            sequence.pyramid = pyramid.address  # type: ignore[misc]
 
     def _choose_panel_rows(self) -> Value:
         """As many rows as leave enough tasks for the threads, and allow a prompt Ctrl-C.

@@ -19,6 +19,7 @@ from tilewise.cpu.simd.values import (
     U8,
     U16,
     U32,
+    U64,
     Type,
     Value,
     constant,
@@ -37,9 +38,14 @@ STORAGE = {
     "float16": U16,
     "float8_e4m3fn": I8,
     "int8": I8,
+    "int16": I16,
+    "int32": I32,
     "int64": I64,
     "bool": U8,
     "uint8": U8,
+    "uint16": U16,
+    "uint32": U32,
+    "uint64": U64,
 }
 
 # `widen` leaves float8 this many times too small, for the caller to fold into a scale.

@@ -26,13 +26,15 @@ class Variable:
 
 
 @contextmanager
-def when(condition: Value | bool) -> Iterator[None]:
+def when(condition: Value | bool, rare: bool = False) -> Iterator[None]:
+    """A `rare` block is moved out of the way, and has the last claim to registers."""
     if condition is True:
         yield
         return
     body, end = program().label(), program().label()
     test = condition if isinstance(condition, Value) else "i1 false"
-    program().emit(f"br {test}, label %{body}, label %{end}\n{body}:")
+    weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
+    program().emit(f"br {test}, label %{body}, label %{end}{weights}\n{body}:")
     yield
     program().emit(f"br label %{end}\n{end}:")
 

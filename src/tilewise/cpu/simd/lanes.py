@@ -69,6 +69,18 @@ def bitmask(flags: Value) -> Value:
     return compute(bits, f"bitcast {flags} to {bits}").to(U64)
 
 
+def any_lane(flags: Value) -> Value:
+    return bitmask(flags) != 0 if flags.type.lanes else flags
+
+
+def every_lane(flags: Value) -> Value:
+    return ~any_lane(~flags)
+
+
+def with_lane(x: Value, lane: Value, scalar: Value) -> Value:
+    return compute(x.type, f"insertelement {x}, {scalar}, {lane}")
+
+
 def lowest_bit(mask: Value) -> Value:
     return intrinsic("cttz.i64", I64, mask, "i1 false")
 

@@ -103,6 +103,8 @@ class Pointer:
 
 def gather(addresses: Value, element: Type, count: Index | None = None) -> Value:
     """A lane from each address. With `count`, only so many are read and the rest are 0."""
+    if not addresses.type.lanes:
+        return Pointer.at(addresses, element).load()
     type = element.times(addresses.type.lanes)
     name = f"masked.gather.{type.suffix}.v{type.lanes}p0"
     return intrinsic(name, type, _places(addresses, count), constant(type, 0))

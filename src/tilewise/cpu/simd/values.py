@@ -73,6 +73,7 @@ class Value:
     __or__ = __ror__ = _operator("", "or", "or")
     __xor__ = _operator("", "xor", "xor")
     __lshift__ = _operator("", "shl", "shl")
+    __rlshift__ = _operator("", "shl", "shl", swap=True)
     __rshift__ = _operator("", "ashr", "lshr")
     __lt__ = _operator("fcmp olt", "icmp slt", "icmp ult")
     __le__ = _operator("fcmp ole", "icmp sle", "icmp ule")
@@ -90,8 +91,8 @@ class Value:
     def __abs__(self) -> "Value":
         return intrinsic(f"fabs.{self.type.suffix}", self.type, self)
 
-    def __getitem__(self, lane: int) -> "Value":
-        return compute(self.type.times(0), f"extractelement {self}, i32 {lane}")
+    def __getitem__(self, lane: "int | Value") -> "Value":
+        return compute(self.type.times(0), f"extractelement {self}, {constant(I64, lane)}")
 
     def to(self, element: Type) -> "Value":
         """Convert each lane's value."""

@@ -1,0 +1,52 @@
+"""A key or value that no row sees may hold anything, but its weight of 0 times a NaN is NaN."""
+
+import math
+
+from tilewise.cpu.kernels.hoisting import KEY_INPUTS, ROW_INPUTS, key_inputs, row_inputs
+from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.rows import KeyRows, columns
+from tilewise.cpu.kernels.rule import Renderer
+from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
+from tilewise.cpu.simd.lanes import any_lane, sum_each
+from tilewise.cpu.simd.values import BOOL, Value, constant, fma
+from tilewise.problem import visibility
+from tilewise.rules import graph
+
+
+def hide_unseen(panel: Panel, keys: KeyRows, chunk: Range, origin: Value) -> None:
+    """Replace by zeros each of `keys` that is not finite and that no row of the panel sees."""
+    structure = panel.structure
+    with subroutine():
+        for j in loop(*chunk):
+            row, probe = keys[j - origin], Variable(constant(structure.vector, 0.0))
+            for column, count in columns(keys.size, structure.lanes, unroll=1):
+                probe.value = fma(row.load(column, count), 0.0, probe.value)
+            with when(any_lane(probe.value != probe.value), rare=True), when(~_is_seen(panel, j)):
+                keys.hide(j - origin)
+
+
+def _is_seen(panel: Panel, j: Value) -> Value:
+    structure, composed = panel.structure, panel.structure.composed
+    visible = graph.all_of(composed.mask, composed.unhidden)
+    if structure.rules is not None and structure.rules.score is not None:
+        visible = graph.all_of(visible, graph.apply("ne", composed.score, -math.inf))
+    renderer = Renderer(panel.task, [visible], (*ROW_INPUTS, *KEY_INPUTS, graph.SCORE))
+    row, seen = Variable(0), Variable(False, BOOL)
+    with repeat_while(lambda: (row.value < panel.rows.stop) & ~seen.value):
+        i = row.value
+        with when(visibility.visible(j, panel.first.of(i), panel.last.of(i))):
+            known = {**row_inputs(panel, i), **key_inputs(panel, j)}
+            if "score" in visible.inputs:
+                known[graph.SCORE] = _product(panel, i, j)
+            (seen.value,) = renderer.evaluate(known)
+        row.value = i + 1
+    return seen.value
+
+
+def _product(panel: Panel, row: Value, j: Value) -> Value:
+    structure, keys = panel.structure, KeyRows(panel.task, "k", 1)
+    keys.locate(j, j + 1, j)
+    query, key, total = panel.row("q", row), keys[0], Variable(constant(structure.vector, 0.0))
+    for column, count in columns(structure.head_size, structure.lanes, unroll=1):
+        total.value = fma(query.load(column, count), key.load(column, count), total.value)
+    return sum_each([total.value])[0] * panel.task.worker.real("scale")
