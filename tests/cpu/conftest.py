@@ -19,3 +19,12 @@ def fenced_backend(monkeypatch):
     plans.forget_plans()  # which keep their allocators
     yield FencedBackend()
     plans.forget_plans()
+
+
+@pytest.fixture
+def choose_target(monkeypatch):
+    def choose(name):
+        monkeypatch.setenv("TILEWISE_TARGET", name)
+        monkeypatch.setattr(plans, "_plans", {})
+
+    return choose

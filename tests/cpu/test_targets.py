@@ -11,7 +11,6 @@ import tilewise
 from tests.behaviour.accuracy import check_forward, check_gradients
 from tests.behaviour.backend import DEPTH
 from tests.behaviour.draw import STRUCTURES, Structure, cached_case, dense_case, packed_case
-from tilewise.arrays import plans
 from tilewise.cpu.simd import targets
 
 # Each target compiles its own kernels, so the usual run takes one structure for each width of a
@@ -22,15 +21,6 @@ ON_EVERY_TARGET = [
     Structure(torch.bfloat16, 33, 17, ("dropout",)),
     *(STRUCTURES[:9] if DEPTH > 1 else []),
 ]
-
-
-@pytest.fixture
-def choose_target(monkeypatch):
-    def choose(name):
-        monkeypatch.setenv("TILEWISE_TARGET", name)
-        monkeypatch.setattr(plans, "_plans", {})
-
-    return choose
 
 
 @pytest.mark.parametrize("structure", ON_EVERY_TARGET, ids=str)

@@ -12,11 +12,11 @@ from tilewise.cpu.kernels.rows import KeyRows, Row, columns
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.kernels.unseen import hide_unseen
-from tilewise.cpu.simd.casts import interleave
-from tilewise.cpu.simd.control import loop, subroutine
+from tilewise.cpu.simd.casts import interleave, narrow, round_to_pairs
+from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine
 from tilewise.cpu.simd.lanes import transpose
 from tilewise.cpu.simd.memory import Index
-from tilewise.cpu.simd.values import U32, Value, ceil_div, constant, round_up
+from tilewise.cpu.simd.values import U16, U32, Value, ceil_div, constant, minimum, round_up, where
 
 Source = Callable[[Value], Row]
 
@@ -30,10 +30,23 @@ def row_words(structure: Structure, row: Row, column: Index, count: int) -> Valu
 
 def pack_along(structure: Structure, to: Matrix, source: Source, rows: Range, size: int) -> None:
     """For a product that sums over the columns."""
+    span = structure.lanes * structure.per_word
+
+    def by_rows(rows: Range) -> None:
+        for i in loop(*rows):
+            row, start = source(i), to.at(i)
+            for column, count in columns(size, span):
+                words = row_words(structure, row, column, count)
+                (start + column // structure.per_word).store(words)
+
     with subroutine():
-        span = structure.lanes * structure.per_word
-        for i, (row,), column, count in _pieces(source, rows, 1, size, span):
-            to.at(i, column // structure.per_word).store(row_words(structure, row, column, count))
+        for i, column, square in _squares(structure, source, rows, size, by_rows):
+            for n, stored in enumerate(square):
+                x = source(i + n).dequantise(stored)
+                if structure.per_word == 2:
+                    (to[i, 0].at(n).view(U16) + column).store(narrow(x, "bfloat16"))
+                else:
+                    to[i, column].at(n).store(x)
 
 
 def pack_across(structure: Structure, to: Matrix, source: Source, rows: Range, size: int) -> None:
@@ -41,9 +54,34 @@ def pack_across(structure: Structure, to: Matrix, source: Source, rows: Range, s
     if structure.per_word == 1:
         pack_along(structure, to, source, rows, size)
         return
+
+    def by_rows(rows: Range) -> None:
+        for i in loop(*rows, 2):
+            pair = source(i), source(i + 1)
+            for column, count in columns(size, structure.lanes):
+                words = interleave(*(row.bfloat16(column, count) for row in pair))
+                to.at(i // 2, column).store(words)
+
     with subroutine():
-        for i, pair, column, count in _pieces(source, rows, 2, size, structure.lanes):
-            to.at(i // 2, column).store(interleave(*(row.bfloat16(column, count) for row in pair)))
+        for i, column, square in _squares(structure, source, rows, size, by_rows):
+            for n in range(0, structure.lanes, 2):
+                even, odd = (source(i + m).dequantise(square[m]) for m in (n, n + 1))
+                to[i // 2, column].at(n // 2).store(round_to_pairs(even, odd))
+
+
+def copy_rows(structure: Structure, to: Matrix, source: Source, rows: Range, size: int) -> None:
+    """As they are stored, but contiguous."""
+
+    def by_rows(rows: Range) -> None:
+        for i in loop(*rows):
+            row, start = source(i), to.at(i)
+            for column, count in columns(size, structure.lanes, unroll=1):
+                (start + column).store(row.stored(column, count))
+
+    with subroutine():
+        for i, column, square in _squares(structure.unpaired(), source, rows, size, by_rows):
+            for n, stored in enumerate(square):
+                to[i, column].at(n).store(stored)
 
 
 def transpose_matrix(
@@ -131,18 +169,39 @@ class TransposedRows:
             transpose_matrix(structure, self[strip], staging, structure.lanes, self.depth)
 
 
-def _pieces(
-    source: Source, rows: Range, step: int, size: int, span: int
-) -> Iterator[tuple[Value, list[Row], Index, int]]:
-    """(row number, `step` rows from there, column, count), in the order that memory likes.
+def _squares(
+    structure: Structure, source: Source, rows: Range, size: int, by_rows: Callable[[Range], None]
+) -> Iterator[tuple[Value, Index, list[Value]]]:
+    """Reads the rows that lie side by side, as in a transposed array. `by_rows` gets the others.
 
-    Where the columns are strided, as in a transposed array, it is the rows that share cache lines.
+    Gives (first row, first column, each row's stored vector). Zeros fill the last vector of words.
     """
     if source(rows.start).array.contiguous:
-        for i in loop(*rows, step):
-            some = [source(i + n) for n in range(step)]
-            yield from ((i, some, *piece) for piece in columns(size, span))
-    else:
-        for piece in columns(size, span, unroll=1):
-            for i in loop(*rows, step):
-                yield i, [source(i + n) for n in range(step)], *piece
+        by_rows(rows)
+        return
+    lanes, start = structure.lanes, Variable(rows.start)
+    with repeat_while(lambda: start.value < rows.stop):
+        run = Range(start.value, _end_of_run(source, Range(start.value, rows.stop), lanes))
+        first = source(run.start)
+        for whole, count in columns(size, lanes * structure.per_word, unroll=1):
+            for offset in range(0, lanes * structure.per_word, lanes):
+                column = whole + offset
+                square = first.squares(column, count - offset)
+                for i in loop(*run, lanes):
+                    yield i, column, square(i - run.start)
+        start.value = where(run.some, run.stop, minimum(run.start + lanes, rows.stop))
+        by_rows(Range(run.stop, start.value))
+
+
+def _end_of_run(source: Source, rows: Range, lanes: int) -> Value:
+    """Where the rows stop lying side by side, rounded down to whole vectors."""
+    first, end = source(rows.start), Variable(rows.start)
+
+    def follows() -> Value:
+        i = end.value
+        address = first.address + (i - rows.start) * (first.array.element.bits // 8)
+        return (i < rows.stop) & (source(minimum(i, rows.stop - 1)).address == address)
+
+    with repeat_while(follows):
+        end.value += 1
+    return end.value - (end.value - rows.start) % lanes

@@ -1,17 +1,18 @@
 """The only code that knows an array's strides, dtype, pages and quantisation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilewise.cpu.kernels.task import Operand, Task
 from tilewise.cpu.simd.casts import FLOAT8_UNIT, narrow, widen
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
-from tilewise.cpu.simd.lanes import lane_numbers
-from tilewise.cpu.simd.memory import Index, Pointer, gather, scatter, zeros
-from tilewise.cpu.simd.values import I64, U8, Value, constant, minimum, where
+from tilewise.cpu.simd.lanes import lane_numbers, transpose
+from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer, gather, scatter, zeros
+from tilewise.cpu.simd.values import I64, U8, Type, Value, constant, minimum, where
 from tilewise.problem.dtypes import QUANTISED
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 
+PAGE_BYTES = 4096
 MAX_UNROLL = 8  # vectors of a row; a longer one loops, which keeps compiles short
 
 
@@ -52,8 +53,33 @@ class Row:
 
     def load(self, column: Index, count: Index | None = None, lanes: int = 0) -> Value:
         """A vector of values."""
-        x = widen(self.stored(column, count, lanes), self.array.dtype, self.array.structure.real)
+        return self.dequantise(self.stored(column, count, lanes))
+
+    def dequantise(self, stored: Value) -> Value:
+        x = widen(stored, self.array.dtype, self.array.structure.real)
         return x if self.scale is None else x * self.scale
+
+    def squares(self, column: Index, count: int) -> Callable[[Value], list[Value]]:
+        """Reads `count` columns of the rows that lie beside this one, as in a transposed array.
+
+        Gives a stored vector for each of `lanes` rows, by the first one's distance from this row.
+        """
+        element, stride = self.array.element, self.array.strides.column
+        lanes, wide = self.array.structure.lanes, Type("uint", self.array.structure.real.bits)
+        bits = Type("uint", element.bits)
+        starts = [self.address + (column + n) * stride for n in range(min(count, lanes))]
+        # Prefetch the next columns, unless they would push these out of their sets in the cache.
+        ahead = where(stride % PAGE_BYTES == 0, 2 * CACHE_LINE, lanes * stride)
+
+        def square(row: Value) -> list[Value]:
+            vectors = [constant(wide.times(lanes), 0)] * lanes
+            for n, start in enumerate(starts):
+                place = Pointer.at(start, bits) + row
+                (place.view(U8) + ahead).prefetch(1)
+                vectors[n] = place.load(lanes).to(wide)
+            return [x.to(bits).view(element) for x in transpose(vectors)]
+
+        return square
 
     def bfloat16(self, column: Index, count: int, lanes: int = 0) -> Value:
         if self.array.dtype == "bfloat16":

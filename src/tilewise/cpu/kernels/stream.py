@@ -3,48 +3,55 @@
 Each prefetches, evenly and in order, what the other will read next.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 from tilewise.cpu.kernels.matmul import Matrix, add_outer_product, multiply_add, word
-from tilewise.cpu.kernels.pack import pack_along, row_words
+from tilewise.cpu.kernels.pack import pack_along
 from tilewise.cpu.kernels.panel import Panel, Range
-from tilewise.cpu.kernels.rows import KeyRows, Row, blank, columns
-from tilewise.cpu.kernels.structure import Structure
-from tilewise.cpu.kernels.task import Operand
-from tilewise.cpu.simd.casts import interleave, narrow
+from tilewise.cpu.kernels.prefetch import RowPrefetcher
+from tilewise.cpu.kernels.readers import tile_reader, tile_size
+from tilewise.cpu.kernels.rows import PAGE_BYTES, KeyRows, Row, blank, columns
+from tilewise.cpu.simd.casts import narrow
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import section, sum_each
-from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
+from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
 from tilewise.cpu.simd.values import U8, U32, Value, ceil_div, constant, fma, minimum, round_up
 
-TILE_BYTES = 8 * 1024  # of keys, or of values: one being read and one arriving share L1
 CHUNK = 1024  # keys that are located at a time
+AHEAD = 2  # tiles that are located beyond those, to be prefetched
 GROUP = 4  # rows that share each load and conversion of a key or value
-PAGE_BYTES = 4096
+UNROLL = 4  # steps in a trip of an inner loop, which share the prefetcher's arithmetic
+BATCH = 16  # keys whose dot products are summed across lanes together
+
+Dot = Callable[[Value], list[list[Value]]]  # `Stream._dot` for a group, by the rank of a key
 
 
 class Stream:
     def __init__(self, panel: Panel) -> None:
         self._panel, task = panel, panel.task
         structure = self._structure = panel.structure
-        widest = max(structure.size_of(name) * task[name].element.bits // 8 for name in "kv")
-        self.tile = min(max(1 << (TILE_BYTES // widest).bit_length() - 1, 16), 128)
+        self.tile = tile_size(task)
+        # On AVX2, a narrow cache waits for arithmetic, which unrolling and batching save. Any other
+        # waits for memory, which plain loops request more evenly.
+        self._unrolled = structure.target.name == "avx2" and task["k"].element.bits < 32
         self.height: int = round_up(structure.decode_rows, GROUP)
-        self.keys, self.values = (KeyRows(task, name, CHUNK + 4 * self.tile) for name in "kv")
+        self.keys, self.values = (
+            KeyRows(task, name, CHUNK + 2 * AHEAD * self.tile) for name in "kv"
+        )
+        self._keys = tile_reader(self.keys, self.tile, across=False)
+        self._values = tile_reader(self.values, self.tile, across=True)
         self.scores = Matrix.allocate(task, structure.real, self.height, self.tile)
         self.out = Matrix.padded(task, structure.real, self.height, structure.value_size)
-        # Only a bfloat16 cache is multiplied in pairs; a quantised one widens straight to float.
-        self._products, self._of_values = (
-            structure if task[name].dtype == "bfloat16" else structure.unpaired() for name in "kv"
-        )
-        self._weights = self.scores.view(word(self._of_values))
-        self._queries = Matrix.padded(task, word(self._products), self.height, structure.head_size)
+        self._weights = self.scores.view(word(self._values.structure))
+        products = self._keys.structure
+        self._queries = Matrix.padded(task, word(products), self.height, structure.head_size)
 
         def query(row: Value) -> Row:
             return panel.row("q", minimum(row, task.rows - 1))
 
         rows = Range.upto(round_up(task.rows, GROUP))
-        pack_along(self._products, self._queries, query, rows, structure.head_size)
+        pack_along(products, self._queries, query, rows, structure.head_size)
         for row in loop(*rows):
             for column in loop(0, structure.value_size, structure.lanes):
                 self.out.at(row, column).store(constant(structure.vector, 0.0))
@@ -54,47 +61,54 @@ class Stream:
         keys = self._panel.keys
         for origin in loop(*keys, CHUNK):
             with subroutine():
-                located = minimum(keys.stop - origin, CHUNK + 2 * self.tile)  # more, to prefetch
+                located = minimum(keys.stop - origin, CHUNK + AHEAD * self.tile)
                 for rows in (self.keys, self.values):
                     rows.locate(origin, origin + located, origin)
                     self._pad(rows, located)
             stop = minimum(origin + CHUNK, keys.stop)
             for start in loop(origin, stop, self.tile):
+                for reader in (self._keys, self._values):
+                    reader.make_contiguous(start - origin, stop - origin)
                 yield start - origin, Range(start, minimum(start + self.tile, stop))
 
     def multiply_keys(self, slot: Value, count: Value) -> None:
         """scores = Q K^T."""
+        self._keys.enter(slot, count)
         with subroutine():
-            self._touch_pages(slot + 2 * self.tile)
+            self._touch_pages(slot + AHEAD * self.tile)
+            narrow_loads = self._keys.span * self.keys.array.element.bits < 8 * CACHE_LINE
+            prefetcher = RowPrefetcher(self.values, slot, self._group_count, twice=narrow_loads)
             for first, height in self._groups():
                 width = min(self._sums // height, self._structure.lanes, 8)
-                for rank in loop(0, count, width):
-                    self._dot(first, height, slot, rank, width)
+                dot = functools.partial(self._dot, prefetcher, first, height, width)
+                score = self._score_in_batches if self._unrolled and height > 1 else self._score
+                score(self.scores[first, 0], dot, height, width, count)
 
     def set_weights(self, row: Value, rank: Value, weights: Value) -> None:
         """Put a vector of weights in the place of their scores."""
-        if self._of_values.per_word == 2:
+        per_word = self._values.structure.per_word
+        if per_word == 2:
             weights = narrow(weights, "bfloat16").view(U32)
-        self._weights.at(row, rank // self._of_values.per_word).store(weights)
+        self._weights.at(row, rank // per_word).store(weights)
 
     def add_values(self, slot: Value, count: Value, rescale: Matrix) -> None:
         """out = out * rescale + scores V."""
-        lanes, size, per_word = self._structure.lanes, self.values.size, self._of_values.per_word
+        lanes, size = self._structure.lanes, self.values.size
+        per_word = self._values.structure.per_word
+        keys = UNROLL if self._unrolled else per_word  # weights past `count` are 0 in its vector
+        self._values.enter(slot, count)
         with subroutine():
+            prefetcher = RowPrefetcher(self.keys, slot + self.tile, self._group_count)
             for first, height in self._groups():
-                span = min(self._sums // height, 8) * lanes
-                passes = ceil_div(size, span)
-                for start, width in columns(size, span, unroll=1):
+                for start, width in columns(size, min(self._sums // height, 8) * lanes, unroll=1):
                     out, offsets = self.out[first, start], range(0, width, lanes)
                     zero = constant(self._structure.vector, 0.0)
                     sums = [[Variable(zero) for _ in offsets] for _ in range(height)]
-                    for rank in loop(0, count, per_word):
-                        for i in range(per_word):
-                            step = start // span * self.tile + rank + i
-                            ahead = slot + self.tile + step // passes
-                            _prefetch(self.keys, ahead, step % passes, passes)
-                        vectors = self._load_values(slot + rank, start, width)
-                        add_outer_product(sums, self._weights[first, rank // per_word], vectors)
+                    for rank in loop(0, count, keys):
+                        weights = self._weights[first, rank // per_word]
+                        for i in prefetcher.steps(keys // per_word, keys * width / size):
+                            vectors = self._values.row(rank + i * per_word)(start, width)
+                            add_outer_product(sums, weights[0, i], vectors)
                     for m, totals in enumerate(sums):
                         factor = rescale.at(first + m).load(lanes)
                         for n, total in zip(offsets, totals, strict=True):
@@ -104,6 +118,11 @@ class Stream:
     def _sums(self) -> int:
         return self._structure.target.registers // 2
 
+    @property
+    def _group_count(self) -> Value:
+        count: Value = ceil_div(self._panel.rows.stop, GROUP)
+        return count
+
     def _groups(self) -> Iterator[tuple[Value, int]]:
         """(first row, rows) of each group. A last single row is a group of its own."""
         rows = self._panel.rows.stop
@@ -112,52 +131,60 @@ class Stream:
         with when(rows % GROUP == 1):
             yield rows - 1, 1
 
-    def _load_values(self, slot: Value, column: Index, count: int) -> list[Value]:
-        """`count` columns as vectors of words, each of which runs across the values from `slot`."""
-        structure, lanes = self._of_values, self._structure.lanes
-        values = self.values
-        rows = [Row(values.array, values.addresses[slot + i]) for i in range(structure.per_word)]
-        if structure.per_word == 1:
-            return _load(structure, rows[0], column, count)
-        return [
-            interleave(*(row.bfloat16(column + i, min(count - i, lanes)) for row in rows))
-            for i in range(0, count, lanes)
-        ]
+    def _score(self, scores: Matrix, dot: Dot, height: int, width: int, count: Value) -> None:
+        together = min(self._structure.lanes // width, height)  # rows whose scores share a vector
+        for rank in loop(0, count, width):
+            sums = dot(rank)
+            for m in range(0, height, together):
+                dots = sum_each([total for totals in sums[m : m + together] for total in totals])
+                for i in range(together):
+                    scores.at(m + i, rank).store(section(dots, i * width, width))
 
-    def _dot(self, first: Value, height: int, slot: Value, rank: Value, width: int) -> None:
-        """The scores of `height` rows and `width` keys, each summed in a vector of its own."""
-        products, lanes = self._products, self._structure.lanes
-        keys = [Row(self.keys.array, self.keys.addresses[slot + rank + n]) for n in range(width)]
+    def _score_in_batches(
+        self, scores: Matrix, dot: Dot, height: int, width: int, count: Value
+    ) -> None:
+        """With two keys at a time, each sum across lanes would stall the next multiply-adds."""
+        lanes = self._structure.lanes
+        sums = Matrix.allocate(self._panel.task, self._structure.real, height * BATCH, lanes)
+        for start in loop(0, count, BATCH):
+            for i in loop(0, BATCH, width):
+                for m, totals in enumerate(dot(start + i)):
+                    for n, total in enumerate(totals):
+                        sums[i, 0].at(m * BATCH + n).store(total)
+            for i in loop(0, BATCH, lanes):
+                for m in range(height):
+                    vectors = [sums[i, 0].at(m * BATCH + n).load(lanes) for n in range(lanes)]
+                    scores.at(m, start + i).store(sum_each(vectors))
+
+    def _dot(
+        self, prefetcher: RowPrefetcher, first: Value, height: int, width: int, rank: Value
+    ) -> list[list[Value]]:
+        """For each of `height` rows and `width` keys, a vector whose lanes sum to their product."""
+        products, lanes, size = self._keys.structure, self._structure.lanes, self.keys.size
+        keys = [self._keys.row(rank + n) for n in range(width)]
         sums = [[Variable(constant(products.vector, 0.0)) for _ in keys] for _ in range(height)]
-        span = lanes * products.per_word * _at_once(self.keys.array)
-        steps = ceil_div(self.keys.size, span)
-        for column, count in columns(self.keys.size, span, unroll=4):
-            for n in range(width):
-                share = column // span * width + n
-                _prefetch(self.values, slot + rank + share // steps, share % steps, steps)
-            for i, words in enumerate(
-                zip(*(_load(products, key, column, count) for key in keys), strict=True)
-            ):
-                queries = self._queries[first, column // products.per_word + i * lanes]
-                for m, totals in enumerate(sums):
-                    query = queries.at(m).load(lanes)
-                    for total, key in zip(totals, words, strict=True):
-                        total.value = multiply_add(query, key, total.value)
-        together = min(lanes // width, height)
-        for m in range(0, height, together):
-            dots = sum_each([total.value for totals in sums[m : m + together] for total in totals])
-            for i in range(together):
-                self.scores.at(first + m + i, rank).store(section(dots, i * width, width))
+        span = self._keys.span
+        for start, length in columns(
+            size, span * UNROLL if self._unrolled else span, unroll=UNROLL
+        ):
+            for step in prefetcher.steps(ceil_div(length, span), width * length / size):
+                column, count = start + step * span, min(length - step * span, span)
+                for i, words in enumerate(zip(*(key(column, count) for key in keys), strict=True)):
+                    queries = self._queries[first, column // products.per_word + i * lanes]
+                    for m, totals in enumerate(sums):
+                        query = queries.at(m).load(lanes)
+                        for total, key in zip(totals, words, strict=True):
+                            total.value = multiply_add(query, key, total.value)
+        return [[total.value for total in totals] for totals in sums]
 
     def _pad(self, rows: KeyRows, located: Value) -> None:
         """Blank the rest of the last tile. Past it, which is only prefetched, put the next head."""
         lanes, end = self._structure.lanes, round_up(located, self.tile)
         for slot in loop(located, end, lanes):
             rows.addresses[slot] = blank().spread(lanes)
-        for slot in loop(0, 2 * self.tile, lanes):
-            rows.addresses[end + slot] = (rows.addresses + slot).load(
-                lanes
-            ) + rows.array.strides.head
+        for slot in loop(0, AHEAD * self.tile, lanes):
+            addresses = (rows.addresses + slot).load(lanes)
+            rows.addresses[end + slot] = addresses + rows.array.strides.head
 
     def _touch_pages(self, slot: Value) -> None:
         """Fetch a line of each page further ahead, which has its address translated in time."""
@@ -165,33 +192,3 @@ class Stream:
             each = max(PAGE_BYTES * 8 // (rows.size * rows.array.element.bits), 1)
             for i in loop(0, self.tile, min(each, 16)):
                 Pointer.at(rows.addresses[slot + i], U8).prefetch(2)
-
-
-def _at_once(array: Operand) -> int:
-    """The vectors to convert together. float8 takes several steps, on lanes of half the width."""
-    return 2 if array.dtype == "float8_e4m3fn" else 1
-
-
-def _load(structure: Structure, row: Row, column: Index, count: int) -> list[Value]:
-    """`count` columns of a row as vectors of words."""
-    lanes = structure.lanes
-    if structure.per_word == 2:
-        return [row_words(structure, row, column, count)]
-    vectors, span = [], lanes * _at_once(row.array)
-    for start in range(0, count, span):
-        size = min(count - start, span)
-        x = row.load(column + start, size, span)
-        vectors += [section(x, lane, lanes) for lane in range(0, size, lanes)]
-    return vectors
-
-
-def _prefetch(rows: KeyRows, slot: Value, share: Index, shares: int) -> None:
-    """Fetch one of so many equal shares of a row."""
-    lines = ceil_div(rows.size * rows.array.element.bits // 8, CACHE_LINE)
-    each = ceil_div(lines, shares)
-    first = share * lines // shares
-    if isinstance(share, int):
-        each = (share + 1) * lines // shares - first
-    start = Pointer.at(rows.addresses[slot], U8) + first * CACHE_LINE
-    for line in range(each):
-        (start + line * CACHE_LINE).prefetch(1)

@@ -14,7 +14,7 @@ from tilewise.rules.rules import Rules
 TILE_BYTES = 24 * 1024  # a tile's scores, in L1 beside a block's queries or outputs
 WIDE_TILE_BYTES = 33 * 1024  # where those do not fit, fewer passes over them count for more
 MAX_CHUNK = 256  # words of keys; prefetching further ahead than this loses lines again
-CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in L2 ...
+CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in an L2 of 1 MiB ...
 PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
 MAX_PANEL = 512  # rows; more would save under 1% of packing
 TILE_HEIGHT = 6  # rows of a full register tile: 6 x 4 sums + 4 + 1 operands fit 32 registers
@@ -105,7 +105,10 @@ class Structure:
     @cached_property
     def chunk(self) -> int:
         """A power of 2."""
-        keys = min(CHUNK_BYTES // self._row_bytes, MAX_CHUNK) * self.per_word
+        size = (
+            CHUNK_BYTES // 2 if self.target.name == "avx2" else CHUNK_BYTES
+        )  # L2 is half as large
+        keys = min(size // self._row_bytes, MAX_CHUNK) * self.per_word
         return max(1 << keys.bit_length() - 1, 64)
 
     @property

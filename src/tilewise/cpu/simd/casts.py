@@ -59,14 +59,19 @@ def widen(stored: Value, dtype: str, to: Type) -> Value:
     elif dtype == "float16":
         stored = _from_half(stored)
     elif dtype == "float8_e4m3fn":
-        # Under float16's sign, the exponent's top bit is to be 0 but for NaN, the one code whose
-        # increment carries into it. The shift has left a copy of the sign there.
-        bits = stored.to(I16) << 7
-        stored = _from_half((bits ^ ((bits + 0x80) & 0x4000)).to(U16))
+        stored = _from_half(float8_to_half(stored))
     elif dtype == "float64" and to.bits < 64:  # what is finite stays so
         bounded = minimum(maximum(stored, -FLOAT32_MAX), FLOAT32_MAX)
         stored = where(abs(stored) < math.inf, bounded, stored)
     return stored.to(to)
+
+
+def float8_to_half(stored: Value) -> Value:
+    """The bits of a float16 that is `FLOAT8_UNIT` times too small."""
+    # Under float16's sign, the exponent's top bit is to be 0 but for NaN, the one code whose
+    # increment carries into it. The shift has left a copy of the sign there.
+    bits = stored.to(I16) << 7
+    return (bits ^ ((bits + 0x80) & 0x4000)).to(U16)
 
 
 def narrow(x: Value, dtype: str) -> Value:
