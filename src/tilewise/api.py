@@ -195,10 +195,11 @@ def cached_attention(
     Args:
         q: `(B, Hq, Sq, D)`: each sequence's last positions, after the append.
         k_cache: `(B, Hkv, capacity, D)`, or with `block_table` `(pages, Hkv, page_size, D)`.
-            It has the dtype of q, or is int8 or float8 (e4m3).
+            It has the dtype of q, a half type under a float32 q, or int8 or float8 (e4m3).
         v_cache: likewise, with Dv.
         cache_lens: the tokens already stored; an int or one per sequence. It is not changed.
         k_new, v_new: `(B, Hkv, S_new, D or Dv)`, written in place after the stored tokens.
+            If `v_cache` is the view `k_cache[..., :Dv]`, as in MLA, give `k_new` alone.
         block_table: `(B, max_pages)`, each sequence's pages in order.
         cu_seqlens_q: packs q, `k_new` and `v_new` as in `varlen_attention`, so that one call can
             mix prefill and decode. `layout` then describes only the caches.

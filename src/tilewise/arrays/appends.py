@@ -34,8 +34,11 @@ class AppendChecks:
             if 0 not in shape and any(n > 1 and not x for n, x in zip(shape, strides, strict=True)):
                 shown = argument(name, "cached")
                 raise ValueError(f"{shown} is a broadcast view, so it cannot be appended to")
-        self._pairs = [("k", "v"), *[(new, cache) for new in NEW for cache in "kv"]]
-        self._pairs += [("k_scale", "v_scale")] * (len(written) == 4)
+        self._new = [name for name in NEW if name in self._entries]
+        self._pairs = [(new, cache) for new in self._new for cache in "kv"]
+        self._latent = "v_new" not in self._new
+        if not self._latent:
+            self._pairs += [("k", "v"), *[("k_scale", "v_scale")] * (len(written) == 4)]
         # Two arrays lie apart if one ends before the other starts.
         extents = [[self._entries[name].extent for name in pair] for pair in self._pairs]
         self._ends = operator.itemgetter(*[x[1] for a, b in extents for x in (a, b)])
@@ -47,6 +50,8 @@ class AppendChecks:
         If the new tokens lie in a cache, where the append could change them, this returns the
         inputs to use instead, with copies of those tokens.
         """
+        if self._latent:
+            self._check_latent(record)
         self._framework.claim(inputs, self._written)
         before = [*map(operator.le, self._ends(record), self._starts(record))]
         if all(map(operator.or_, before[::2], before[1::2])):
@@ -57,8 +62,8 @@ class AppendChecks:
                 self._check_distinct(first, second, record)
         if not any(first in NEW for first, _ in near):
             return None
-        copies = {name: self._framework.copy(inputs[name]) for name in NEW}
-        if self._view("k_new", record) == self._view("v_new", record):
+        copies = {name: self._framework.copy(inputs[name]) for name in self._new}
+        if not self._latent and self._view("k_new", record) == self._view("v_new", record):
             copies["v_new"] = copies["k_new"]
         return inputs | copies
 
@@ -76,6 +81,28 @@ class AppendChecks:
                 "v_new would overwrite what k_new stores; give each its own array, or pass one "
                 "array as both k_new and v_new"
             )
+
+    def _check_latent(self, record: Record) -> None:
+        """Without `v_new`, writing the keys and their scales must also write the values."""
+        if not self._is_part("v", "k", record):
+            raise ValueError(
+                "k_new and v_new must be given together, unless v_cache is a view of k_cache's "
+                "first columns, k_cache[..., :Dv]"
+            )
+        lone = ("k_scale" in self._entries) != ("v_scale" in self._entries)
+        if lone or (len(self._written) > 2 and not self._is_part("v_scale", "k_scale", record)):
+            raise ValueError("without v_new, k_scale and v_scale must be one and the same array")
+
+    def _is_part(self, name: str, whole: str, record: Record) -> bool:
+        """Whether one array is the other, or its first columns."""
+        a, b = self._view(name, record), self._view(whole, record)
+        if len(a.shape) != len(b.shape) or a.shape[:-1] != b.shape[:-1] or a.shape > b.shape:
+            return False
+        steps = zip(a.shape, a.strides, b.strides, strict=True)
+        same_start = (
+            a.address == b.address and self._entries[name].dtype == self._entries[whole].dtype
+        )
+        return 0 in a.shape or (same_start and all(x == y or size == 1 for size, x, y in steps))
 
     def _view(self, name: str, record: Record) -> _View:
         entry = self._entries[name]

@@ -42,7 +42,8 @@ def admit(local: Local, prompt_len: int | None, generated: int, group: Any) -> t
 def _append(local: Local, stop: int) -> None:
     """Write the new tokens to the slots before `stop`."""
     inputs = local.inputs
-    for cache, tokens in ((inputs["k"], inputs["k_new"]), (inputs["v"], inputs["v_new"])):
+    for name in "kv" if "v_new" in inputs else "k":
+        cache, tokens = inputs[name], inputs[f"{name}_new"]
         new = tokens.shape[local.axis]
         slots = cache.narrow(local.axis, stop - new, new)
         slots.copy_(tokens.reshape(slots.shape))

@@ -20,7 +20,7 @@ WARPS = 8  # on each multiprocessor, which splits make up otherwise
 MAX_SPLITS = 128  # one on each multiprocessor already takes the whole bandwidth
 APPENDED = 16  # tokens for a program
 
-NewTokens = tuple[torch.Tensor, torch.Tensor]  # keys and values to append
+NewTokens = tuple[torch.Tensor, ...]  # keys to append, and values unless the cache is latent
 
 _PARTIAL = Writes(out=0, lse=0, row_max=1, row_sum=1, unrounded=1)
 
@@ -101,7 +101,7 @@ class Forward:
 
 def _append_launch(geometry: Geometry, sources: Sources, new: NewTokens) -> Launch:
     problem = geometry.problem
-    strides = geometry.strides("k_new", new[0]), geometry.strides("v_new", new[1])
+    strides = tuple(map(geometry.strides, ("k_new", "v_new"), new))
     grid = geometry.grid(problem.kv_heads, problem.new_len, APPENDED, 0)
     fills = ["s" in problem.axes.get(name, "") for name in ("k_scale", "v_scale")]
     fixed = geometry.params, grid, strides, *fills, geometry.config._replace(keys=APPENDED)

@@ -93,7 +93,7 @@ class _Binding:
 
     def forward(self, call: Call, outputs: Outputs) -> None:
         sources, inputs = self._sources(call), call.inputs
-        new = (inputs["k_new"], inputs["v_new"]) if "k_new" in inputs else None
+        new = tuple([inputs[name] for name in ("k_new", "v_new") if name in inputs]) or None
         aligned = _alignment(sources, outputs.out, outputs.unrounded)
         pages = None if sources.block_table is None else sources.block_table.stride()
         key = aligned, pages, *[x is None for x in outputs]

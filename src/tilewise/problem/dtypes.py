@@ -1,6 +1,7 @@
 """Element types, by the name that NumPy, torch and JAX all give them."""
 
-FLOATS = ("float64", "float32", "bfloat16", "float16")
+HALVES = ("bfloat16", "float16")
+FLOATS = ("float64", "float32", *HALVES)
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 # The types of a quantised cache, each with the magnitude at which it saturates.

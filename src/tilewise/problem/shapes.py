@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilewise.problem.call import PER_SEQUENCE, Options, is_captured
-from tilewise.problem.dtypes import FLOATS, INTEGERS, QUANTISED
+from tilewise.problem.dtypes import FLOATS, HALVES, INTEGERS, QUANTISED
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**30  # indices within a sequence, and the sum of two, fit int32
@@ -198,7 +198,8 @@ class _Checker:
 
     def _check_dtypes(self) -> None:
         kind, like_q = self.options.kind, (self.specs["q"].dtype,)
-        stored = like_q + tuple(QUANTISED) if kind == "cached" else like_q
+        narrower = (*(HALVES if like_q == ("float32",) else ()), *QUANTISED)
+        stored = like_q + narrower if kind == "cached" else like_q
         allowed = {"k": stored, "v": stored, "k_new": like_q, "v_new": like_q, "mask": ("bool",)}
         floating = ("q", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale")
         allowed |= dict.fromkeys(floating, FLOATS)
@@ -297,12 +298,12 @@ class _Checker:
         specs = self.specs
         if "k_new" not in specs and "v_new" not in specs:
             return {}
-        if "k_new" not in specs or "v_new" not in specs:
-            raise ValueError("k_new and v_new must be given together")
+        if "k_new" not in specs:
+            raise ValueError("v_new must be given together with k_new")
         packed = "cu_seqlens_q" in specs
-        k_new, v_new = (self._rows(name, packed) for name in ("k_new", "v_new"))
-        length = q.length if packed else k_new.length
-        for new, cache in ((k_new, k), (v_new, v)):
+        news = {name: self._rows(name, packed) for name in ("k_new", "v_new") if name in specs}
+        length = q.length if packed else news["k_new"].length
+        for new, cache in zip(news.values(), (k, v), strict=False):
             if self._differ((new.heads, new.size), (cache.heads, cache.size)):
                 raise ValueError(f"{new.label} must have the heads and head size of {cache.label}")
             if self.known(new.length != length) or (not packed and self._differ(new.batch, batch)):
@@ -314,7 +315,7 @@ class _Checker:
                 raise ValueError(
                     f"to be appended to, {cache.label} must have the sequences {batch}"
                 )
-        return {"k_new": k_new.axes, "v_new": v_new.axes}
+        return {name: new.axes for name, new in news.items()}
 
     def _check_broadcast(self, name: str, target: Shape) -> None:
         if name in self.specs and not self._broadcasts(shape := self.specs[name].shape, target):

@@ -18,7 +18,7 @@ def append(worker: Worker) -> None:
         item = task.item
         for first, count, page, row in page_runs(task, item.key_start, item.key_stop):
             for i in loop(0, count):
-                for name in "kv":
+                for name in "kv" if task.structure.has("v_new") else "k":
                     source, token = task[f"{name}_new"], first - item.key_start + item.row_start + i
                     new = Row(source, source.address(task.kv_head, token))
                     _write(task, name, new, page, row + i)
@@ -30,8 +30,10 @@ def _write(task: Task, name: str, new: Row, page: Index, row: Value) -> None:
     limit = QUANTISED.get(place.array.dtype)
     scale = None if limit is None else _scale(task, name, new, page, row, limit)
     for column, count in columns(structure.size_of(name), structure.lanes, unroll=1):
-        if scale is None:
+        if place.array.dtype == new.array.dtype:
             place.store_raw(column, new.stored(column, count), count)
+        elif scale is None:
+            place.store(column, new.load(column, count), count)
         else:
             x = quantise.quantise(new.load(column, count), scale, limit, where)
             place.store(column, x, count)

@@ -33,7 +33,7 @@ def append(
     slots = rows.key_slots(sources, params, entry, j, valid, C)
 
     caches, strides = (sources.k, sources.v), (params.strides.k, params.strides.v)
-    for n in tl.static_range(2):
+    for n in tl.static_range(len(new)):  # a latent cache has no values of its own
         columns = _columns(C.value_size if n else C.head_size)
         inside = valid[:, None] & (columns < (C.value_size if n else C.head_size))
         starts = rows.query_starts(new[n], new_strides[n], params, entry, head, i)
