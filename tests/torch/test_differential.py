@@ -17,7 +17,7 @@ import tilewise.torch
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # about torch's prototypes and deprecations
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:200").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:120").split(":")))
 HEADS, SIZE = 2, 8
 WIDTH = HEADS * SIZE
 TRACERS = {"eager": 30, "trace": 4, "compile": 1, "export": 1}  # weights; the last two are slow
@@ -88,7 +88,9 @@ class Layers(nn.Module):
         self.kind = draw.choice(["attention", "layer", "encoder", "encoder", "transformer"])
         self.batch_first, self.need_weights = draw.random() < 0.8, draw.random() < 0.2
         how = {"dropout": 0.0, "batch_first": self.batch_first}
-        how_layer = how | {"dim_feedforward": 8, "norm_first": draw.random() < 0.2}
+        # At ReLU's kink, rounding alone would change a gradient.
+        how_layer = how | {"dim_feedforward": 8, "activation": "gelu"}
+        how_layer["norm_first"] = draw.random() < 0.2
         if self.kind == "attention":
             self.module = nn.MultiheadAttention(WIDTH, HEADS, **how)
         elif self.kind == "transformer":

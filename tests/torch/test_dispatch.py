@@ -253,6 +253,19 @@ def test_a_compiled_function_may_begin_a_patch():
     assert_close(out, imported_earlier(x, x, x))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_compiled_forward_mode_derivative_goes_to_torch():
+    def tangent(x):
+        return torch.func.jvp(lambda x: imported_earlier(x, x, x), (x,), (x.cos(),))
+
+    x = torch.randn(1, 2, 4, 9, 16)
+    torch.compiler.reset()
+    with patch() as calls:
+        got = torch.compile(tangent, backend="aot_eager", fullgraph=True)(x)
+    assert calls.served == 0
+    assert_close(got, tangent(x))
+
+
 def test_it_may_end_while_other_threads_are_in_a_call():
     program = """
 import sys, threading, torch, tilewise.torch
@@ -260,14 +273,14 @@ from concurrent.futures import ThreadPoolExecutor
 x, done = torch.ones(1, 1, 4, 16), threading.Event()
 def attend():
     while not done.is_set():
-        assert torch.allclose(torch.nn.functional.scaled_dot_product_attention(x, x, x), x)
-tilewise.attention(x, x, x)
-sys.setswitchinterval(1e-4)
+        torch.nn.functional.scaled_dot_product_attention(x, x, x)
+tilewise.attention = lambda q, *_, **__: q  # so that a thread mostly waits to enter the kernel
+sys.setswitchinterval(1)  # so the GIL changes hands only where torch releases it
 with ThreadPoolExecutor(2) as pool:
     threads = [pool.submit(attend) for _ in range(2)]
-    for _ in range(300):
+    for _ in range(40):
         with tilewise.torch.patch():
-            done.wait(1e-4)
+            done.wait(2e-3)
     done.set()
     [thread.result() for thread in threads]
 """

@@ -9,6 +9,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from torch.testing import assert_close
 from torch.testing._internal.logging_tensor import LoggingTensor
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise.torch
@@ -241,9 +242,10 @@ def test_with_dropout_anything_may_be_edited_before_the_backward_pass(ours, edit
     assert_close(gradients(edit=True), gradients(edit=False), rtol=0, atol=0)
 
 
-def test_a_result_from_no_grad_may_be_edited_with_gradients_on(ours):
+@pytest.mark.parametrize("mode", [contextlib.nullcontext(), torch.device("cpu")], ids=["", "mode"])
+def test_a_result_from_no_grad_may_be_edited_with_gradients_on(ours, mode):
     x, shift = torch.randn(2, 9, 4, 16).transpose(1, 2), torch.zeros((), requires_grad=True)
-    with torch.no_grad():
+    with mode, torch.no_grad():
         out = ours(x, x, x)
     out += shift
     assert torch.autograd.grad(out.sum(), shift)[0] == out.numel()
@@ -272,6 +274,14 @@ def test_a_forward_mode_derivative_goes_to_torch(ours):
 
     x = torch.randn(3, *Q)
     assert_close(tangent(ours), tangent(torch_sdpa))
+
+
+def test_a_flop_counter_may_cover_only_the_replay_of_a_checkpoint(ours):
+    (x,) = tensors(Q)
+    out = checkpoint(lambda x: ours(x, x, x).sin(), x, use_reentrant=False)
+    with FlopCounterMode(display=False) as counter:
+        out.sum().backward()
+    assert counter.get_total_flops() > 0
 
 
 def test_asking_for_the_math_kernel_gives_second_derivatives(ours):

@@ -1,15 +1,17 @@
 """The patch: kernels in torch's dispatcher, where every caller of attention arrives."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch._guards import CompileContext
+from torch.autograd import forward_ad
 from torch.backends import cuda
 
-from tilewise.arrays.torch.watchers import eager_when_reached
+from tilewise.arrays.torch.watchers import eager_when_reached, transformed
 from tilewise.torch import checkpoint, multihead, sdpa
 from tilewise.torch.kernels import Kernel, between_compilations, registered
 
@@ -79,7 +81,9 @@ def patch() -> Patch:
 @eager_when_reached
 def _sdpa_kernel(*arguments: Any, **keywords: Any) -> Any:
     try:
-        _check_wanted(arguments[0])
+        _check_wanted()
+        if type(arguments[0]) in sdpa.STAND_INS or transformed():
+            _check_trace(arguments[:4])
         dropout = arguments[4] if len(arguments) > 4 else 0.0
         checkpoint.match_replays(patch, _patches.values(), dropout)
         return _served(sdpa.serve(*arguments, **keywords))
@@ -91,7 +95,7 @@ def _sdpa_kernel(*arguments: Any, **keywords: Any) -> Any:
 @eager_when_reached
 def _multihead_kernel(keys: Any, *arguments: Any) -> Any:
     try:
-        _check_wanted(arguments[0])
+        _check_wanted()
         return _served(multihead.serve(*arguments))
     except sdpa.REFUSALS as refusal:
         _count_passed(refusal)
@@ -105,16 +109,23 @@ _KERNELS = (
 )
 
 
-def _check_wanted(query: torch.Tensor) -> None:
+def _check_wanted() -> None:
     if not _patches:
         raise ValueError("another thread has just ended the patch")
     # The switch holds for every device, in spite of its module.
     if not cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
         raise ValueError("sdpa_kernel has turned flash attention off")
-    if type(query) in sdpa.STAND_INS and (
-        torch.compiler.is_exporting() or CompileContext.current_compile_id() is None
-    ):
+
+
+def _check_trace(tensors: Sequence[Any]) -> None:
+    compiling = CompileContext.current_compile_id() is not None
+    if torch.compiler.is_exporting() or (not compiling and type(tensors[0]) in sdpa.STAND_INS):
         raise ValueError("an exported program keeps torch's operator, so that it runs anywhere")
+    # A compiled graph enters forward mode without telling `forward_ad`, so only tangents show it.
+    if compiling and not torch.is_inference_mode_enabled():
+        for x in tensors:
+            if x is not None and forward_ad.unpack_dual(x, level=0).tangent is not None:  # type: ignore[no-untyped-call]
+                raise ValueError("tilewise has no forward-mode derivative")
 
 
 def _served(result: Any) -> Any:

@@ -14,8 +14,16 @@ from torch.jit import TracerWarning, is_scripting  # type: ignore[attr-defined]
 
 import tilewise
 from tilewise.arrays.torch.snapshots import snapshot
-from tilewise.arrays.torch.watchers import flop_counters, forward_mode, jit_tracing, known, watched
+from tilewise.arrays.torch.watchers import (
+    flop_counters,
+    forward_mode,
+    jit_tracing,
+    known,
+    operators_watched,
+    watched,
+)
 from tilewise.problem.shapes import MAX_HEAD_SIZE
+from tilewise.torch.checkpoint import enclosing_frames
 from tilewise.torch.devices import why_unserved
 from tilewise.torch.fused import CONTIGUOUS, Order, holds, is_fused, keeps_inputs, memory_order
 
@@ -126,10 +134,10 @@ def serve(
     fused = is_fused(qkv, shapes, mask, dropout_p, enable_gqa)
     order = memory_order(q_shape, query.stride()) if fused and not contiguous else CONTIGUOUS
     if training:
-        return _train(qkv, order, options, fused and keeps_inputs(query, shapes, mask))
-    out = _attend(qkv, order, options)
-    # A view made under `no_grad` could not be edited in place once gradients are on again.
-    return out.detach() if plain and not torch.is_grad_enabled() else out
+        out = _train(qkv, order, options, fused and keeps_inputs(query, shapes, mask))
+    else:
+        out = _attend(qkv, order, options)
+    return out if order == CONTIGUOUS else _editable(out)
 
 
 def _train(qkv: Sequence[Tensor], order: Order, options: dict[str, Any], kept: bool) -> Tensor:
@@ -163,6 +171,13 @@ def _attend(qkv: Sequence[Tensor], order: Order, options: dict[str, Any]) -> Ten
     return torch.transpose(out, -3, -2) if order.rows_outside_heads else out
 
 
+def _editable(view: Tensor) -> Tensor:
+    """A view made under `no_grad` could not be edited in place once gradients are on again."""
+    if jit_tracing() or torch.compiler.is_exporting():  # the program may run in either mode
+        return view.clone()
+    return view if torch.is_grad_enabled() or operators_watched() else view.detach()
+
+
 def _check_watched(*qkv: Any) -> None:
     """Refuse what only torch can do under a compiler, a mode or a subclass."""
     for x in qkv:
@@ -172,7 +187,8 @@ def _check_watched(*qkv: Any) -> None:
     _check_sizes(*[_sizes(x) for x in qkv])
     if forward_mode():
         raise ValueError("tilewise has no forward-mode derivative")
-    if flop_counters():
+    # A checkpoint may replay a call outside the counter, or inside it, and needs the same kernel.
+    if flop_counters() and not enclosing_frames():
         raise ValueError("a FlopCounterMode is counting torch's operations")
 
 

@@ -56,6 +56,11 @@ def forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def operators_watched() -> bool:
+    """Whether a compiler or a dispatch mode sees each operator, and so may record it."""
+    return is_dynamo_compiling() or _dispatch_modes() > 0
+
+
 def flop_counters() -> list[Any]:
     """The `FlopCounterMode`s that are counting."""
     if is_dynamo_compiling() or not _dispatch_modes():
