@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers import masking_utils as masks
 
@@ -75,7 +76,40 @@ def test_the_structure_is_the_mask_that_transformers_builds(rule):
         with spy() as calls:
             got = visible(build_mask(**request))
         assert torch.equal(got, masks.sdpa_mask(**request, allow_is_causal_skip=False)), request
-        assert rule in UNKNOWN or "mask" not in calls[0] or calls[0]["mask"].shape[2] == 1
+        assert "mask" not in calls[0] or calls[0]["mask"].shape[2] == 1
+        assert ("mask_mod" in calls[0]) == (rule in UNKNOWN and request["q_length"] > 1)
+
+
+@pytest.mark.parametrize("positions", [[0, 1, 2, 0, 1, 2], [3, 4, 5, 1, 2, 3], [0, 2, 1, 0, 1, 2]])
+def test_packed_sequences_are_cut_apart_only_if_their_positions_count_up(positions):
+    if not hasattr(masks, "remap_positions_for_packed_sequence"):
+        pytest.skip("this transformers does not mask by position")
+    window = masks.remap_positions_for_packed_sequence(KNOWN["sliding"], torch.tensor([positions]))
+    apart = masks.packed_sequence_mask_function(torch.tensor([[0, 0, 0, 1, 1, 1]]))
+    request = {"q_length": 6, "kv_length": 6, "mask_function": masks.and_masks(window, apart)}
+    with spy() as calls:
+        got = visible(build_mask(1, **request))
+    assert torch.equal(got, masks.sdpa_mask(1, **request, allow_is_causal_skip=False))
+    assert (calls[0]["function"] == "varlen_attention") == (positions[1] != 2)
+
+
+def test_a_rule_that_cannot_be_traced_becomes_a_dense_mask():
+    request = REQUEST | {"mask_function": lambda b, h, q, k: k.flip(-1) <= q}
+    expected = masks.sdpa_mask(**request, allow_is_causal_skip=False)
+    assert torch.equal(visible(build_mask(**request)), expected)
+
+
+@pytest.mark.parametrize("start", [-9, -2, 0, 4])
+@pytest.mark.parametrize("rule", ["sliding", "chunks"])
+def test_the_last_rows_of_a_mask_keep_its_structure_and_its_edits(rule, start):
+    request = REQUEST | {"mask_function": (KNOWN | UNKNOWN)[rule]}
+    whole, expected = build_mask(**request), masks.eager_mask(**request)[:, :, start:, :]
+    rows = whole[:, :, start:, :]
+    with spy() as calls:
+        assert torch.equal(visible(rows), expected == 0)
+    assert "bias" not in calls[0] and torch.equal(rows + 0, expected)
+    whole[..., 0] = 0
+    assert visible(rows)[..., 0].all()
 
 
 @pytest.mark.parametrize(
@@ -85,6 +119,9 @@ def test_the_structure_is_the_mask_that_transformers_builds(rule):
         lambda mask: mask[:, :, :, :4],
         lambda mask: mask.to(torch.float64),
         lambda mask: mask.bool(),
+        lambda mask: mask.mT,
+        lambda mask: mask.data,
+        lambda mask: torch.tensor(mask.tolist()) + torch.as_tensor(mask),
         lambda mask: torch.cat([mask, mask], -1),
         lambda mask: mask.detach().clone(),
         lambda mask: mask.expand(2, 3, 6, 6).reshape(6, 6, 6),
@@ -106,7 +143,7 @@ def test_a_rule_that_is_evaluated_by_vmap_can_be_read_too(rule):
     assert torch.equal(build_mask(**request) + 0, expected)
     with spy() as calls:
         assert torch.equal(visible(build_mask(**request)), expected == 0)
-    assert ("window" in calls[0]) == (rule in KNOWN)
+    assert ("window" if rule in KNOWN else "mask_mod") in calls[0]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -117,6 +154,28 @@ def test_an_edit_in_place_is_not_lost(mode):
         assert not visible(mask)[0, 0, 0, 5]
         mask[:, :, :, 5] = 0
         assert visible(mask)[0, 0, 0, 5] and visible(alias)[0, 0, 0, 5]
+
+
+def test_a_compiled_edit_in_place_is_not_lost():
+    def edited():
+        mask = build_mask(**REQUEST)
+        mask[0].fill_(0)
+        return visible(mask)
+
+    assert torch.compile(edited, backend="eager", fullgraph=True)()[0].all()
+
+
+def test_compiled_layers_that_are_checkpointed_may_read_the_structure_or_the_values():
+    request = REQUEST | {"mask_function": UNKNOWN["chunks"]}
+
+    def layers(x):
+        mask = build_mask(**request)
+        seen = checkpoint(visible, mask, use_reentrant=False)
+        return seen, checkpoint(torch.add, x, mask, use_reentrant=False)
+
+    expected = masks.eager_mask(**request)
+    seen, values = torch.compile(layers, backend="eager", fullgraph=True)(torch.zeros(6))
+    assert torch.equal(seen, expected == 0) and torch.equal(values, expected)
 
 
 def test_a_pickle_holds_the_values_of_a_rule_that_has_no_name():

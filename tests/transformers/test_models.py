@@ -28,7 +28,6 @@ PADDED = [
     for padding in (["none"] if name in ("vit", "whisper") else ["none", "left", "right", "gaps"])
 ]
 LOCAL = ("mistral", "gemma2", "gemma3_text", "llama4_text", "modernbert")
-STRUCTURED = [name for name in DECODERS if name != "llama4_text"]  # whose chunks become a mask
 
 
 def layers(name):
@@ -68,7 +67,7 @@ def test_generate_gives_eagers_tokens_and_logits(name, padding, cache, device):
         got = generate(ours, given, cache_implementation=cache)
     assert len(calls) >= 2 * layers(name)
     assert_same(got, generate(eager, given, cache_implementation=cache))
-    if name in STRUCTURED:
+    if name in DECODERS:
         assert not any("mask" in call or "bias" in call for call in calls)
 
 
@@ -88,6 +87,17 @@ def test_generate_gives_eagers_tokens_and_logits(name, padding, cache, device):
 def test_other_ways_to_generate_agree_too(name, padding, options, device):
     given = inputs(name, padding, device)
     assert_same(*(generate(model, given, **options) for model in pair(name, device)))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
+def test_a_step_without_padding_needs_no_option_for_its_mask(name, device):
+    (ours, eager), given = (
+        pair(name, device),
+        {"input_ids": inputs(name, device=device)["input_ids"]},
+    )
+    with spy() as calls:
+        assert_same(generate(ours, given), generate(eager, given))
+    assert all(set(call) <= {"function", "scale", "softcap", "dropout"} for call in calls[2:])
 
 
 def test_window_and_padding_arrive_as_structure(device):
@@ -130,7 +140,8 @@ def test_positions_that_restart_keep_packed_sequences_apart(name, device):
     with spy() as calls:
         got = train(ours, given, **options)
     assert_same(got, train(eager, given, **options))
-    if name in STRUCTURED and name != "gpt_oss":  # whose mask ignores positions in 5.17
+    assert not any("mask" in call or "bias" in call for call in calls)
+    if name not in ("llama4_text", "gpt_oss"):  # chunks are a rule; 5.17's gpt-oss never packs
         assert [call["function"] for call in calls] == ["varlen_attention"] * 2
 
 
@@ -213,12 +224,40 @@ def test_autocast_is_as_accurate_as_eager(device):
     assert errors[0] <= 2 * errors[1]
 
 
-def test_a_compiled_model_is_one_graph(device):
-    ours, eager = pair("gemma3_text", device)
-    given = inputs("gemma3_text", "right", device) | {"use_cache": False}
+def compiled_without_squares(function, sizes):
+    """Compiled as one graph, in which no tensor with storage ends in these two sizes."""
+
+    def backend(graph, _):
+        for node in graph.graph.nodes:
+            x = node.meta.get("example_value")
+            if isinstance(x, torch.Tensor) and any(x.stride()[-2:]):
+                assert x.shape[-2:] != sizes, node.format_node()
+        return graph
+
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"), [("gemma3_text", "padded"), ("llama4_text", "padded"), ("llama", "packed")]
+)
+def test_a_compiled_model_is_one_graph_with_no_dense_mask(name, batch, device):
+    ours, eager = pair(name, device)
+    given = inputs(name, "right", device) | {"use_cache": False}
     rows = given["attention_mask"].bool()
-    compiled = torch.compile(ours, backend="eager", fullgraph=True)
-    assert_same(compiled(**given).logits[rows], eager(**given).logits[rows])
+    if batch == "packed":
+        given |= {"attention_mask": None, "position_ids": packed_positions(device)}
+    compiled = compiled_without_squares(ours, (LENGTH, LENGTH))
+    assert_same(train(compiled, given, rows)[0], train(eager, given, rows)[0])
+
+
+def test_a_compiled_layer_keeps_the_structure_of_a_mask_from_outside(device):
+    ours, eager = (
+        build("llama4_text", x, device, num_hidden_layers=1) for x in ("tilewise", "eager")
+    )
+    layer, given = ours.model.layers[0], inputs("llama", device=device) | {"use_cache": False}
+    layer.forward = compiled_without_squares(layer.forward, (LENGTH, LENGTH))
+    assert_same(train(ours, given), train(eager, given))
 
 
 def test_generate_can_hand_its_masks_to_a_compiled_model(device):

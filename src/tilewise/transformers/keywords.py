@@ -17,7 +17,7 @@ import torch
 UNRELATED_KEYWORDS: set[str] = set()
 
 # Continuous batching and block-sparse kernels give these to transformers' own attention functions.
-REFUSED = ("block_table", "cache_seqlens", "k_cache", "v_cache", "block_indices")
+_REFUSED = ("block_table", "cache_seqlens", "k_cache", "v_cache", "block_indices")
 
 _SERVED = {
     *("scaling", "dropout", "softcap", "is_causal", "sliding_window", "position_bias", "s_aux"),
@@ -34,6 +34,7 @@ class LayerCode(NamedTuple):
     eager: str | None  # the key of the model's eager attention, if it has one
     eager_takes: tuple[str, ...] | None  # its keywords; None if it takes any
     eager_only: tuple[str, ...]  # the keywords that it reads and tilewise does not serve
+    unserved: tuple[str, ...]  # those, and the ones that no layer may get
     has_sinks: bool  # whether `sinks` is the layer's own keyword, and not a column of the batch
     has_indices: bool  # likewise
     has_offsets: bool  # whether `cu_seq_lens_q` is always the layer's own
@@ -55,7 +56,9 @@ def _read_class(layer_class: type) -> LayerCode:
     methods = [x for x in members if isinstance(x, FunctionType)]
     eager = next(_eager_functions(bases, methods), None)
     if eager is None:
-        return LayerCode(None, None, (), has_sinks=True, has_indices=True, has_offsets=False)
+        return LayerCode(
+            None, None, (), _REFUSED, has_sinks=True, has_indices=True, has_offsets=False
+        )
 
     parameters = list(inspect.signature(eager).parameters.values())[5:]  # those after the mask
     named = tuple(x.name for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
@@ -63,11 +66,13 @@ def _read_class(layer_class: type) -> LayerCode:
     read = {*named, *(_strings(inspect.unwrap(eager).__code__) if takes_any else ())}
     passed = {x for method in methods for x in _strings(method.__code__)}
     names = passed.union(*(method.__code__.co_names for method in methods))
+    eager_only = tuple(sorted(read - _SERVED))
     setattr(_EAGER_FUNCTIONS, key := f"function_{id(eager)}", eager)
     return LayerCode(
         key,
         eager_takes=None if takes_any else named,
-        eager_only=tuple(sorted(read - _SERVED)),
+        eager_only=eager_only,
+        unserved=eager_only + _REFUSED,
         has_sinks="sinks" in read | passed,
         has_indices="indices" in read | passed,
         # Vision towers pass their own offsets to flash attention alone.

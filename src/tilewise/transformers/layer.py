@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 import tilewise
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 from tilewise.torch.devices import why_unserved
-from tilewise.transformers.fallback import fall_back
-from tilewise.transformers.keywords import REFUSED, UNRELATED_KEYWORDS, LayerCode, code_of
-from tilewise.transformers.mask import LazyMask
+from tilewise.transformers.fallback import Visibility, fall_back
+from tilewise.transformers.keywords import UNRELATED_KEYWORDS, code_of
+from tilewise.transformers.mask import LazyMask, plain
 from tilewise.transformers.packing import Packing, packing_of
 from tilewise.transformers.structure import Structure
 
@@ -45,12 +44,13 @@ def attention_forward(
     an option that `sdpa` lacks.
 
     Args:
-        module: the layer, for its `training`, `is_causal`, `is_decoder` and `config`.
+        module: the layer, for its `training`, `is_causal`, `is_decoder`, `config` and class.
         query: `(B, Hq, Sq, D)`.
         key: `(B, Hkv, Sk, D)`.
         value: `(B, Hkv, Sk, Dv)`.
         attention_mask: boolean or additive, `(B, 1 or Hq, Sq, Sk)`. As in eager attention, a mask
-            has the last word: `is_causal` and `sliding_window` count only without one.
+            has the last word: `is_causal` and `sliding_window` count only without one, and the
+            window only in a layer that has no eager attention function.
         position_bias: added to the scores.
         s_aux, sinks: two names for the sinks: `(Hq,)`, or `(B, Hq, Sq, 1)` for one a query.
         cu_seq_lens_q, cu_seq_lens_k: the offsets of packed sequences in the `B * S` rows. In a
@@ -69,76 +69,60 @@ def attention_forward(
     tensor([1.0000, 1.5000, 2.0000])
     """
     code = code_of(type(module))
-    sinks = sinks if code.has_sinks else None
-    dropout = dropout if dropout and module.training else 0.0
-    if output_attentions is None:
-        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
+    batch, _, q_len, head_size = query.shape
+    _, _, k_len, value_size = value.shape
+    one_query = type(q_len) is int and q_len == 1  # a tracer's sizes are no ints
+    if attention_mask is not None:
+        visibility, cu_seqlens = _read(attention_mask, batch, q_len, k_len)
+    else:
+        window = None if code.eager else sliding_window  # a model puts its window in the mask
+        bare = one_query and window is None
+        visibility, cu_seqlens = {} if bare else _band(module, is_causal, window), None
     packing = selected = None
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+    if cu_seqlens is not None:
+        packing = Packing(cu_seqlens, cu_seqlens, exact=True)
+    elif not cu_seq_lens_q is cu_seq_lens_k is None:
         offsets = cu_seq_lens_q, cu_seq_lens_k
         packing = packing_of(module, query, key, attention_mask, offsets, code.has_offsets)
     if indices is not None and code.has_indices:
-        selected = _selected(indices, key.shape[2])
-    band: dict[str, Any] = {}
-    if attention_mask is None:
-        band = _band(module, is_causal, sliding_window)
-    elif not (attention_mask.dtype.is_floating_point or attention_mask.dtype is torch.bool):
-        raise TypeError(
-            f"a layer's attention_mask must hold booleans or floats, got {attention_mask.dtype}"
-        )
+        selected = _selected(indices, k_len)
+    if not code.has_sinks:
+        sinks = None
+    if dropout and not module.training:
+        dropout = 0.0
 
-    if reason := _why_unserved(code, query, key, value, output_attentions, others):
+    reason = why_unserved(query)
+    if not (0 < head_size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE):
+        reason = f"tilewise serves head sizes from 1 to {MAX_HEAD_SIZE}"
+    if output_attentions:
+        reason = "tilewise cannot serve output_attentions"
+    for name in others:
+        if name in code.unserved and others[name] is not None and name not in UNRELATED_KEYWORDS:
+            reason = f"tilewise cannot serve {name}"
+            if name not in code.eager_only:
+                raise ValueError(f"{reason}; use attn_implementation='sdpa'")
+    if reason:
         keywords = {x: y for x, y in others.items() if x not in UNRELATED_KEYWORDS}
-        keywords |= {"scaling": scaling, "dropout": dropout, "softcap": softcap}
-        keywords |= {"position_bias": position_bias, "s_aux": s_aux, "sinks": sinks}
-        keywords |= {
-            "sliding_window": sliding_window,
-            "output_attentions": output_attentions or None,
-        }
-        visible = _dense(query, key, band, packing, selected)
-        return fall_back(
-            reason, code, module, (query, key, value), attention_mask, visible, keywords
-        )
+        keywords |= {"scaling": scaling, "dropout": dropout, "softcap": softcap, "s_aux": s_aux}
+        keywords |= {"position_bias": position_bias, "sliding_window": sliding_window}
+        keywords |= {"sinks": sinks, "output_attentions": output_attentions or None}
+        hidden = Visibility(attention_mask, visibility, packing, selected)
+        return fall_back(reason, code, module, (query, key, value), hidden, keywords)
 
-    options = {"scale": scaling, "softcap": softcap, "dropout": dropout, **band}
-    if attention_mask is not None:
-        visibility, cu_seqlens = _read(attention_mask, query.shape[2], key.shape[2])
-        options |= visibility
-        if cu_seqlens is not None and packing is None:
-            cu_seqlens = torch.as_tensor(cu_seqlens, device=query.device)
-            packing = Packing(cu_seqlens, cu_seqlens, exact=True)
+    options = {"scale": scaling, **visibility}
+    if softcap or dropout:
+        options |= {"softcap": softcap, "dropout": dropout}
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if selected is not None:
         _restrict(options, selected)
-
-    options["sinks"] = sinks = sinks if s_aux is None else s_aux
-    if sinks is None or sinks.ndim < 4:
-        return _attend(query, key, value, packing, options), None
-    # A sink for each query is a second set of keys, whose lse is the sink and whose values are 0.
-    out, lse = _attend(query, key, value, packing, options | {"sinks": None, "return_lse": True})
-    sink_lse = sinks.squeeze(3).transpose(1, 2).to(lse.dtype).expand_as(lse)
-    return tilewise.merge([out, torch.zeros_like(out)], [lse, sink_lse])[0], None
-
-
-def _why_unserved(
-    code: LayerCode,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output_attentions: Any,
-    others: dict[str, Any],
-) -> str | None:
-    for name in REFUSED + code.eager_only:
-        if others.get(name) is not None and name not in UNRELATED_KEYWORDS:
-            if name in code.eager_only:
-                return f"tilewise cannot serve {name}"
-            raise ValueError(f"tilewise cannot serve {name}; use attn_implementation='sdpa'")
-    if output_attentions:
-        return "tilewise cannot serve output_attentions"
-    if not (0 < query.shape[3] <= MAX_HEAD_SIZE and 0 < value.shape[3] <= MAX_HEAD_SIZE):
-        return f"tilewise serves head sizes from 1 to {MAX_HEAD_SIZE}"
-    return why_unserved(query)
+    if (sinks := sinks if s_aux is None else s_aux) is not None:
+        if sinks.ndim == 4:
+            return _attend_with_query_sinks(query, key, value, packing, options, sinks), None
+        options["sinks"] = sinks
+    if one_query and packing is None:  # then both layouts are one, and one transpose will do
+        return tilewise.attention(query, key, value, **options).transpose(1, 2), None
+    return _attend(query, key, value, packing, options), None
 
 
 def _band(module: torch.nn.Module, causal: bool | None, window: int | None) -> dict[str, Any]:
@@ -149,15 +133,15 @@ def _band(module: torch.nn.Module, causal: bool | None, window: int | None) -> d
     return {"causal": bool(causal), "window": (window - 1, window - 1)}
 
 
-def _read(mask: Tensor, q_len: int, k_len: int) -> Structure:
+def _read(mask: Tensor, batch: int, q_len: int, k_len: int) -> Structure:
     if isinstance(mask, LazyMask):
-        if not is_compiling():
-            contents = mask.contents
-            request = contents.request
-            if contents.untouched and request.q_length == q_len and request.kv_length == k_len:
-                return contents.structure
-        mask = mask.view(mask.shape)  # any operator gives a plain tensor
-    return Structure({"bias" if mask.is_floating_point() else "mask": mask})
+        structure = mask.contents.structure(batch, q_len, k_len)
+        return Structure({"bias": plain(mask)}) if structure is None else structure
+    if mask.is_floating_point():
+        return Structure({"bias": mask})
+    if mask.dtype is not torch.bool:
+        raise TypeError(f"a layer's attention_mask must hold booleans or floats, got {mask.dtype}")
+    return Structure({"mask": mask})
 
 
 def _attend(
@@ -171,36 +155,29 @@ def _attend(
             rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
             out = tilewise.varlen_attention(*rows, *packing[:2], **options)
             return out.unflatten(0, q.shape[:2])
-        # A bias or a mask is indexed by the rows of the batch, so the sequences become a mask too.
-        _restrict(options, _dense(query, key, {}, packing, None))
+        if "bias" in options:  # which is dense already
+            _restrict(options, packing.mask(query, key))
+        else:
+            options = options | packing.rule(query, key, options)
     return tilewise.attention(q, k, v, layout="bshd", **options)
 
 
-def _restrict(options: dict[str, Any], visible: Tensor | None) -> None:
-    options["mask"] = visible & options["mask"] if "mask" in options else visible
-
-
-def _dense(
+def _attend_with_query_sinks(
     query: Tensor,
     key: Tensor,
-    band: dict[str, Any],
+    value: Tensor,
     packing: Packing | None,
-    selected: Tensor | None,
-) -> Tensor | None:
-    """The booleans `(B or 1, H or 1, Sq, Sk)` that these three allow; None for every key."""
-    batch, q_len, k_len = query.shape[0], query.shape[2], key.shape[2]
-    options = {} if selected is None else {"mask": selected}
-    if packing is not None:
-        q_ids, k_ids = packing.sequence_ids(batch, q_len, k_len)
-        _restrict(options, q_ids[:, None, :, None] == k_ids[:, None, None, :])
-    if band.get("causal") or "window" in band:
-        positions = torch.arange(q_len, device=query.device).view(1, 1, -1, 1) + (k_len - q_len)
-        ahead = torch.arange(k_len, device=query.device) - positions
-        if band["causal"]:
-            _restrict(options, ahead <= 0)
-        if "window" in band:
-            _restrict(options, ahead.abs() <= band["window"][0])
-    return options.get("mask")
+    options: dict[str, Any],
+    sinks: Tensor,
+) -> Any:
+    """A sink for each query is a second set of keys, whose lse is the sink and values are 0."""
+    out, lse = _attend(query, key, value, packing, options | {"return_lse": True})
+    sink_lse = sinks.squeeze(3).transpose(1, 2).to(lse.dtype).expand_as(lse)
+    return tilewise.merge([out, torch.zeros_like(out)], [lse, sink_lse])[0]
+
+
+def _restrict(options: dict[str, Any], visible: Tensor) -> None:
+    options["mask"] = visible & options["mask"] if "mask" in options else visible
 
 
 def _selected(indices: Tensor, k_len: int) -> Tensor:

@@ -2,14 +2,15 @@
 
 Some models accept any `attn_implementation` and keep their own attention, and others edit the
 mask on its way. Both find eager's additive mask, while tilewise's layers read its structure.
+`torch.compile` follows all of this, so a compiled model builds no dense mask either.
 """
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import (
     bidirectional_mask_function,
@@ -23,83 +24,162 @@ from tilewise.transformers.structure import Request, Structure, structure_of
 
 # These take any mask for booleans, so an additive one would hide just the keys that it should show.
 _NEED_BOOLEANS = {"nemotron_asr_streaming_encoder"}
+# The configuration classes of the models that support `sdpa`, and so expect a mask of None.
+MASK_OPTIONAL: set[type] = set()
 _CROSSING = ("is_encoder_decoder", "is_decoder", "add_cross_attention")
 
+# The methods that need no values. Most properties need none either.
+_DESCRIPTIONS = {
+    *("size", "dim", "ndimension", "numel", "nelement", "element_size", "__len__", "get_device"),
+    *("stride", "storage_offset", "untyped_storage", "_is_view", "is_contiguous", "is_inference"),
+    *("is_floating_point", "is_complex", "is_conj", "is_neg"),
+}
+_VIEWS = tuple(getattr(Tensor, name).__get__ for name in ("T", "mT", "mH", "data", "real"))
+# The functions that neither write to the values nor hand them on. Any other might.
+_READS = {"add", "__add__", "__radd__", "cat", "eq", "__eq__", "scaled_dot_product_attention"}
 
-class Contents:
-    """The two forms of a mask, each made on first use. Aliases of the mask share them."""
+
+class _Values:
+    """Eager's mask, which a `LazyMask` shares with its aliases."""
 
     def __init__(self, request: Request, dtype: torch.dtype) -> None:
         self.request, self.dtype = request, dtype
-        self.untouched = True  # whoever gets the values may write to them
+        self.tensor: Tensor | None = None
+        self.exposed = False  # to code that may write to it
 
-    @cached_property
-    def structure(self) -> Structure:
-        return structure_of(self.request)
+    def get(self, expose: bool) -> Tensor:
+        tensor = self.tensor
+        if tensor is None:
+            tensor = self.request.evaluate(eager_mask, dtype=self.dtype)
+            # torch.compile forbids a checkpointed layer to change what was made outside it.
+            if expose or not is_dynamo_compiling():
+                self.tensor = tensor
+        if expose and not self.exposed:
+            self.exposed = True
+        return tensor
 
-    @cached_property
-    def values(self) -> Tensor:
-        self.untouched = False
-        return self.request.evaluate(eager_mask, dtype=self.dtype)
+
+class Contents:
+    """What a `LazyMask` stands for: the last `request.q_length` rows of `values`."""
+
+    def __init__(self, request: Request, values: _Values) -> None:
+        self.request, self.values = request, values
+        self._traced = structure_of(request) if is_dynamo_compiling() else None
+        self._structure: Structure | None = None
+
+    def structure(self, batch: int, q_len: int, k_len: int) -> Structure | None:
+        """None if the mask may have been edited, or has to broadcast to these sizes."""
+        request = self.request
+        if self.values.exposed or request.q_length != q_len or request.kv_length != k_len:
+            return None
+        if is_dynamo_compiling():
+            structure = structure_of(request) if self._traced is None else self._traced
+        else:
+            structure = self._structure = self._structure or structure_of(request)
+        if request.batch_size == batch:
+            return structure
+        return (
+            None
+            if "mask_mod" in structure.options or structure.cu_seqlens is not None
+            else structure
+        )
+
+    def dense(self, expose: bool) -> Tensor:
+        whole = self.values.get(expose)
+        if self.request is self.values.request:
+            return whole
+        return whole[:, :, whole.shape[2] - self.request.q_length :]
+
+    def last_rows(self, start: int) -> "Contents":
+        """Those of `mask[:, :, start:]`, which Gemma 4 gives to its layers with shared keys."""
+        request = self.request
+        count = min(-start, request.q_length) if start < 0 else max(request.q_length - start, 0)
+        q_offset = request.q_offset + (request.q_length - count)
+        return Contents(request._replace(q_length=count, q_offset=q_offset), self.values)
 
 
 class LazyMask(Tensor):
-    """`(B, 1, Sq, Sk)` in the model's dtype, without storage."""
+    """`(B, 1, Sq, Sk)` in the model's dtype, with storage for one element."""
 
     contents: Contents
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def of(cls, contents: Contents) -> Self:
-        request = contents.request
-        shape = request.batch_size, 1, request.q_length, request.kv_length
-        mask = cls._make_wrapper_subclass(cls, shape, dtype=contents.dtype, device=request.device)
-        mask.contents = contents
-        return mask
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if operator is torch.ops.aten.detach.default and hasattr(args[0], "contents"):
-            return cls.of(args[0].contents)  # activation checkpointing does this to every input
-        args, kwargs = tree_map_only(cls, lambda mask: mask.dense, (args, kwargs or {}))
-        return operator(*args, **kwargs)
-
-    @cached_property
-    def dense(self) -> Tensor:
-        return self.contents.values
-
-    # These go around the operators.
-
-    def tolist(self) -> Any:
-        return self.dense.tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.dense.numpy(force=force)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.dense.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-
-    # With these two, a compiled function that is handed the mask takes its values as the input.
-
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["dense"], None
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, strides: Any) -> Tensor:
-        dense = inner["dense"]
-        mask = LazyMask._make_wrapper_subclass(
-            LazyMask, shape, strides, dtype=dense.dtype, device=dense.device
-        )
-        mask.dense = dense
-        return mask
+        name, kwargs = f"{function.__name__}", kwargs or {}  # Dynamo needs the copy of the name
+        if name in _DESCRIPTIONS or (name == "__get__" and function not in _VIEWS):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        if args and isinstance(mask := args[0], LazyMask) and not mask.contents.values.exposed:
+            if name == "detach":  # activation checkpointing does this to every input
+                return _lazy(mask.contents)
+            if name == "contiguous" or (name == "to" and _stays(mask, *args[1:], **kwargs)):
+                return mask
+            if name == "__getitem__" and (start := _first_row(args[1])) is not None:
+                return _lazy(mask.contents.last_rows(start))
+        if name == "__set__" and args[1] is False:  # checkpointing sets `requires_grad` too
+            return None
+        if name == "tag_activation_checkpoint":  # `checkpoint`, as torch.compile sees it
+            return _checkpoint(function, args[0], args[1:], kwargs)
+        expose = name not in _READS or "out" in kwargs
+        args, kwargs = tree_map_only(LazyMask, lambda x: x.contents.dense(expose), (args, kwargs))
+        return function(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyMask(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def plain(mask: Tensor) -> Tensor:
+    """The values of any mask, for code that only reads them."""
+    return mask.contents.dense(expose=False) if isinstance(mask, LazyMask) else mask
+
+
+def _lazy(contents: Contents) -> LazyMask:
+    request = contents.request
+    shape = request.batch_size, 1, request.q_length, request.kv_length
+    # Native code that goes around `__torch_function__` finds NaN, which cannot pass for a mask.
+    element = torch.full((), torch.nan, dtype=contents.values.dtype, device=request.device)
+    mask: LazyMask = element.expand(shape).as_subclass(LazyMask)
+    mask.contents = contents
+    return mask
+
+
+def _checkpoint(checkpoint: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    """Carries the masks past `checkpoint` as their contents, and gives the layer new aliases.
+
+    Dynamo skips `__torch_function__` in the layer, so these hold real values. If the layer reads
+    only the structure, the values are dead code, which the compiler removes.
+    """
+
+    def alias(contents: Contents) -> LazyMask:
+        mask = contents.dense(expose=False).as_subclass(LazyMask)
+        mask.contents = contents
+        return mask
+
+    def with_masks(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(Contents, alias, (args, kwargs))
+        return layer(*args, **kwargs)
+
+    args, kwargs = tree_map_only(LazyMask, lambda mask: mask.contents, (args, kwargs))
+    return checkpoint(with_masks, *args, **kwargs)
+
+
+def _stays(mask: LazyMask, *args: Any, **kwargs: Any) -> bool:
+    """Whether `mask.to` with these arguments returns the mask itself."""
+    if kwargs.get("copy") or any(x is True or isinstance(x, Tensor) for x in args):
+        return False
+    moved = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args, **kwargs)
+    return moved.dtype == mask.dtype and moved.device == mask.device
+
+
+def _first_row(index: Any) -> int | None:
+    """The `start` of `mask[:, :, start:]`; None for any other index."""
+    if type(index) is not tuple or len(index) < 3 or not all(type(x) is slice for x in index):
+        return None
+    bounds = [(None if axis == 2 else x.start, x.stop, x.step) for axis, x in enumerate(index)]
+    only_start = all(bound is None for each in bounds for bound in each)
+    return index[2].start if only_start and isinstance(index[2].start, int) else None
 
 
 def build_mask(
@@ -114,24 +194,29 @@ def build_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
+    allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
     config: Any = None,
     unpadded: bool = False,
-    **_: Any,  # hints on when a mask may be left out; `mask_function` alone says what it holds
+    **_: Any,  # more hints; `mask_function` alone says what the mask holds
 ) -> Tensor | None:
     """What `AttentionMaskInterface` calls, once a forward pass for each kind of layer."""
+    causal = mask_function is causal_mask_function and allow_is_causal_skip
+    # In a small model, making any tensor would take 2% of a decoding step.
+    if causal and attention_mask is None and type(config) in MASK_OPTIONAL:
+        concrete = type(q_length) is type(q_offset) is type(kv_length) is int
+        if concrete and q_length == 1 and q_offset + 1 == kv_offset + kv_length:
+            return None
     everything = mask_function is bidirectional_mask_function
-    # Without a mask, a decoder that has been made bidirectional may go by its layers' `is_causal`.
-    skippable = allow_is_bidirectional_skip and getattr(config, "is_causal", True)
-    valueless = is_tracing(attention_mask) or torch.device(device).type == "meta"
-    valueless = valueless or torch._C._are_functorch_transforms_active()
     # This may be cross-attention, whose padding is not the queries'.
     crossing = everything and any(getattr(config, x, False) for x in _CROSSING)
-    if everything and skippable:
+    dense = _must_be_dense(attention_mask, device)
+    # Without a mask, a decoder that has been made bidirectional may go by its layers' `is_causal`.
+    if everything and allow_is_bidirectional_skip and getattr(config, "is_causal", True):
         if attention_mask is None:
             return None
         # A prefill in chunks cuts the encoder's mask short, which eager survives by dropping it.
-        if crossing and not valueless and attention_mask.all():
+        if crossing and not (dense or is_dynamo_compiling()) and attention_mask.all():
             return None
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache advances it in place
@@ -141,8 +226,18 @@ def build_mask(
     request = Request(*sizes, mask_function, attention_mask, use_vmap, device, unpadded)
     if getattr(config, "model_type", None) in _NEED_BOOLEANS:
         return request.evaluate(sdpa_mask)
-    if valueless:
+    if dense:
         return request.evaluate(eager_mask, dtype=dtype)
-    if use_vmap:  # which fails inside `__torch_dispatch__`, where the values may be asked for
-        request = request.without_vmap()
-    return LazyMask.of(Contents(request, dtype))
+    # One row costs less than a rule in every layer. A cache that forbids the skip may have its
+    # steps compiled, and the row keeps its size from step to step.
+    if not (everything or causal) and q_length == 1:
+        request = request.as_padding()
+    return _lazy(Contents(request, _Values(request, dtype)))
+
+
+def _must_be_dense(attention_mask: Tensor | None, device: torch.device | str) -> bool:
+    """Whether a tracer, a transform or a device is at work that cannot follow a `LazyMask`."""
+    if is_dynamo_compiling():
+        return is_exporting()
+    transformed = torch._C._are_functorch_transforms_active()
+    return transformed or is_tracing(attention_mask) or torch.device(device).type == "meta"

@@ -24,9 +24,28 @@ class Packing(NamedTuple):
     cu_seqlens_k: Tensor
     exact: bool  # whether they are known to count just this layer's queries and keys
 
-    def sequence_ids(self, batch: int, q_len: int, k_len: int) -> tuple[Tensor, Tensor]:
+    def mask(self, query: Tensor, key: Tensor) -> Tensor:
+        """Booleans `(B, 1, Sq, Sk)` that keep the sequences apart."""
+        q_ids, k_ids = self._sequence_ids(query, key)
+        return q_ids[:, None, :, None] == k_ids[:, None, None, :]
+
+    def rule(self, query: Tensor, key: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+        """The options that add the same condition to `options`, without a dense mask."""
+        q_ids, k_ids = self._sequence_ids(query, key)
+        q_offset = options.get("q_offset", key.shape[2] - query.shape[2])
+        k_offset, other = options.get("k_offset", 0), options.get("mask_mod")
+
+        def same_sequence(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+            same = q_ids[b, q_idx - q_offset] == k_ids[b, kv_idx - k_offset]
+            return same if other is None else same & other(b, h, q_idx, kv_idx)
+
+        return {"mask_mod": same_sequence, "q_offset": q_offset}
+
+    def _sequence_ids(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         """The sequence of each query `(B, Sq)` and key `(B, Sk)`; all 0 if the counts differ."""
-        q_ids, k_ids = _ids(self.cu_seqlens_q, batch, q_len), _ids(self.cu_seqlens_k, batch, k_len)
+        batch, q_len, k_len = query.shape[0], query.shape[2], key.shape[2]
+        q_ids = _ids(self.cu_seqlens_q.to(query.device), batch, q_len)
+        k_ids = _ids(self.cu_seqlens_k.to(query.device), batch, k_len)
         if self.exact:
             return q_ids, k_ids
         own, last = self.counts(batch, q_len, k_len)

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from tilewise.transformers.cache import register_for_export
 from tilewise.transformers.layer import attention_forward
-from tilewise.transformers.mask import build_mask
+from tilewise.transformers.mask import MASK_OPTIONAL, build_mask
 
 _UNPADDED = {"tilewise": False, "tilewise_unpadded": True}
 # This model drops its padding mask for any implementation other than eager and sdpa.
@@ -27,8 +27,12 @@ def register() -> None:
     @wraps(choose)
     def choose_and_prepare(model: Any, requested_attention: Any, *args: Any, **kwargs: Any) -> str:
         if requested_attention in _UNPADDED:
+            if model.config.output_attentions:
+                return choose(model, "eager", *args, **kwargs)
             if model.config.model_type in _LEFT_TO_SDPA:
                 return choose(model, "sdpa", *args, **kwargs)
+            if model._supports_sdpa:
+                MASK_OPTIONAL.add(type(model.config))
             _extend_class_tables(type(model), requested_attention)
         return choose(model, requested_attention, *args, **kwargs)
 

@@ -1,13 +1,22 @@
-"""From transformers' description of a mask to tilewise's windows, ranges and offsets."""
+"""From transformers' description of a mask to tilewise's windows, ranges and rules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from transformers import masking_utils
+from torch.compiler import is_dynamo_compiling
+from transformers.masking_utils import (
+    bidirectional_mask_function,
+    causal_mask_function,
+    prepare_padding_mask,
+    sdpa_mask,
+)
+
+from tilewise.arrays.torch.watchers import eager_when_reached, known
+from tilewise.rules.trace import Traced, trace
+from tilewise.transformers.pattern import Pattern, pattern_of
 
 
 class Request(NamedTuple):
@@ -29,101 +38,125 @@ class Request(NamedTuple):
         mask: Tensor = builder(**self._asdict(), **options, allow_is_causal_skip=False)
         return mask
 
-    def without_vmap(self) -> Self:
-        """The same mask by a rule that broadcasts. One that is not known to is evaluated now."""
-        if _recognise(self.mask_function) is not None:
-            return self._replace(use_vmap=False)
-        visible = self.evaluate(masking_utils.sdpa_mask)
-        return self._replace(mask_function=lambda *_: visible, attention_mask=None, use_vmap=False)
+    def as_padding(self) -> Self:
+        """The same mask for one query, as the keys that are left out for each sequence."""
+        row = self.evaluate(sdpa_mask)[:, 0, 0]
+        sizes = self.batch_size, 1, self.kv_length, 0, 0
+        return type(self)(*sizes, bidirectional_mask_function, row, False, self.device, False)
 
 
 class Structure(NamedTuple):
     options: dict[str, Any]  # of `tilewise.attention`
-    cu_seqlens: Any = None  # if sequences are packed: their offsets in the rows of the whole batch
+    cu_seqlens: Tensor | None = None  # the offsets of packed sequences in the whole batch's rows
 
 
+@eager_when_reached
 def structure_of(request: Request) -> Structure:
-    """Reads the padding on the host, once for all the layers that share the mask."""
-    pattern = _recognise(request.mask_function)
-    if pattern is None:
-        return Structure({"mask": request.evaluate(masking_utils.sdpa_mask)})
-    left, right, sequence_ids = pattern
-    options: dict[str, Any] = {}
-    shift = int(request.q_offset) - int(request.kv_offset)  # the key that the first query is on
-    if left is not None or right is not None:
-        options = {"causal": True} if (left, right) == (None, 0) else {"window": (left, right)}
-        if shift != request.kv_length - request.q_length:
-            options["q_offset"] = shift
-    if request.attention_mask is not None:
-        options |= _padding(request, request.attention_mask, shift)
-    if sequence_ids is None:
-        return Structure(options)
-    ids = sequence_ids.expand(request.batch_size, -1).numpy(force=True)
-    starts = np.flatnonzero(np.diff(ids, prepend=ids[:, :1] - 1))
-    return Structure(options, np.append(starts, ids.size))
+    """Outside `torch.compile` this reads the padding, once for all the layers that share it."""
+    if isinstance(request.q_offset, Tensor) and not is_dynamo_compiling():
+        request = request._replace(q_offset=int(request.q_offset))
+    if request.mask_function is causal_mask_function:
+        structure = Structure(_band(request, None, 0))
+    elif request.mask_function is bidirectional_mask_function:
+        structure = Structure({})
+    else:
+        rule = _for_every_head(request.mask_function)
+        try:
+            traced = trace(rule, None, torch.empty(0, device=request.device))
+        except (TypeError, ValueError, AttributeError):  # it uses something that a rule cannot
+            return Structure({"mask": request.evaluate(sdpa_mask)})
+        structure = _lower(request, rule, traced)
+    if request.attention_mask is None:
+        return structure
+    return Structure(
+        structure.options | _padding(request, request.attention_mask), structure.cu_seqlens
+    )
 
 
-def _recognise(function: Callable[..., Any]) -> tuple[Any, Any, Tensor | None] | None:
-    """The window's two sides and the packed sequences' ids; None if any rule is unknown."""
-    lefts, rights, sequence_ids, restarts = [], [], None, False
-    for name, captured in _rules(function):
-        match name:
-            case "bidirectional_mask_function":
-                pass
-            case "causal_mask_function":
-                rights.append(0)
-            case "sliding_window_overlay" if captured["sliding_window"] > 0:
-                lefts.append(captured["sliding_window"] - 1)
-            case "sliding_window_bidirectional_overlay" if captured["sliding_window"] >= 0:
-                lefts.append(captured["sliding_window"])
-                rights.append(captured["sliding_window"])
-            case "packed_sequence_mask_function" if sequence_ids is None:
-                sequence_ids = captured["packed_sequence_mask"]
-                if (sequence_ids.diff() < 0).any():  # then a sequence may not be one run of rows
-                    return None
-            case "remap_positions_for_packed_sequence":
-                restarts = True  # which moves no window, as long as sequences are kept apart
-            case _:
-                return None
-    if restarts and sequence_ids is None:
-        return None
-    return min(lefts, default=None), min(rights, default=None), sequence_ids
+def _for_every_head(function: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers evaluates a mask for head 0, and gives it to all."""
+    return lambda b, h, q_idx, kv_idx: function(b, h - h, q_idx, kv_idx)
 
 
-def _rules(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The rules that a key must all pass: the name of each, and what its closure captured."""
-    if getattr(function, "__globals__", None) is not vars(masking_utils):
-        yield "", {}
-        return
-    name = function.__code__.co_qualname.partition(".")[0]
-    values = [cell.cell_contents for cell in function.__closure__ or ()]
-    captured = dict(zip(function.__code__.co_freevars, values, strict=True))
-    if name == "and_masks":
-        for part in captured["mask_functions"]:
-            yield from _rules(part)
-        return
-    yield name, captured
-    if name == "remap_positions_for_packed_sequence":
-        yield from _rules(captured["mask_function"])
+def _lower(request: Request, rule: Callable[..., Any], traced: Traced) -> Structure:
+    """The traced rule as options, with a `mask_mod` only if they cannot say all of it."""
+    if traced.rules is None:
+        return Structure({})
+    pattern, numbers = pattern_of(traced.rules.text), traced.numbers
+    as_rule = {"mask_mod": rule, "q_offset": request.q_offset, "k_offset": request.kv_offset}
+    cu_seqlens = None
+    if pattern.sequences is not None:
+        cu_seqlens = _packed_offsets(request, pattern, traced.arrays)
+        if cu_seqlens is None:
+            return Structure(as_rule)
+
+    rights = [numbers[place] for place in pattern.around]
+    lefts = rights + [numbers[place] - 1 for place in pattern.behind]
+    if any(x < 0 for x in lefts) or any(numbers[place] > 0 for place in pattern.first):
+        return Structure(as_rule)
+    right = 0 if pattern.causal else min(rights) if rights else None
+    band = _band(request, min(lefts) if lefts else None, right)
+    return Structure(band, cu_seqlens) if pattern.complete else Structure(band | as_rule)
 
 
-def _padding(request: Request, attention_mask: Tensor, shift: int) -> dict[str, Any]:
-    first = int(request.kv_offset)
-    known = attention_mask.numpy(force=True)[:, first : first + request.kv_length]
-    real = np.zeros((len(known), request.kv_length), bool)  # a static cache has more slots
-    real[:, : known.shape[1]] = known
-    if real.all():
+def _band(request: Request, left: Any, right: Any) -> dict[str, Any]:
+    if left is None and right is None:
         return {}
-    count, start = real.sum(1), real.argmax(1)
-    stop = np.where(count > 0, request.kv_length - real[:, ::-1].argmax(1), 0)
-    options: dict[str, Any] = {"k_range": (_bound(start), _bound(stop))}
-    if (count < stop - start).any():  # padding between tokens
-        options["mask"] = torch.from_numpy(real[:, None, None]).to(request.device)
+    band: dict[str, Any] = {"window": (left, right)}
+    if left is None and right == 0:
+        band = {"causal": True}
+    shift = request.q_offset - request.kv_offset  # the key that the first query is on
+    if isinstance(shift, Tensor) or not known(shift == request.kv_length - request.q_length):
+        band["q_offset"] = shift
+    elif left is None and known(request.q_length == 1):  # the query is on the last key
+        return {}
+    return band
+
+
+def _packed_offsets(request: Request, pattern: Pattern, arrays: Any) -> Tensor | None:
+    """None unless each sequence is seen to be one run of rows, whose positions count up."""
+    shape = request.batch_size, request.q_length
+    if is_dynamo_compiling() or (request.q_offset, request.kv_offset) != (0, 0):
+        return None
+    if request.kv_length != request.q_length or any(x.shape != shape for x in arrays):
+        return None
+    ids = arrays[pattern.sequences].to("cpu", torch.int64, copy=True).numpy()
+    steps = np.diff(ids, prepend=ids[:, :1] - 1)
+    if (steps < 0).any():
+        return None
+    if pattern.positions is not None:
+        positions = arrays[pattern.positions].to("cpu", torch.int64, copy=True).numpy()
+        if (positions < 0).any() or (np.diff(positions)[steps[:, 1:] == 0] != 1).any():
+            return None
+    return torch.from_numpy(np.append(np.flatnonzero(steps), ids.size))
+
+
+def _padding(request: Request, padding: Tensor) -> dict[str, Any]:
+    first, count = request.kv_offset, request.kv_length
+    if is_dynamo_compiling():
+        return {"mask": _row_of_mask(padding, first, count)}
+    # Searching bytes is several times faster than NumPy for the small batch of a decoding step.
+    real = np.from_dlpack(padding.cpu()).astype(bool, copy=False)
+    rows = [row.tobytes() for row in real[:, first : first + count]]
+    tokens = sum([row.count(1) for row in rows])
+    if tokens == len(rows) * count:
+        return {}
+    starts, stops = [max(row.find(1), 0) for row in rows], [row.rfind(1) + 1 for row in rows]
+    options: dict[str, Any] = {"k_range": (_bound(starts), _bound(stops))}
+    if tokens < sum(stops) - sum(starts):  # padding between tokens
+        options["mask"] = _row_of_mask(padding, first, count).to(request.device)
     if request.unpadded:
-        options["q_range"] = _bound(start - shift), _bound(stop - shift)
+        shift = request.q_offset - first
+        options["q_range"] = _bound(starts) - shift, _bound(stops) - shift
     return options
 
 
-def _bound(each: NDArray[Any]) -> Any:
-    """An int if the whole batch agrees, since a call with ints finds its plan sooner."""
-    return int(each[0]) if (each == each[0]).all() else each
+def _row_of_mask(padding: Tensor, first: int, count: int) -> Tensor:
+    whole: Any = prepare_padding_mask(padding, count, first)  # a static cache has more slots
+    row: Tensor = whole[:, None, None, first : first + count].bool()
+    return row
+
+
+def _bound(each: list[int]) -> Any:
+    """An int if the whole batch agrees, which a call takes faster than an array."""
+    return each[0] if min(each) == max(each) else np.array(each)
