@@ -32,9 +32,10 @@ class Stream:
         self._panel, task = panel, panel.task
         structure = self._structure = panel.structure
         self.tile = tile_size(task)
-        # On AVX2, a narrow cache waits for arithmetic, which unrolling and batching save. Any other
-        # waits for memory, which plain loops request more evenly.
-        self._unrolled = structure.target.name == "avx2" and task["k"].element.bits < 32
+        # On AVX2, short or narrow rows wait for arithmetic, which unrolling and batching save.
+        # Other rows wait for memory, which plain loops request more evenly.
+        self._avx2 = structure.target.name == "avx2"
+        self._unrolled = self._avx2 and (task["k"].element.bits < 32 or structure.head_size <= 64)
         self.height: int = round_up(structure.decode_rows, GROUP)
         self.keys, self.values = (
             KeyRows(task, name, CHUNK + 2 * AHEAD * self.tile) for name in "kv"
@@ -79,7 +80,7 @@ class Stream:
             narrow_loads = self._keys.span * self.keys.array.element.bits < 8 * CACHE_LINE
             prefetcher = RowPrefetcher(self.values, slot, self._group_count, twice=narrow_loads)
             for first, height in self._groups():
-                width = min(self._sums // height, self._structure.lanes, 8)
+                width = min(self._width(height), self._structure.lanes)
                 dot = functools.partial(self._dot, prefetcher, first, height, width)
                 score = self._score_in_batches if self._unrolled and height > 1 else self._score
                 score(self.scores[first, 0], dot, height, width, count)
@@ -100,7 +101,7 @@ class Stream:
         with subroutine():
             prefetcher = RowPrefetcher(self.keys, slot + self.tile, self._group_count)
             for first, height in self._groups():
-                for start, width in columns(size, min(self._sums // height, 8) * lanes, unroll=1):
+                for start, width in columns(size, self._width(height) * lanes, unroll=1):
                     out, offsets = self.out[first, start], range(0, width, lanes)
                     zero = constant(self._structure.vector, 0.0)
                     sums = [[Variable(zero) for _ in offsets] for _ in range(height)]
@@ -114,9 +115,9 @@ class Stream:
                         for n, total in zip(offsets, totals, strict=True):
                             out.at(m, n).store(fma(out.at(m, n).load(lanes), factor, total.value))
 
-    @property
-    def _sums(self) -> int:
-        return self._structure.target.registers // 2
+    def _width(self, height: int) -> int:
+        """The vectors of sums for each row of a group."""
+        return min(self._structure.target.registers // 2 // height, 8)
 
     @property
     def _group_count(self) -> Value:
@@ -124,15 +125,16 @@ class Stream:
         return count
 
     def _groups(self) -> Iterator[tuple[Value, int]]:
-        """(first row, rows) of each group. A last single row is a group of its own."""
-        rows = self._panel.rows.stop
-        for first in loop(0, rows - 1, GROUP):
+        """(first row, rows) of each group. A short last group has its own code, or is padded."""
+        rows, heights = self._panel.rows.stop, (1, 2) if self._avx2 else (1,)
+        for first in loop(0, rows - len(heights), GROUP):
             yield first, GROUP
-        with when(rows % GROUP == 1):
-            yield rows - 1, 1
+        for height in heights:
+            with when(rows % GROUP == height):
+                yield rows - height, height
 
     def _score(self, scores: Matrix, dot: Dot, height: int, width: int, count: Value) -> None:
-        together = min(self._structure.lanes // width, height)  # rows whose scores share a vector
+        together = min(self._structure.lanes // width, height)  # rows that share a vector
         for rank in loop(0, count, width):
             sums = dot(rank)
             for m in range(0, height, together):
@@ -143,7 +145,7 @@ class Stream:
     def _score_in_batches(
         self, scores: Matrix, dot: Dot, height: int, width: int, count: Value
     ) -> None:
-        """With two keys at a time, each sum across lanes would stall the next multiply-adds."""
+        """Puts off the sums across lanes, since a few at a time would stall the multiply-adds."""
         lanes = self._structure.lanes
         sums = Matrix.allocate(self._panel.task, self._structure.real, height * BATCH, lanes)
         for start in loop(0, count, BATCH):
