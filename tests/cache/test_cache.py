@@ -236,6 +236,7 @@ def test_misuse_is_refused_and_changes_nothing(error, message, misuse):
         (ValueError, "window", [4]),
         (TypeError, "window", [(4, 0), None]),
         (ValueError, "rollback", -1),
+        (ValueError, "keep_first", -1),
         (TypeError, "max_bytes", 1e9),
         (TypeError, "dtype", None),
         (TypeError, "dtype", "nonsense"),

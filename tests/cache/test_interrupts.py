@@ -61,6 +61,12 @@ def step(cache):
     forward(cache, names({"a": 3, "b": 1, "c": 4}), first=10)
 
 
+def tree_step(cache):
+    with cache.step(names({"a": 4, "b": 1}), parents=names({"a": [-1, -1, 0, 1]})) as step:
+        step.attend(0, *ROWS[:, 10:15]), step.attend(1, *ROWS[:, 10:15])
+        step.accept(Name("a"), 3)
+
+
 def failing_step(cache):
     with contextlib.suppress(ZeroDivisionError), cache.step(names({"a": 3, "c": 4})) as step:
         step.attend(0, *ROWS[:, 10:17])
@@ -80,6 +86,7 @@ def state():
 
 OPERATIONS = {
     "step": step,
+    "tree": tree_step,
     "failing step": failing_step,
     "free after a failure": free_after_a_failure,
     "add": lambda cache: cache.add(Name("d")),

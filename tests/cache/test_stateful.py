@@ -42,8 +42,10 @@ class Machine(RuleBasedStateMachine):
         page_size=st.sampled_from([3, 8, 2, 1]),
         rollback=st.sampled_from([0, 3]),
         cap=st.sampled_from([None, 40]),
+        keep_first=st.sampled_from([0, 0, 2, 3]),
     )
-    def start(self, windows, page_size, rollback, cap):
+    def start(self, windows, page_size, rollback, cap, keep_first):
+        self.keep_first = keep_first
         self.windows, self.page_size, self.rollback = windows, page_size, rollback
         self.token_bytes = 2 * 2 * SIZE * 4
         self.max_bytes = cap and cap * len(windows) * self.token_bytes
@@ -59,6 +61,7 @@ class Machine(RuleBasedStateMachine):
             dtype=np.float32 if self.kind == "numpy" else torch.float32,
             device=None if self.kind == "numpy" else self.kind,
             window=self.windows,
+            keep_first=self.keep_first,
             rollback=self.rollback,
             **settings,
         )
@@ -87,13 +90,14 @@ class Machine(RuleBasedStateMachine):
         length = max(len(self.stored[source]) - back, 0)
         promised = self.longest[source] - self.rollback
         narrowest = min(window or np.inf for window in self.windows)
-        with self.refused_if(0 < length < promised and promised >= narrowest, ValueError):
+        lost = self.keep_first < length < promised and promised >= narrowest + self.keep_first
+        with self.refused_if(lost, ValueError):
             if fork:
                 self.cache.fork(source, name, length)
             else:
                 self.cache.truncate(name, length)
             self.stored[name] = self.stored[source][:length]
-            self.longest[name] = self.longest[source] if length else 0
+            self.longest[name] = self.longest[source] if length > self.keep_first else 0
 
     @has_sequences
     @rule(data=st.data())
@@ -108,12 +112,24 @@ class Machine(RuleBasedStateMachine):
             self.step({name: 1})
         self.step(dict.fromkeys(self.stored, 1))
 
-    def step(self, counts):
+    @has_sequences
+    @rule(data=st.data())
+    def step_with_trees(self, data):
+        counts = self.draw_counts(data)
+        names = data.draw(st.sets(st.sampled_from(sorted(counts)), min_size=1))
+        parents = {name: self.rng.integers(-1, range(counts[name])) for name in sorted(names)}
+        self.step(counts, parents, {name: self.rng.integers(-1, counts[name]) for name in parents})
+
+    def step(self, counts, parents=None, accepted=None):
         with self.refused_if(not self.cache.fits(counts), tilewise.CacheFullError):
-            with self.cache.step(counts) as step:
-                grown = self.attend(step, counts, range(len(self.windows)))
-            self.stored |= grown
-            self.longest |= {name: max(self.longest[name], len(grown[name])) for name in grown}
+            with self.cache.step(counts, parents=parents) as step:
+                paths = self.attend(step, counts, range(len(self.windows)), parents or {})
+                for name, node in (accepted or {}).items():
+                    if node >= 0:
+                        step.accept(name, node)
+            for name, count in counts.items():
+                self.stored[name] = paths[name][(accepted or {}).get(name, count - 1)]
+                self.longest[name] = max(self.longest[name], len(self.stored[name]))
 
     @has_sequences
     @rule(data=st.data(), layers=st.integers(0, 5))
@@ -121,7 +137,7 @@ class Machine(RuleBasedStateMachine):
         counts = self.draw_counts(data)
         error = Interrupted if self.cache.fits(counts) else tilewise.CacheFullError
         with self.refused_if(True, error), self.cache.step(counts) as step:
-            self.attend(step, counts, range(len(self.windows))[:layers])
+            self.attend(step, counts, range(len(self.windows))[:layers], {})
             raise Interrupted
 
     @has_sequences
@@ -164,7 +180,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def memory_follows_the_windows_and_the_cap(self):
         tokens = sum(
-            min(len(stored), (window or np.inf) - 1 + self.rollback) + 2 * (self.page_size - 1)
+            min(len(stored), (window or np.inf) - 1 + self.rollback + self.keep_first)
+            + (3 if self.keep_first else 2) * (self.page_size - 1)
             for stored in self.stored.values()
             for window in self.windows
         )
@@ -180,26 +197,33 @@ class Machine(RuleBasedStateMachine):
         names, counts = st.sampled_from(sorted(self.stored)), st.sampled_from([1, 1, 0, 2, 5, 17])
         return data.draw(st.dictionaries(names, counts, min_size=1))
 
-    def attend(self, step, counts, layers):
-        """Checks each layer's result, and returns the sequences with their new tokens."""
+    def attend(self, step, counts, layers, parents):
+        """Checks each layer's result. Returns, by name and node, the sequence that ends there."""
         total, depth = sum(counts.values()), len(self.windows)
         q = self.rng.standard_normal((total, 4, SIZE), np.float32)
         new = self.rng.standard_normal((total, depth, 2, 2, SIZE), np.float32)
-        grown = {name: self.stored[name] + list(new[step.rows[name]]) for name in counts}
-        positions = [p for name in counts for p in range(len(self.stored[name]), len(grown[name]))]
-        assert step.positions.tolist() == positions
+        paths = {name: {-1: self.stored[name]} for name in counts}
+        for name, count in counts.items():
+            for node, parent in enumerate(parents.get(name, range(-1, count - 1))):
+                paths[name][node] = [*paths[name][parent], new[step.rows[name]][node]]
+        seen = [paths[name][node] for name in counts for node in range(counts[name])]
+        assert step.positions.tolist() == [len(tokens) - 1 for tokens in seen]
         for layer in layers:
             arrays = q, new[:, layer, 0], new[:, layer, 1]
             if self.kind != "numpy":
                 arrays = [torch.from_numpy(x).to(self.kind) for x in arrays]
             out = torch.as_tensor(step.attend(layer, *arrays, alibi_slopes=0.25)).cpu().numpy()
-            for name in filter(counts.get, counts):
-                k, v = np.stack(grown[name])[:, layer].swapaxes(0, 1)
-                options = {"causal": True, "window": self.windows[layer], "alibi_slopes": 0.25}
-                rows = step.rows[name]
-                expected, _ = tilewise.reference.dense(q[rows], k, v, layout="bshd", **options)
-                np.testing.assert_allclose(out[rows], expected, atol=2e-5)
-        return grown
+            expected = [self.formula(x, tokens, layer) for x, tokens in zip(q, seen, strict=True)]
+            np.testing.assert_allclose(out, np.reshape(expected, out.shape), atol=2e-5)
+        return paths
+
+    def formula(self, q, tokens, layer):
+        """The last token's result."""
+        k, v = np.array(tokens, np.float64)[:, layer].repeat(2, 2).swapaxes(0, 1)
+        t = np.arange(len(tokens))
+        visible = (t < self.keep_first) | (t[::-1] < (self.windows[layer] or np.inf))
+        weights = np.exp(np.einsum("hd,thd->ht", q, k) / SIZE**0.5 - 0.25 * t[::-1]) * visible
+        return np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v)
 
     @contextlib.contextmanager
     def refused_if(self, condition, error):

@@ -1,7 +1,8 @@
 """A growing, paged KV cache for all of a model's layers.
 
 `kv_cache` and `step` are the public classes. Below them, `manager` records who holds which page,
-`tables` is the arithmetic of page tables, and `pool` is the memory. `state` is the stored format.
+`tables` is the arithmetic of page tables, and `pool` is the memory. `state` is the stored format,
+`tree` holds trees of draft tokens, and `numbering` turns slots into positions for the rules.
 """
 
 from tilewise.cache.kv_cache import KVCache

@@ -29,6 +29,7 @@ class KVCache:
         value_size: the values' head size, if it is not `head_size`.
         window: how many keys a query sees, its own included, or None for all of them. One for the
             model or one for each layer. Pages that fall out of a window are released.
+        keep_first: how many of a sequence's first tokens stay visible beside a window.
         rollback: how many tokens `truncate` and `fork` may go back in spite of a window.
         page_size: the tokens in a page.
         max_bytes: the cap on the cache's memory. The first step reserves all of it, which on a
@@ -55,6 +56,7 @@ class KVCache:
         device: Any = None,
         value_size: int | None = None,
         window: int | Sequence[int | None] | None = None,
+        keep_first: int = 0,
         rollback: int = 0,
         page_size: int = 64,
         max_bytes: int | None = None,
@@ -63,6 +65,7 @@ class KVCache:
             _windows(window, within("layers", layers, 1)),
             within("page_size", page_size, 1, MAX_LENGTH),
             within("rollback", rollback, 0),
+            within("keep_first", keep_first, 0, MAX_LENGTH),
         )
         shape = PageShape(
             layout.depth,
@@ -151,16 +154,24 @@ class KVCache:
         """Whether `step(tokens)` would stay within `max_bytes`."""
         return self._manager.fits(tokens, check_counts(tokens))
 
-    def step(self, tokens: Mapping[Hashable, int]) -> AbstractContextManager[Step]:
+    def step(
+        self,
+        tokens: Mapping[Hashable, int],
+        parents: Mapping[Hashable, Sequence[int]] | None = None,
+    ) -> AbstractContextManager[Step]:
         """A forward pass that adds to each sequence the given number of tokens.
 
         The tokens count once the block ends and every layer has had them. If it raises, none do.
+
+        Args:
+            parents: makes the new tokens of these sequences trees. Entry i is the index among them
+                of token i's parent, which comes earlier, or -1 for a root. See `Step.accept`.
 
         Raises:
             CacheFullError: on entry, if the pages would exceed `max_bytes`.
             RuntimeError: on exit, if a layer was left out.
         """
-        return StepBlock(self._manager, tokens)
+        return StepBlock(self._manager, tokens, parents)
 
     def __repr__(self) -> str:
         return (
@@ -191,12 +202,14 @@ class KVCache:
         tables = self._manager.idle_tables([sequence])
         stored, floor, _ = self._manager.record(sequence)
         length = within("length", length, 0, stored)
-        if 0 < length < floor:
+        kept = self._manager.layout.keep_first
+        if kept < length < floor:
             raise ValueError(
-                f"length must be 0 or at least {floor}, got {length}: a window has released "
-                f"the earlier tokens of {sequence!r}; a larger rollback keeps more of them"
+                f"length must be {f'at most {kept}' if kept else 0} or at least {floor}, "
+                f"got {length}: a window has released the earlier tokens of {sequence!r}; "
+                "a larger rollback keeps more of them"
             )
-        return tables.trim(np.array([length]), np.array([floor if length else 0]))
+        return tables.trim(np.array([length]), np.array([floor if length > kept else 0]))
 
     def _check_new(self, sequence: Hashable) -> None:
         # A tensor hashes by identity, so `ids[0]` would name a new sequence each time.

@@ -174,12 +174,12 @@ class PageManager:
             self.pool.copy(lease.replaced, lease.taken[: len(copied)])
         lease.tables = tables.extend(counts, copied, lease.taken)
 
-    def commit(self, lease: Lease) -> None:
-        """Make a step count, and release the pages that its windows have left behind."""
+    def commit(self, lease: Lease, lengths: Integers | None = None) -> None:
+        """Make a step count, or only up to `lengths`, and release the pages left behind."""
         tables, lost = lease.tables, lease.replaced
-        if self.layout.windowed:
-            floors = self.layout.raise_floors(tables.floors, tables.lengths)
-            tables, behind = tables.trim(tables.lengths, floors)
+        if self.layout.windowed or lengths is not None:
+            lengths = tables.lengths if lengths is None else lengths
+            tables, behind = tables.trim(lengths, self.layout.raise_floors(tables.floors, lengths))
             lost = np.concatenate([lost, behind]) if len(behind) else lost
         records = dict(zip(lease.names, tables.records(), strict=True))
         with self._counting() as counts:

@@ -41,7 +41,7 @@ class Pool:
     def __init__(self, shape: PageShape, dtype: Any, device: Any, max_bytes: int | None) -> None:
         self.xp, like = _empty_array(dtype, device)
         self.shape, self.dtype, self.device = shape, like.dtype, like.device
-        self.max_bytes = max_bytes
+        self.array_type, self.max_bytes = type(like), max_bytes
         self._on_host = str(self.device) == "cpu"
         stored = dtype_name(like.dtype)
         if stored not in (*FLOATS, *QUANTISED):

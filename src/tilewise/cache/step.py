@@ -10,7 +10,9 @@ import numpy as np
 
 from tilewise.api import cached_attention
 from tilewise.cache.manager import Lease, PageManager
+from tilewise.cache.numbering import Numbering, Rule, Scoring
 from tilewise.cache.tables import Integers, enumerate_runs
+from tilewise.cache.tree import Forest
 from tilewise.problem.call import Array, flag, integer, within
 from tilewise.problem.shapes import MAX_LENGTH
 
@@ -18,20 +20,23 @@ from tilewise.problem.shapes import MAX_LENGTH
 class Step:
     """What `KVCache.step` yields. Its sequences' new tokens are packed end to end, in order."""
 
-    def __init__(self, manager: PageManager, lease: Lease, counts: Integers) -> None:
-        self._manager, self._lease, self._counts = manager, lease, counts
+    def __init__(
+        self, manager: PageManager, lease: Lease, counts: Integers, forest: Forest | None
+    ) -> None:
+        self._manager, self._lease, self._counts, self._forest = manager, lease, counts, forest
         self._pool, self._places = manager.pool, manager.layout.places
-        self._array_type = np.ndarray if self._pool.xp is np else self._pool.xp.Tensor
         self._pending = set(range(len(self._places)))  # the layers that have had no k and v
+        self._irregular = forest is not None or manager.layout.keep_first > 0
+        self._numberings: dict[int, Numbering] = {}
 
         tables, index = lease.tables, self._pool.index
         self._offsets = np.zeros(len(counts) + 1, np.int64)
         counts.cumsum(out=self._offsets[1:])
         self._tokens, self._cu_seqlens = int(self._offsets[-1]), index(self._offsets)
         self._starts = tables.lengths - counts
-        # The kernels count from the first page that is still held. Only distances matter to them.
-        self._cache_lens = index(self._starts - tables.released.T * manager.layout.page_size)
-        self._block_tables = index(tables.block_tables())
+        # The kernels count only the slots of pages that are still held.
+        cache_lens = self._starts - tables.released.T * manager.layout.page_size
+        self._cache_lens, self._block_tables = [*index(cache_lens)], [*index(tables.block_tables())]
 
     @functools.cached_property
     def rows(self) -> dict[Hashable, slice]:
@@ -43,7 +48,9 @@ class Step:
     def positions(self) -> Array:
         """`(tokens,)` int64: each new token's position in its sequence, as for rotary embedding."""
         sequence, rank = enumerate_runs(self._counts)
-        return self._pool.array(self._starts[sequence] + rank)
+        return self._pool.array(
+            self._starts[sequence] + (self._forest.depth if self._forest else rank)
+        )
 
     def attend(
         self,
@@ -58,7 +65,10 @@ class Step:
         softcap: float | None = None,
         alibi_slopes: Array = None,
         sinks: Array = None,
+        mask_mod: Rule | None = None,
+        score_mod: Rule | None = None,
         return_lse: bool = False,
+        return_max: bool = False,
         lse_base: float = math.e,
         check_finite: bool = False,
         backend: str | None = None,
@@ -70,6 +80,8 @@ class Step:
             q: `(tokens, Hq, D)`.
             k, v: `(tokens, Hkv, D or Dv)`. Leave them out to read again a layer that has had them.
             window: by default the layer's own, which it may not exceed.
+            mask_mod, score_mod: `b` is a sequence's place in the step, and `q_idx` and `kv_idx` are
+                positions in the sequence, as in `positions`.
 
         The other options, and the result, are those of `varlen_attention`.
 
@@ -86,10 +98,15 @@ class Step:
         group, slab, widest = self._places[layer]
         if window is None:
             window = widest
-        elif integer("window", window, "an int or None") > (widest or math.inf):
+        elif (window := within("window", window, 1)) > (widest or math.inf):
             raise ValueError(f"window={window} is wider than the {widest} of layer {layer}")
         if window is not None and not flag("causal", causal):
             raise ValueError(f"layer {layer} has a window of {window}, so it needs causal=True")
+        if self._irregular or mask_mod is not None or score_mod is not None:
+            if self._forest is not None and not flag("causal", causal):
+                raise ValueError("a step with a tree needs causal=True")
+            scoring = Scoring(window, alibi_slopes, mask_mod, score_mod)
+            window, alibi_slopes, mask_mod, score_mod = self._numbering(group).translate(scoring, q)
         k_cache, v_cache, *scales = self._pool.slab(slab)
         k_scale, v_scale = scales or (None, None)
         cache_lens = self._cache_lens[group]
@@ -112,7 +129,10 @@ class Step:
             softcap=softcap,
             alibi_slopes=alibi_slopes,
             sinks=sinks,
+            mask_mod=mask_mod,
+            score_mod=score_mod,
             return_lse=return_lse,
+            return_max=return_max,
             lse_base=lse_base,
             check_finite=check_finite,
             check_slots=False,  # a page that is written to has one holder
@@ -121,13 +141,51 @@ class Step:
         self._pending.discard(layer)
         return result
 
+    def accept(self, sequence: Hashable, node: int) -> None:
+        """When the block ends, keep the path from a root of the sequence's tree to `node`.
+
+        Without this call, or with a `node` of -1, none of the tree's tokens is kept.
+
+        >>> from tilewise import KVCache
+        >>> cache = KVCache(layers=1, kv_heads=1, head_size=8, dtype="float32")
+        >>> cache.add("a")
+        >>> with cache.step({"a": 4}, parents={"a": [-1, 0, 0, 2]}) as step:
+        ...     out = step.attend(0, *np.ones((3, 4, 1, 8), "float32"))
+        ...     step.accept("a", 3)
+        >>> step.positions, cache.length("a")
+        (array([0, 1, 1, 2]), 3)
+        """
+        self._check_open()
+        if self._forest is None or not self._forest.accept(sequence, node):
+            raise ValueError(f"this step's parents has no tree for the sequence {sequence!r}")
+
+    def _numbering(self, group: int) -> Numbering:
+        if group not in self._numberings:
+            arguments = self._pool, self._lease.tables, group, self._counts, self._forest
+            self._numberings[group] = Numbering(*arguments)
+        return self._numberings[group]
+
     def _commit(self) -> None:
         self._check_open()
         if self._pending and self._tokens:
             raise RuntimeError(
                 f"the step was undone, since the layers {sorted(self._pending)} had no k and v"
             )
-        self._manager.commit(self._lease)
+        if self._forest is None:
+            self._manager.commit(self._lease)
+        else:
+            self._gather_paths(self._forest)
+            self._manager.commit(self._lease, self._starts + self._forest.kept())
+
+    def _gather_paths(self, forest: Forest) -> None:
+        """Move the accepted nodes together. They lie past the old lengths, so nothing is lost."""
+        sequences, nodes, ranks = forest.moves()
+        tables, layout, starts = self._lease.tables, self._manager.layout, self._starts[sequences]
+        for group in range(len(layout.windows)) if len(nodes) else ():
+            sources = tables.slots(group, sequences, starts + nodes)
+            targets = tables.slots(group, sequences, starts + ranks)
+            for slab in range(layout.depth):
+                self._pool.scatter(slab, *targets, self._pool.gather(slab, *sources))
 
     def _check_open(self) -> None:
         if not self._lease.is_open():
@@ -145,7 +203,7 @@ class Step:
         return index
 
     def _check_queries(self, q: Array) -> None:
-        if not isinstance(q, self._array_type):
+        if not isinstance(q, self._pool.array_type):
             raise TypeError(
                 f"q must be a {self._pool.xp.__name__} array like the cache, got {type(q).__name__}"
             )
@@ -178,8 +236,8 @@ class _WatchedExit:
 class StepBlock:
     """The context manager that `KVCache.step` returns."""
 
-    def __init__(self, manager: PageManager, tokens: Mapping[Hashable, int]) -> None:
-        self._manager, self._tokens = manager, tokens
+    def __init__(self, manager: PageManager, tokens: Mapping[Hashable, int], parents: Any) -> None:
+        self._manager, self._tokens, self._parents = manager, tokens, parents
         self._step: Step | None = None
         self.statement: Callable[[], object] | None = None
 
@@ -187,12 +245,16 @@ class StepBlock:
         if self._step is not None:
             raise RuntimeError("a step can be entered only once; call cache.step again")
         counts = check_counts(self._tokens)
+        no_trees = self._parents is None or (
+            isinstance(self._parents, Mapping) and not self._parents
+        )
+        forest = None if no_trees else Forest(self._tokens, counts, self._parents)
         # Without a `with` statement, as in an ExitStack, the step lasts as long as this object.
         owner = self.statement if self.statement and self.statement() else weakref.ref(self)
         lease = Lease(owner, dict(self._tokens))
         try:
             self._manager.begin(lease, counts)
-            self._step = Step(self._manager, lease, counts)
+            self._step = Step(self._manager, lease, counts, forest)
             return self._step
         except BaseException:
             lease.ended = True

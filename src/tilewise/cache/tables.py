@@ -3,7 +3,7 @@
 A page holds a run of tokens for one group of layers. The layers of a group have the same window, so
 they release their pages together. All groups have as many layers, so all pages are alike and one
 pool serves the whole model. A sequence has a table for each group, which lists the pages that it
-still holds.
+still holds: those of the tokens that `keep_first` keeps, and then those that the window reaches.
 """
 
 import math
@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 
 # One sequence: its length, its floor, and its tables end to end as int64. The floor is the least
-# length, apart from 0, from which the windows would reach no token that was released. A plain tuple
-# and bytes let a step gather and replace thousands of records without a Python call for each.
+# length above `keep_first` from which the windows would reach no token that was released. Plain
+# tuples and bytes let a step gather and replace thousands of records with no Python call for each.
 Record = tuple[int, int, bytes]
 EMPTY: Record = (0, 0, b"")
 NO_PAGES: Integers = np.zeros(0, np.int64)
@@ -40,11 +40,11 @@ class Layout:
     """How a model's layers share pages, and when their windows release them."""
 
     def __init__(
-        self, windows: Sequence[int | None], page_size: int, rollback: int, keep_first: int = 0
+        self, windows: Sequence[int | None], page_size: int, rollback: int, keep_first: int
     ) -> None:
         self.page_size, self.rollback = page_size, min(rollback, _NEVER)
         self.layer_windows = [min(window or 0, _NEVER) for window in windows]  # 0 for none
-        self.keep_first = keep_first
+        self.keep_first, self.kept_pages = keep_first, -(-keep_first // page_size)
         self.depth = math.gcd(*map(windows.count, set(windows)))  # the layers in a group
         groups: dict[tuple[int | None, int], int] = {}
         self.places = []
@@ -55,14 +55,18 @@ class Layout:
         self.narrowest = int(self.windows.min())
         self.windowed = self.narrowest < _NEVER
 
+    def has_window(self, group: int) -> bool:
+        return bool(self.windows[group] < _NEVER)
+
     def pages(self, tokens: Integers) -> Integers:
         return (tokens + (self.page_size - 1)) // self.page_size
 
     def released(self, floors: Integers) -> Integers:
-        """`(sequences, groups)`: the pages that a window has left behind."""
+        """`(sequences, groups)`: the pages that a window has left behind, after the kept ones."""
         if not self.windowed:
             return np.zeros((len(floors), len(self.windows)), np.int64)
-        return np.maximum((floors[:, None] + 1 - self.windows) // self.page_size, 0)
+        behind: Integers = (floors[:, None] + (1 - self.windows)) // self.page_size
+        return np.maximum(behind - self.kept_pages, 0)
 
     def live_ranges(self, group: int, length: int, floor: int) -> tuple[range, range]:
         """The positions that a later query may still see, whatever the page size."""
@@ -72,7 +76,8 @@ class Layout:
     def raise_floors(self, floors: Integers, lengths: Integers) -> Integers:
         """The floors once the sequences have reached `lengths`."""
         shortest = lengths - self.rollback
-        return np.where(shortest >= self.narrowest, np.maximum(floors, shortest), floors)
+        outgrown = shortest >= self.narrowest + self.keep_first
+        return np.where(outgrown, np.maximum(floors, shortest), floors)
 
 
 class Tables(NamedTuple):
@@ -143,8 +148,9 @@ class Tables(NamedTuple):
         if trimmed.widths.tobytes() == self.widths.tobytes():
             return Tables(*trimmed[:-1], self.serialised), NO_PAGES
         table, number = self._numbers()
-        first, width = trimmed.released.ravel()[table], trimmed.widths.ravel()[table]
-        kept = (first <= number) & (number < first + width)
+        released, width = trimmed.released.ravel()[table], trimmed.widths.ravel()[table]
+        after_first = number - self.layout.kept_pages
+        kept = ((after_first < 0) | (after_first >= released)) & (number < released + width)
         return trimmed._replace(pages=self.pages[kept]), self.pages[~kept]
 
     def filled(self) -> Integers:
@@ -159,7 +165,7 @@ class Tables(NamedTuple):
     ) -> tuple[Integers, Integers]:
         """(the page, the row in it) of tokens that are still held."""
         number, row = np.divmod(positions, self.layout.page_size)
-        column = number - self.released[sequences, group]
+        column = number - self.released[sequences, group] * (number >= self.layout.kept_pages)
         return self.pages[(self._ends() - self.widths)[sequences, group] + column], row
 
     def block_tables(self) -> Integers:
@@ -178,7 +184,7 @@ class Tables(NamedTuple):
     def _numbers(self) -> tuple[Integers, Integers]:
         """For each entry of `pages`: its table, and which page of its sequence it is."""
         table, column = enumerate_runs(self.widths.ravel())
-        return table, column + self.released.ravel()[table]
+        return table, column + self.released.ravel()[table] * (column >= self.layout.kept_pages)
 
 
 def enumerate_runs(counts: Integers) -> tuple[Integers, Integers]:
