@@ -89,6 +89,25 @@ def test_narrow_caches_survive_growth_and_copies(kind, dtype):
     assert cache.bytes_used == 5 * (2 * 2 * 2 * 4 * row_bytes)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8", "float8_e4m3fn"])
+def test_a_latent_cache_stores_one_row_as_key_and_value(dtype, backend):
+    cache = make(latent=True, value_size=8, dtype=getattr(torch, dtype), device=backend.device)
+    q, k, _ = (x.to(backend.device) for x in draw(14))
+    k[:, :, -1] *= 4  # so that a scale from the values alone would be another
+    cache.add("a")
+    run(cache, {"a": 13}, (q[:13], k[:13]), backend=backend.name)
+    cache.load("b", cache.export("a"))
+    cache.free("a")
+    stored = k if dtype == "float32" else quantised(k, dtype)
+    out = run(cache, {"b": 1}, (q[13:], k[13:]), backend=backend.name)[1]
+    assert_near(out, dense(q[13:], stored, stored[..., :8])[0])
+    assert cache.bytes_used == 16 * 2 * 2 * (4 * SIZE if dtype == "float32" else SIZE + 4)
+    with pytest.raises(ValueError, match="takes k alone"):
+        run(cache, {"b": 1}, draw(1))
+    with pytest.raises(ValueError, match="at most head_size=16"):
+        make(latent=True, value_size=17)
+
+
 def quantised(x, dtype):
     scale = x.abs().amax(-1, keepdim=True) / (127 if dtype == "int8" else 448)
     stored = (x / scale).round() if dtype == "int8" else (x / scale).to(torch.float8_e4m3fn)
@@ -237,6 +256,7 @@ def test_misuse_is_refused_and_changes_nothing(error, message, misuse):
         (TypeError, "window", [(4, 0), None]),
         (ValueError, "rollback", -1),
         (ValueError, "keep_first", -1),
+        (TypeError, "latent", "yes"),
         (TypeError, "max_bytes", 1e9),
         (TypeError, "dtype", None),
         (TypeError, "dtype", "nonsense"),

@@ -43,3 +43,7 @@ def test_the_manual_gives_the_quantisation_errors_that_are_measured():
         most = 0.151 if dtype == "bfloat16" else 0.051
         for figure, error in zip(figures, measured[dtype, by], strict=True):
             assert -0.051 < 100 * error - float(figure) < most, (dtype, by)
+
+
+def test_absorbed_latent_attention_equals_the_expanded_form():
+    assert runpy.run_path(str(ROOT / "examples" / "latent_attention.py"))["main"]() < 2e-5

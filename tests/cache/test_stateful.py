@@ -43,11 +43,12 @@ class Machine(RuleBasedStateMachine):
         rollback=st.sampled_from([0, 3]),
         cap=st.sampled_from([None, 40]),
         keep_first=st.sampled_from([0, 0, 2, 3]),
+        latent=st.sampled_from([False, False, True]),
     )
-    def start(self, windows, page_size, rollback, cap, keep_first):
-        self.keep_first = keep_first
+    def start(self, windows, page_size, rollback, cap, keep_first, latent):
+        self.keep_first, self.latent = keep_first, latent
         self.windows, self.page_size, self.rollback = windows, page_size, rollback
-        self.token_bytes = 2 * 2 * SIZE * 4
+        self.token_bytes = (1 if latent else 2) * 2 * SIZE * 4
         self.max_bytes = cap and cap * len(windows) * self.token_bytes
         self.cache = self.make(page_size=page_size, max_bytes=self.max_bytes)
         self.add(0)
@@ -61,6 +62,7 @@ class Machine(RuleBasedStateMachine):
             dtype=np.float32 if self.kind == "numpy" else torch.float32,
             device=None if self.kind == "numpy" else self.kind,
             window=self.windows,
+            latent=self.latent,
             keep_first=self.keep_first,
             rollback=self.rollback,
             **settings,
@@ -202,6 +204,8 @@ class Machine(RuleBasedStateMachine):
         total, depth = sum(counts.values()), len(self.windows)
         q = self.rng.standard_normal((total, 4, SIZE), np.float32)
         new = self.rng.standard_normal((total, depth, 2, 2, SIZE), np.float32)
+        if self.latent:
+            new[:, :, 1] = new[:, :, 0]
         paths = {name: {-1: self.stored[name]} for name in counts}
         for name, count in counts.items():
             for node, parent in enumerate(parents.get(name, range(-1, count - 1))):
@@ -209,7 +213,7 @@ class Machine(RuleBasedStateMachine):
         seen = [paths[name][node] for name in counts for node in range(counts[name])]
         assert step.positions.tolist() == [len(tokens) - 1 for tokens in seen]
         for layer in layers:
-            arrays = q, new[:, layer, 0], new[:, layer, 1]
+            arrays = (q, new[:, layer, 0], new[:, layer, 1])[: 2 if self.latent else 3]
             if self.kind != "numpy":
                 arrays = [torch.from_numpy(x).to(self.kind) for x in arrays]
             out = torch.as_tensor(step.attend(layer, *arrays, alibi_slopes=0.25)).cpu().numpy()

@@ -11,7 +11,7 @@ from tilewise.cache.pool import PageShape, Pool
 from tilewise.cache.state import export_sequence, load_sequence
 from tilewise.cache.step import Step, StepBlock, check_counts
 from tilewise.cache.tables import NO_PAGES, Integers, Layout, Tables
-from tilewise.problem.call import Array, within
+from tilewise.problem.call import Array, flag, within
 from tilewise.problem.shapes import MAX_HEAD_SIZE, MAX_LENGTH
 
 
@@ -27,6 +27,7 @@ class KVCache:
             (e4m3) cache keeps a scale for each token and head, and serves any floating q.
         device: where a torch cache lies.
         value_size: the values' head size, if it is not `head_size`.
+        latent: the values are the first `value_size` columns of the keys, and are stored only once.
         window: how many keys a query sees, its own included, or None for all of them. One for the
             model or one for each layer. Pages that fall out of a window are released.
         keep_first: how many of a sequence's first tokens stay visible beside a window.
@@ -55,6 +56,7 @@ class KVCache:
         dtype: Any,
         device: Any = None,
         value_size: int | None = None,
+        latent: bool = False,
         window: int | Sequence[int | None] | None = None,
         keep_first: int = 0,
         rollback: int = 0,
@@ -73,7 +75,12 @@ class KVCache:
             layout.page_size,
             within("head_size", head_size, 1, MAX_HEAD_SIZE),
             within("value_size", head_size if value_size is None else value_size, 1, MAX_HEAD_SIZE),
+            flag("latent", latent),
         )
+        if shape.latent and shape.value_size > shape.head_size:
+            raise ValueError(
+                f"a latent value_size must be at most head_size={head_size}, got {value_size}"
+            )
         max_bytes = None if max_bytes is None else within("max_bytes", max_bytes, 0)
         self._manager = PageManager(layout, Pool(shape, dtype, device, max_bytes))
         self._stay_eager()

@@ -25,6 +25,7 @@ class PageShape(NamedTuple):
     tokens: int
     head_size: int
     value_size: int
+    latent: bool  # whether the values are the keys' first columns
 
 
 class Part(NamedTuple):
@@ -47,7 +48,7 @@ class Pool:
         if stored not in (*FLOATS, *QUANTISED):
             raise TypeError(f"dtype must be one of {', '.join((*FLOATS, *QUANTISED))}, got {dtype}")
 
-        sizes = {"k": shape.head_size, "v": shape.value_size}
+        sizes = {"k": shape.head_size} | ({} if shape.latent else {"v": shape.value_size})
         self.parts = [
             Part(name, (shape.kv_heads, size), self.dtype) for name, size in sizes.items()
         ]
@@ -62,6 +63,7 @@ class Pool:
             for _ in range(shape.layers)
         ]
         self.capacity = 0  # in pages
+        self._uneven = False  # whether growth stopped half way, so that some arrays are longer
         self.page_bytes = sum(map(_page_bytes, self._arrays()))
         self.max_pages = min(sys.maxsize, sys.maxsize if max_bytes is None else max_bytes)
         self.max_pages //= self.page_bytes
@@ -70,12 +72,15 @@ class Pool:
     def bytes_allocated(self) -> int:
         return sum(x.nbytes for x in self._arrays())
 
-    def slab(self, index: int) -> list[Array]:
-        """An array for each of `parts`."""
-        slab = self._slabs[index]
-        if slab[0].shape[0] == slab[-1].shape[0]:
-            return slab
-        return [x[: self.capacity] for x in slab]  # growth stopped within this slab
+    def slab(self, index: int) -> Sequence[Array]:
+        """`k_cache`, `v_cache`, `k_scale` and `v_scale`, as `cached_attention` takes them."""
+        arrays = self._slabs[index]
+        if self._uneven:
+            arrays = [x[: self.capacity] for x in arrays]
+        if self.shape.latent:
+            k, scale, *_ = *arrays, None
+            return k, k[..., : self.shape.value_size], scale, scale
+        return arrays if len(arrays) == 4 else (*arrays, None, None)
 
     def grow(self, least: int, wanted: int) -> None:
         """Have `least` pages, and `wanted` if the memory is there."""
@@ -162,6 +167,7 @@ class Pool:
 
     def _resize(self, capacity: int) -> None:
         """One array at a time, to keep the peak low. It may be interrupted anywhere."""
+        self._uneven = True
         for slab in self._slabs:
             for i, old in enumerate(slab):
                 if len(old) < capacity:
@@ -169,6 +175,7 @@ class Pool:
                     self.bits(new)[: self.capacity] = self.bits(old)[: self.capacity]
                     slab[i] = new
         self.capacity = capacity
+        self._uneven = any(len(x) != capacity for x in self._arrays())
 
     def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
         # A tensor made in inference mode could never be written outside it.

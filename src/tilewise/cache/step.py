@@ -79,6 +79,7 @@ class Step:
             layer: from 0. Each layer must be given its keys and values once in a step.
             q: `(tokens, Hq, D)`.
             k, v: `(tokens, Hkv, D or Dv)`. Leave them out to read again a layer that has had them.
+                A latent cache takes only `k`.
             window: by default the layer's own, which it may not exceed.
             mask_mod, score_mod: `b` is a sequence's place in the step, and `q_idx` and `kv_idx` are
                 positions in the sequence, as in `positions`.
@@ -94,7 +95,7 @@ class Step:
         (3, 1, 8)
         """
         layer = self._check_layer(layer, appending=k is not None or v is not None)
-        self._check_queries(q)
+        self._check_arrays(q, k, v)
         group, slab, widest = self._places[layer]
         if window is None:
             window = widest
@@ -107,8 +108,7 @@ class Step:
                 raise ValueError("a step with a tree needs causal=True")
             scoring = Scoring(window, alibi_slopes, mask_mod, score_mod)
             window, alibi_slopes, mask_mod, score_mod = self._numbering(group).translate(scoring, q)
-        k_cache, v_cache, *scales = self._pool.slab(slab)
-        k_scale, v_scale = scales or (None, None)
+        k_cache, v_cache, k_scale, v_scale = self._pool.slab(slab)
         cache_lens = self._cache_lens[group]
         if k is None:
             cache_lens = cache_lens + self._cu_seqlens[1:] - self._cu_seqlens[:-1]
@@ -202,7 +202,12 @@ class Step:
             raise ValueError(f"layer {index} needs k and v, which it has not had in this step")
         return index
 
-    def _check_queries(self, q: Array) -> None:
+    def _check_arrays(self, q: Array, k: Array, v: Array) -> None:
+        if self._pool.shape.latent:
+            if v is not None:
+                raise ValueError("a latent cache takes k alone, whose first columns are the values")
+        elif (k is None) != (v is None):
+            raise ValueError("k and v must be given together, unless the cache has latent=True")
         if not isinstance(q, self._pool.array_type):
             raise TypeError(
                 f"q must be a {self._pool.xp.__name__} array like the cache, got {type(q).__name__}"
