@@ -59,6 +59,28 @@ def decode(size, queries=1, storage=torch.bfloat16, page_size=None, scale=None):
     return call
 
 
+def ruled(size, dtype=torch.bfloat16, queries=1024, train=True):
+    """Documents, a relative table and a learned scale."""
+
+    def call():
+        q, k = (torch.empty(2, 4, n, size, dtype=dtype) for n in (queries, 1024))
+        table, gain, document = torch.empty(4, 255), torch.empty(()), torch.arange(1024) // 200
+        for x in q, k, table, gain:
+            x.requires_grad_(train)
+        out, _ = tilewise.attention(
+            *(q, k, k),
+            causal=True,
+            mask_mod=lambda b, h, i, j: document[i] == document[j],
+            score_mod=lambda s, b, h, i, j: gain * s + table[h, (j - i).clip(-127, 127) + 127],
+            return_max=True,
+            backend="triton",
+        )
+        if train:
+            out.backward(torch.empty_like(out))
+
+    return call
+
+
 CALLS = {
     **{f"forward-{size}": dense(size) for size in (64, 128, 256)},
     **{f"train-{size}": dense(size, train=True) for size in (64, 96, 128, 256)},
@@ -81,6 +103,10 @@ CALLS = {
     ),
     "float32": dense(128, torch.float32, train=True),
     "float32-forward": dense(128, torch.float32),
+    "rules": ruled(64),
+    "rules-128": ruled(128),
+    "rules-float32": ruled(64, torch.float32),
+    "rules-decode": ruled(128, queries=1, train=False),
     "wide": dense(576, value_size=512, train=True),
 }
 

@@ -179,3 +179,13 @@ def test_a_finite_float64_bias_or_sink_stays_finite(aligned):
 def test_queries_with_no_heads_give_gradients_of_zero(aligned):
     q, k = (aligned.tensor(torch.ones(heads, 3, 16)).requires_grad_() for heads in (0, 1))
     assert not torch.autograd.grad(aligned.attention(q, k, k).sum(), (q, k))[1].any()
+
+
+@pytest.mark.parametrize("signs", [1, -1])
+def test_a_float16_score_gradient_beyond_65504_leaves_dq_and_dk_finite(aligned, signs):
+    q = aligned.tensor(torch.full((1, 64), 2.0**-7), torch.float16).requires_grad_()
+    k = aligned.tensor([[2.0**-7] * 64, [signs * 2.0**-8] * 64], torch.float16).requires_grad_()
+    v = aligned.tensor([[100.0] * 64, [-100.0] * 64], torch.float16)
+    found = torch.autograd.grad(aligned.attention(q, k, v), (q, k), v[:1])
+    exact = (q.double() @ k.double().T / 8).softmax(-1) @ v.double()
+    assert_close(found, torch.autograd.grad(exact, (q, k), v[:1].double()), rtol=4e-3, atol=0)

@@ -8,15 +8,17 @@ import torch
 
 from tilewise.gpu import hopper
 from tilewise.gpu.geometry import Geometry
-from tilewise.gpu.kernels import terms
+from tilewise.gpu.kernels import captured, terms
 from tilewise.gpu.kernels.arguments import Gradients, Outputs, Sources
 from tilewise.gpu.kernels.backward import key_gradients, query_gradients
 from tilewise.gpu.kernels.bias import Broadcast, bias_gradient
-from tilewise.gpu.kernels.terms import Upstream, UpstreamParams
+from tilewise.gpu.kernels.terms import UpstreamArrays, UpstreamParams
 from tilewise.gpu.launch import ALIGNMENT, Launch, LaunchSpec, Long, multiple
 from tilewise.gpu.masks import MaskExtents
+from tilewise.gpu.rules import scored_arrays, with_array_gradients
 from tilewise.gpu.tiled import TiledKernel
 from tilewise.gpu.tiles import Kernel, Tiles, cdiv
+from tilewise.problem.call import Arrays, is_captured
 
 WAVES = 4  # programs for each multiprocessor, which shares of the bias's gradient make up
 TOGETHER = 256  # bytes of the widest head whose dk and dv both fit in the registers
@@ -42,13 +44,16 @@ class Backward:
         self._terms: Launch | None = None
         self._heads: Launch | None = None
         self._tiled: dict[tuple[Kernel, bool], TiledKernel] = {}
+        self._captured: TiledKernel | None = None
 
     def __call__(
-        self, sources: Sources, saved: Outputs, d_out: torch.Tensor, d_lse: Any, wanted: Gradients
+        self, sources: Sources, saved: Outputs, d_out: torch.Tensor, d_lse: Any, named: Arrays
     ) -> None:
+        wanted = Gradients._make(map(named.get, Gradients._fields))
+        captured_gradients = {name: x for name, x in named.items() if is_captured(name)}
         shape = self._batch_heads, terms.PLANES.value, self._up.pitch
-        upstream = Upstream(d_out, d_out.new_empty(shape, dtype=torch.float32))
-        self._row_terms(upstream, Outputs(None, None, *saved[2:]), d_lse)
+        upstream = UpstreamArrays(d_out, d_out.new_empty(shape, dtype=torch.float32))
+        self._row_terms(upstream, saved, d_lse)
         signals = hopper.new_signals(d_out) if self._geometry.chip.capability == 90 else None
         if wanted.q is not None or wanted.alibi_slopes is not None:
             dq = self._or_scratch(wanted, "q", d_out)
@@ -66,6 +71,8 @@ class Backward:
             self._head_gradients(sources, upstream, gradients)
         if wanted.bias is not None:
             self._bias_gradient(sources, upstream, wanted.bias, signals)
+        if captured_gradients:
+            self._captured_gradients(sources, upstream, captured_gradients)
 
     def _or_scratch(self, wanted: Gradients, name: str, like: torch.Tensor) -> torch.Tensor:
         gradient: torch.Tensor | None = getattr(wanted, name)
@@ -92,7 +99,12 @@ class Backward:
         self._heads(*arrays)
 
     def _sweep(
-        self, side: Kernel, sources: Sources, upstream: Upstream, gradients: Gradients, signals: Any
+        self,
+        side: Kernel,
+        sources: Sources,
+        upstream: UpstreamArrays,
+        gradients: Gradients,
+        signals: Any,
     ) -> None:
         arrays, key = (
             (self._extents[side](sources), upstream, gradients),
@@ -105,7 +117,7 @@ class Backward:
         self._tiled[key](arrays, signals)
 
     def _bias_gradient(
-        self, sources: Sources, upstream: Upstream, gradient: torch.Tensor, signals: Any
+        self, sources: Sources, upstream: UpstreamArrays, gradient: torch.Tensor, signals: Any
     ) -> None:
         problem, arrays = self._problem, (sources, upstream, gradient)
         if self._batch_heads * problem.q_len * problem.k_len == 0:
@@ -129,12 +141,48 @@ class Backward:
             tiled((sources, upstream, shares), None)
             torch.sum(shares, 0, out=gradient)
 
+    def _captured_gradients(
+        self, sources: Sources, upstream: UpstreamArrays, wanted: Arrays
+    ) -> None:
+        rules, geometry = self._problem.options.rules, self._geometry
+        assert rules is not None
+        scored = {name: x for name, x in wanted.items() if name in scored_arrays(rules)}
+        for name in wanted.keys() - scored.keys():
+            wanted[name].zero_()
+        if not scored:
+            return
+        size, zeros = sum(x.numel() for x in scored.values()), upstream.terms.new_zeros
+        totals = zeros(size + 1, dtype=torch.int64)
+        sums = captured.Sums(zeros(size, dtype=torch.int32), totals, totals[size:], 0)
+        sources = self._extents["dq"](sources)
+        if self._captured is None:
+            config = geometry.config.safe()._replace(rules=with_array_gradients(rules, (*scored,)))
+
+            def spec(tiles: Tiles) -> LaunchSpec:
+                _, grid, fixed, warps, aligned = self._query_spec(tiles)
+                fixed = *fixed[:-1], config
+                return LaunchSpec(
+                    captured.captured_gradients, (grid[0], 1, 1), fixed, warps, aligned
+                )
+
+            self._captured = TiledKernel(
+                "captured", geometry, (sources, upstream, sums), spec, False
+            )
+        for adding in 0, 1:
+            self._captured((sources, upstream, sums._replace(adding=adding)), None)
+        start = 0
+        for gradient in scored.values():
+            grid = cdiv(gradient.numel(), captured.BLOCK.value), 1, 1
+            reading = LaunchSpec(captured.read_sums, grid, (Long(start), Long(gradient.numel())))
+            Launch(reading, (sums, gradient), geometry.chip)(sums, gradient)
+            start += gradient.numel()
+
     def _query_spec(self, tiles: Tiles) -> LaunchSpec:
         geometry, problem = self._geometry, self._problem
         streamed = problem.k_len // max(problem.group, 1)  # for each of the heads that share them
         grid = geometry.grid(problem.q_heads, problem.q_len, tiles.queries, streamed)
         programs = grid.batch_heads * grid.tiles, geometry.slabs(problem.head_size), 1
-        fixed = self._extents["dq"].params, self._up, grid
+        fixed = self._extents["dq"].params, self._up, grid, geometry.config
         return LaunchSpec(query_gradients, programs, fixed, aligned=self._aligned)
 
     def _key_spec(self, tiles: Tiles) -> LaunchSpec:
@@ -142,7 +190,7 @@ class Backward:
         streamed = problem.q_len * problem.group
         grid = geometry.grid(problem.kv_heads, problem.k_len, tiles.keys, streamed)
         programs = grid.batch_heads * grid.tiles, geometry.slabs(geometry.width), 1
-        fixed = self._extents["dkv"].params, self._up, grid
+        fixed = self._extents["dkv"].params, self._up, grid, geometry.config
         return LaunchSpec(key_gradients, programs, fixed, aligned=self._aligned)
 
     def _bias_spec(self, tiles: Tiles, divided: bool) -> LaunchSpec:
@@ -160,5 +208,6 @@ class Backward:
         divisor = VECTOR if shape[-1] % VECTOR == 0 else 1
         columns, size = multiple(int, divisor)(shape[-1]), multiple(Long, divisor)(math.prod(shape))
         broadcast = Broadcast(owned, summed, programs, members, shape[-2], columns, size)
-        fixed = params, self._up, broadcast, shape[-2] == 1, shape[-1] == 1
+        config = geometry.config._replace(sums_rows=shape[-2] == 1, sums_columns=shape[-1] == 1)
+        fixed = params, self._up, broadcast, config
         return LaunchSpec(bias_gradient, (programs, 1, shares), fixed, aligned=self._aligned)

@@ -8,7 +8,7 @@ from tilewise.gpu.geometry import Geometry
 from tilewise.gpu.kernels import join
 from tilewise.gpu.kernels.append import append
 from tilewise.gpu.kernels.arguments import Outputs, Sources, Writes
-from tilewise.gpu.kernels.forward import forward
+from tilewise.gpu.kernels.forward import Split, forward
 from tilewise.gpu.launch import Launch, LaunchSpec, Long
 from tilewise.gpu.masks import MaskExtents
 from tilewise.gpu.tiled import TiledKernel
@@ -32,7 +32,7 @@ class Forward:
         problem = self._problem = geometry.problem
         self._geometry, self._rows = geometry, math.prod(problem.out_shape[:-1])
         self._unused = sources.q.new_empty(0, dtype=torch.float32)
-        self._writes = Writes(*[int(x is not None) for x in outputs])
+        self._writes = Writes(*[int(x is not None) for x in outputs[:-1]])
         self._append = new and _append_launch(geometry, sources, new)
         self._extents = MaskExtents(geometry, sources, by_key=False)
         outputs = self._complete(outputs)
@@ -42,6 +42,7 @@ class Forward:
         scarce = self._rows < DECODE_ROWS * geometry.chip.processors
         self._may_split = decodes or (scarce and problem.k_len >= 8 * problem.q_len)
         may_specialise = not self._may_split and problem.q_len > DECODE_ROWS // 2
+        may_specialise &= outputs.max is None
         arrays = self._extents(sources), outputs
         kernel: Kernel = "decode" if sources.k.itemsize > 1 else "quantised"
         self._attend = TiledKernel(
@@ -67,12 +68,14 @@ class Forward:
             return
         rows, empty = self._attend.shares * self._rows, self._unused.new_empty
         unrounded = empty(rows * self._problem.value_size)
-        parts = Outputs(outputs.out, self._unused, empty(rows), empty(rows), unrounded)
+        largest = None if outputs.max is None else empty(rows)
+        parts = Outputs(outputs.out, self._unused, empty(rows), empty(rows), unrounded, largest)
         self._attend((sources, parts), None)
         self._join(parts, outputs)
 
     def _complete(self, outputs: Outputs) -> Outputs:
-        return Outputs(*[self._unused if x is None else x for x in outputs])
+        """With an array for each of `Writes`, wanted or not."""
+        return Outputs(*[self._unused if x is None else x for x in outputs[:-1]], outputs.max)
 
     def _spec(self, tiles: Tiles) -> LaunchSpec:
         geometry, problem = self._geometry, self._problem
@@ -81,7 +84,7 @@ class Forward:
         programs = grid.batch_heads * grid.tiles
         splits = self._splits(programs, tiles) if self._may_split and programs else 1
         writes = self._writes if splits == 1 else _PARTIAL
-        fixed = self._extents.params, writes, Long(self._rows), grid
+        fixed = self._extents.params, Split(writes, Long(self._rows)), grid, geometry.config
         shape = programs, geometry.slabs(problem.value_size), splits
         return LaunchSpec(forward, shape, fixed, aligned=geometry.aligned)
 
@@ -103,8 +106,8 @@ def _append_launch(geometry: Geometry, sources: Sources, new: NewTokens) -> Laun
     problem = geometry.problem
     strides = tuple(map(geometry.strides, ("k_new", "v_new"), new))
     grid = geometry.grid(problem.kv_heads, problem.new_len, APPENDED, 0)
-    fills = ["s" in problem.axes.get(name, "") for name in ("k_scale", "v_scale")]
-    fixed = geometry.params, grid, strides, *fills, geometry.config._replace(keys=APPENDED)
+    fills = tuple("s" in problem.axes.get(name, "") for name in ("k_scale", "v_scale"))
+    fixed = geometry.params, grid, strides, fills, geometry.config._replace(keys=APPENDED)
     spec = LaunchSpec(
         append, (grid.batch_heads * grid.tiles, 1, 1), fixed, aligned=geometry.aligned
     )

@@ -9,6 +9,7 @@ from tilewise.gpu import tiles
 from tilewise.gpu.chip import Chip
 from tilewise.gpu.kernels.arguments import Config, Grid, Params, Sequence, Sources
 from tilewise.gpu.launch import ALIGNMENT, Long, multiple
+from tilewise.gpu.rules import gathers, rule_functions
 from tilewise.gpu.tiles import Tiles, cdiv, next_power_of_2
 from tilewise.problem import dropout
 from tilewise.problem.shapes import Problem, Strides
@@ -61,22 +62,26 @@ class Geometry:
             1 / (1 - options.dropout),
         )
         slab = tiles.SLAB if self.width > tiles.WIDEST[self.itemsize] else 0
-        plain = sources.bias is None and sources.alibi_slopes is None and not options.softcap
+        plain = sources.alibi_slopes is None and not options.softcap
         fast = self.itemsize == 2 and not slab
+        rules = rule_functions(options.rules)
+        fused = fast and sources.bias is None and rules.score_mod is None
         self.config = Config(
             problem.head_size,
             problem.value_size,
             slab,
             precision="bf16x6" if self.itemsize == 4 and not chip.interpreted else "ieee",
             fast=fast,
-            fused=fast and sources.bias is None,
-            deferred=fast and plain and problem.scale > 0,
+            fused=fused,
+            deferred=fused and plain and problem.scale > 0,
             softcap=bool(options.softcap),
             approximate_tanh=self.itemsize == 2 and not chip.interpreted,
             packed=problem.packed,
             paged=problem.page_size is not None,
             page_size=page_size if page_size in COMMON_PAGE_SIZES else 0,
             native_float8=chip.capability >= 89,
+            rules=rules,
+            masked=not (sources.mask is None and sources.bias is None and options.rules is None),
         )
 
     def by_role(self, name: str, x: torch.Tensor) -> Strides:
@@ -120,6 +125,8 @@ class Geometry:
             widest = next_power_of_2(max(self.width, 64))
             warps = min(max(chosen.warps, queries * widest // 2048, queries // 16), 8)
             chosen = chosen._replace(queries=queries, warps=warps)
+        if (rules := self.problem.options.rules) is not None and not self.chip.interpreted:
+            chosen = tiles.for_rules(kernel, chosen, gathers(rules))
         head, value = self.problem.head_size, self.problem.value_size
         uneven = head & (head - 1) or value & (value - 1)
         capability = self.chip.capability

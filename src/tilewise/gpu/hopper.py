@@ -14,7 +14,7 @@ from tilewise.gpu.kernels.hopper.backward import hopper_key_gradients, hopper_qu
 from tilewise.gpu.kernels.hopper.bias import hopper_bias_gradient
 from tilewise.gpu.kernels.hopper.forward import hopper_forward
 from tilewise.gpu.kernels.hopper.pipeline import ROWS
-from tilewise.gpu.kernels.terms import Upstream
+from tilewise.gpu.kernels.terms import UpstreamArrays
 from tilewise.gpu.launch import Descriptor, Launch, LaunchSpec
 from tilewise.gpu.tiles import Kernel, ScoreCost, Tiles, cdiv, next_power_of_2
 
@@ -53,7 +53,7 @@ def new_signals(like: torch.Tensor) -> torch.Tensor:
     return like.new_zeros(4, dtype=torch.int32)
 
 
-def hopper_kernel(
+def choose(
     kernel: Kernel,
     geometry: Geometry,
     arrays: tuple[Any, ...],
@@ -76,9 +76,9 @@ def hopper_kernel(
     ]
 
     general = spec(chosen)
-    problem, grid = geometry.problem, general.fixed[-1]
+    problem, (_, second, grid, _) = geometry.problem, general.fixed
     if kernel == "forward":  # here a tile holds one head
-        streamed = problem.k_len // problem.group
+        second, streamed = second.writes, problem.k_len // problem.group
         grid = geometry.grid(problem.q_heads, problem.q_len, chosen.queries, streamed)
     elif kernel == "dbias":  # a tile of keys takes the place of a sequence
         key_tiles = cdiv(problem.k_len, chosen.keys)
@@ -90,7 +90,7 @@ def hopper_kernel(
         config = geometry.config._replace(
             queries=chosen.queries, keys=chosen.keys, stages=stages, in_registers=in_registers
         )
-        fixed = *general.fixed[:2], grid, config
+        fixed = geometry.params, second, grid, config
         own = LaunchSpec(KERNELS[kernel], programs, fixed, aligned=general.aligned)
         launch = Launch(own, (*descriptors, *arrays, SIGNALS), geometry.chip)
         if launch.usable:
@@ -107,6 +107,7 @@ def _applies(geometry: Geometry, sources: Sources) -> bool:
         and problem.options.kind != "cached"
         and len(problem.batch) <= 1
         and sources.mask is None
+        and sources.captured is None
         and (sources.bias is None or sources.bias.itemsize <= 4)
     )
 
@@ -115,7 +116,7 @@ def _operands(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     """What TMA reads."""
     sources, second = arrays[:2]
     operands = sources.q, sources.k, sources.v, sources.bias
-    return (*operands, second.d_out) if type(second) is Upstream else operands
+    return (*operands, second.d_out) if type(second) is UpstreamArrays else operands
 
 
 def _blocks(kernel: Kernel, geometry: Geometry, chosen: Tiles) -> dict[str, tuple[int, int]]:

@@ -11,8 +11,9 @@ from tilewise.gpu.chip import Chip, chip_of
 from tilewise.gpu.forward import Forward
 from tilewise.gpu.geometry import Geometry
 from tilewise.gpu.indices import SequenceTable, sequence_table
-from tilewise.gpu.kernels.arguments import Gradients, Outputs, Sources
+from tilewise.gpu.kernels.arguments import Outputs, Sources
 from tilewise.gpu.launch import ALIGNMENT
+from tilewise.gpu.rules import captured_of
 from tilewise.problem.call import Array, Arrays, Call, Options
 from tilewise.problem.record import Record, positions
 from tilewise.problem.shapes import Problem, Spec
@@ -22,6 +23,7 @@ MAX_ROWS = 2**31 - 2**10  # of a group's heads together, with room in int32 for 
 MAX_BINDINGS = 128  # enough for a scale or a window in each layer; each takes a few KiB
 
 _READ = Sources._fields[: Sources._fields.index("block_table")]  # the inputs, in the kernels' order
+_VECTORS = "q", "k", "v", "bias"  # the gradients that are written a vector at a time
 
 
 class GpuBackend:
@@ -36,8 +38,6 @@ class GpuBackend:
                 "q must hold float32, bfloat16 or float16 on a GPU, got float64, "
                 "which only the CPU back end has"
             )
-        if call.options.rules is not None:
-            raise NotImplementedError("the GPU's kernels do not take mask_mod or score_mod")
         self._signature, self._framework = signature, framework
         device = call.inputs["q"].device
         self._chip, self._device = chip_of(device), device.index if device.type == "cuda" else -1
@@ -49,19 +49,20 @@ class GpuBackend:
         self._bindings: dict[Hashable, _Binding] = {}
 
     def forward(self, call: Call, record: Record, outputs: Arrays) -> None:
-        if call.options.return_max:
-            raise NotImplementedError("the GPU's kernels do not take return_max")
         with torch.cuda.device(self._device):
             self._bind(call, record).forward(call, Outputs(**outputs))
 
     def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
         with torch.cuda.device(self._device):
-            self._bind(call, record).backward(call, upstream, Gradients(**gradients))
+            self._bind(call, record).backward(call, upstream, gradients)
 
     def _bind(self, call: Call, record: Record) -> "_Binding":
-        key = call.options, self._numbers(record)
+        options = call.options
+        if options.numbers:  # which go with each launch
+            options = options._replace(numbers=())
+        key = options, self._numbers(record)
         if (binding := self._bindings.get(key)) is None:
-            problem = self._problem(call.options, record)
+            problem = self._problem(options, record)
             if problem.q_len * problem.group > MAX_ROWS:
                 raise ValueError(f"q {problem.specs['q'].shape} has too many rows for one KV head")
             table = sequence_table(problem, call, self._framework, self._chip)
@@ -103,19 +104,21 @@ class _Binding:
             )
         self._forwards[key](sources, new, outputs)
 
-    def backward(self, call: Call, upstream: Arrays, gradients: Gradients) -> None:
+    def backward(self, call: Call, upstream: Arrays, gradients: Arrays) -> None:
         sources, d_out, d_lse = self._sources(call), upstream["d_out"], upstream.get("d_lse")
         saved = Outputs(None, None, *[upstream[name] for name in Outputs._fields[2:5]])
-        aligned = _alignment(sources, saved.unrounded, d_out, *gradients[:4])
-        dtypes = [x if x is None else x.dtype for x in (saved.unrounded, d_out, d_lse, *gradients)]
-        key = aligned, d_out.stride(), *dtypes
+        aligned = _alignment(sources, saved.unrounded, d_out, *map(gradients.get, _VECTORS))
+        dtypes = [x if x is None else x.dtype for x in (saved.unrounded, d_out, d_lse)]
+        key = aligned, d_out.stride(), *dtypes, *[(name, x.dtype) for name, x in gradients.items()]
         if key not in self._backwards:
             self._backwards[key] = Backward(self._geometry(sources, aligned[0]), sources, d_out)
         self._backwards[key](sources, saved, d_out, d_lse, gradients)
 
     def _sources(self, call: Call) -> Sources:
         q, k, v, *others = map(call.inputs.get, _READ)
-        return Sources._make((q, _as_codes(k), _as_codes(v), *others, *self._table(call), None))
+        return Sources._make(
+            (q, _as_codes(k), _as_codes(v), *others, *self._table(call), None, captured_of(call))
+        )
 
     def _geometry(self, sources: Sources, aligned: bool) -> Geometry:
         return Geometry(self._problem, sources, self._table.common, self._chip, aligned)

@@ -1,5 +1,6 @@
-"""A kernel with the largest tiles that fit, behind its Hopper kernel if it has one."""
+"""A general kernel with the largest tiles that fit, behind its Hopper kernel if it has one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,30 +22,26 @@ class TiledKernel:
         spec: Callable[[Tiles], LaunchSpec],
         may_specialise: bool,
     ) -> None:
-        """`spec` leaves out the configs. With `may_specialise`, a Hopper kernel may serve."""
-        config, first = geometry.config, geometry.tiles(kernel)
-        self._hopper = (
-            hopper.hopper_kernel(kernel, geometry, arrays, spec) if may_specialise else None
-        )
-        redo = None
-        if self._hopper is not None:
-            config, first = config.safe(), tiles.choose_redo(kernel, geometry.width)
-            redo = hopper.SIGNALS
+        """`spec` gives the general kernel's launch, which ends with a `Config` without tiles.
+
+        With `may_specialise`, a Hopper kernel may serve.
+        """
+        self._hopper = hopper.choose(kernel, geometry, arrays, spec) if may_specialise else None
+        behind = self._hopper is not None
+        first = tiles.choose_redo(kernel, geometry.width) if behind else geometry.tiles(kernel)
         for chosen in tiles.shrinking(first):
-            general = spec(chosen)
-            if (
-                self._hopper is not None
-            ):  # its few programs nearly always find nothing to redo, and end
-                programs = min(general.grid[0], 2 * geometry.chip.processors)
-                general = general._replace(grid=(programs, 1, 1))
-            fixed = *general.fixed, *_paths(kernel, config, chosen)
-            general = general._replace(fixed=fixed, warps=chosen.warps)
+            function, grid, (*fixed, config), _, aligned = spec(chosen)
+            if behind:  # its few programs nearly always find nothing to redo, and end
+                grid = min(grid[0], 2 * geometry.chip.processors), 1, 1
+            config = _with_tiles(config, kernel, chosen, behind)
+            general = LaunchSpec(function, grid, (*fixed, config), chosen.warps, aligned)
+            redo = hopper.SIGNALS if behind else None
             self._general = Launch(general, (*arrays, redo), geometry.chip)
             if self._general.usable:
                 break
         else:
             raise ValueError(f"no tile of the {kernel} kernel fits in this GPU's shared memory")
-        self.shares = general.grid[2]  # of the sum, which the caller has to join
+        self.shares = grid[2]  # of the sum, which the caller has to join
 
     def new_signals(self, like: torch.Tensor) -> torch.Tensor | None:
         return None if self._hopper is None else hopper.new_signals(like)
@@ -58,11 +55,15 @@ class TiledKernel:
             self._general(*arrays, signals)
 
 
-def _paths(kernel: Kernel, config: Config, chosen: Tiles) -> tuple[Config, Config]:
+@functools.cache
+def _with_tiles(config: Config, kernel: Kernel, chosen: Tiles, only_safe: bool) -> Config:
     """Beside a fast path the safe one takes short steps, so as to need no more registers."""
     config = config._replace(queries=chosen.queries, keys=chosen.keys, stages=chosen.stages)
-    if not config.fast or kernel == "dbias":
-        return config, config.safe()
+    safe = config.safe()
+    if only_safe or not config.fast:
+        return safe._replace(fallback=safe)
     if kernel == "dkv":
-        return config, config.safe()._replace(queries=tiles.SMALLEST, stages=1)
-    return config, config.safe()._replace(keys=tiles.SMALLEST, stages=1)
+        safe = safe._replace(queries=tiles.SMALLEST, stages=1)
+    elif kernel != "dbias":
+        safe = safe._replace(keys=tiles.SMALLEST, stages=1)
+    return config._replace(fallback=safe)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from tilewise.gpu.chip import Chip
 
-Kernel = Literal["forward", "decode", "quantised", "dq", "dkv", "dbias"]
+Kernel = Literal["forward", "decode", "quantised", "dq", "dkv", "dbias", "captured"]
 ScoreCost = Literal["plain", "bias", "costly"]  # "costly" has a softcap, ALiBi or dropout
 
 
@@ -53,7 +53,7 @@ FLOAT32: Table = {
     "dq": {128: Tiles(64, 32, 4, 2)},
     "dkv": {64: Tiles(32, 64, 4, 2)},
 }
-SMALL = Tiles(32, 32, 4, 2)  # for the rest of float32, and for heads too wide to hold
+SMALL = Tiles(32, 32, 4, 2)  # for whatever the tables leave out
 INTERPRETED = Tiles(64, 64, 4, 1)
 
 # The Hopper kernels, as (rows streamed at a time, stages). Each job owns `JOB_ROWS` of the others.
@@ -108,6 +108,17 @@ def choose_hopper(kernel: Kernel, chip: Chip, width: int, cost: ScoreCost) -> Ti
 def choose_redo(kernel: Kernel, width: int) -> Tiles:
     """For a general kernel behind a Hopper kernel. It seldom runs, so it should compile fast."""
     return Tiles(16, 64, 4, 1) if kernel == "dkv" else Tiles(64 if width <= 128 else 32, 32, 4, 1)
+
+
+def for_rules(kernel: Kernel, chosen: Tiles, gathers: bool) -> Tiles:
+    """A rule's integers take two registers for each pair, and a gather's addresses two more."""
+    most = chosen.warps * 32 * (16 if gathers else 32)  # pairs in a tile
+    stages = min(chosen.stages, 2) if gathers else chosen.stages
+    if kernel == "dkv":
+        queries = min(chosen.queries, max(most // chosen.keys, SMALLEST))
+        return chosen._replace(queries=queries, stages=stages)
+    keys = min(chosen.keys, max(most // chosen.queries, SMALLEST))
+    return chosen._replace(keys=keys, stages=stages)
 
 
 def shrinking(tiles: Tiles) -> Iterator[Tiles]:

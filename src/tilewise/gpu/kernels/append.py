@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tilewise.gpu.kernels import float8, formulas, rows, schedule
-from tilewise.gpu.kernels.arguments import Grid, Params, Sources
+from tilewise.gpu.kernels.arguments import Context, Grid, Params, Sources
 from tilewise.problem.dtypes import QUANTISED
 
 INT8_LIMIT = tl.constexpr(QUANTISED["int8"])
@@ -20,17 +20,16 @@ def append(
     params: Params,
     grid: Grid,
     new_strides: tl.tuple,
-    fills_k_scale: tl.constexpr,
-    fills_v_scale: tl.constexpr,
+    fills: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    entry, head, start = schedule.locate(
-        sources, params, grid, tl.program_id(0), 1, C.keys, False, C.packed
-    )
+    """`fills` says for the keys and the values whether each token gets a scale of its own."""
+    ctx = Context(sources, params)
+    entry, head, start = schedule.locate(ctx, grid, tl.program_id(0), 1, C.keys, False, C.packed)
     i = start + tl.arange(0, C.keys)
     valid = i < entry.sequence.appended
     j = entry.sequence.k_len - entry.sequence.appended + i
-    slots = rows.key_slots(sources, params, entry, j, valid, C)
+    slots = rows.key_slots(ctx, entry, j, valid, C)
 
     caches, strides = (sources.k, sources.v), (params.strides.k, params.strides.v)
     for n in tl.static_range(len(new)):  # a latent cache has no values of its own
@@ -44,12 +43,11 @@ def append(
             if scales is not None:
                 steps = params.strides.v_scale if n else params.strides.k_scale
                 scales = rows.key_starts(scales, steps, params, entry, head, slots, C)
-            fills = fills_v_scale if n else fills_k_scale
-            if not (fills_v_scale if n else fills_k_scale):  # noqa: SIM102 (decided when compiling)
+            if not fills[n]:  # noqa: SIM102 (decided when compiling)
                 if caches[n].dtype.element_ty == tl.int8:
                     seen = formulas.visible(j, entry.sequence.k_start, entry.sequence.k_stop)
                     schedule.mark_bad(sources, entry, rows.any_row((x != x) & seen[:, None]))
-            x = _codes(x, scales, valid, fills, caches[n].dtype.element_ty)
+            x = _codes(x, scales, valid, fills[n], caches[n].dtype.element_ty)
         starts = rows.key_starts(caches[n], strides[n], params, entry, head, slots, C)
         tl.store(starts[:, None] + columns * schedule.step(strides[n].column), x, inside)
 
@@ -61,7 +59,7 @@ def _columns(size: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _codes(
-    x: tl.tensor, scales: tl.tensor, valid: tl.tensor, fills: tl.tensor, dtype: tl.constexpr
+    x: tl.tensor, scales: tl.tensor, valid: tl.tensor, fills: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
     limit: tl.constexpr = INT8_LIMIT if dtype == tl.int8 else FLOAT8_LIMIT
     if scales is None:

@@ -1,4 +1,4 @@
-"""What every kernel is given: addresses, numbers that are fixed for a plan, and its structure."""
+"""What the kernels are given: arrays, run-time numbers, and compile-time constants."""
 
 from typing import Any, NamedTuple
 
@@ -19,6 +19,22 @@ class Sources(NamedTuple):
     block_table: Any
     sequences: Any  # a row of int64 for each `Sequence`; None where all are `Params.sequence`
     extents: Any = None  # the mask's, from `mask_extents`
+    captured: Any = None  # a `Captured`, where the call has rules
+
+
+class Strided(NamedTuple):
+    """An array that a rule reads. One with no axes is given one of length 1."""
+
+    address: Any
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Captured(NamedTuple):
+    """What `mask_mod` and `score_mod` captured. None stands for an empty tuple."""
+
+    arrays: tuple[Strided, ...] | None  # followed by the tables that bound their entries
+    numbers: tuple[int | float, ...] | None
 
 
 class Outputs(NamedTuple):
@@ -29,6 +45,7 @@ class Outputs(NamedTuple):
     row_max: Any = None  # this and `row_sum` include the sink
     row_sum: Any = None
     unrounded: Any = None  # `out` before its rounding
+    max: Any = None  # the largest score, without the sink
 
 
 class Gradients(NamedTuple):
@@ -94,14 +111,21 @@ class Params(NamedTuple):
     kept_gain: float  # 1 / (1 - dropout)
 
 
-class Grid(NamedTuple):
-    """How the first axis of a launch divides into lanes (a head of a sequence) and tiles."""
+class Context(NamedTuple):
+    """What every step of a kernel may read."""
 
-    heads: int
-    batch_heads: int
-    tiles: int
-    by_head: int  # 1 if the lanes of one head follow each other, since they share a bias
-    l2_group: int  # lanes that run together, few enough for what they stream to stay in L2
+    sources: Sources
+    params: Params
+
+
+class Grid(NamedTuple):
+    """How the first axis of a launch divides into the heads of the batch, and their tiles."""
+
+    heads: int  # of one sequence
+    batch_heads: int  # of all sequences together, where a pack counts as one
+    tiles: int  # of one head
+    by_head: int  # 1 if the sequences of one head follow each other, since they share a bias
+    l2_group: int  # heads that run together, few enough for what they stream to stay in L2
 
 
 class Writes(NamedTuple):
@@ -114,6 +138,17 @@ class Writes(NamedTuple):
     unrounded: int
 
 
+class RuleFunctions(NamedTuple):
+    """A call's rules as Triton functions, from `gpu.rules`. Each is None where it is not needed."""
+
+    mask_mod: Any = None  # (allowed, failed) for each pair
+    score_mod: Any = None  # (score, failed)
+    score_gradient: Any = None  # the gradient of the score that `score_mod` was given
+    array_gradients: Any = None  # for each read in turn, its element and that element's gradient
+    tile_test: Any = None  # (some, every); see `rules.bounds`
+    mask_by_head: bool = False  # whether `mask_mod` looks at the head
+
+
 class Config(NamedTuple):
     """What a kernel is compiled for, besides the dtypes and which arrays are present."""
 
@@ -121,7 +156,7 @@ class Config(NamedTuple):
     value_size: int
     slab: int  # where heads are too wide to hold, the columns that a program owns; else 0
     precision: str  # of a product of float32
-    fast: bool  # the path
+    fast: bool  # whether this is the fast path
     fused: bool  # whether an exponent is one multiply-add, which a huge bias would overflow
     deferred: bool  # whether that multiply-add also applies the scale
     softcap: bool
@@ -130,10 +165,15 @@ class Config(NamedTuple):
     paged: bool
     page_size: int  # if a small power of two, by which a division is a shift; else 0
     native_float8: bool
+    rules: RuleFunctions
+    masked: bool  # whether a mask, a bias or a rule may hide pairs within the band
     queries: int = 0  # in a tile
     keys: int = 0
     stages: int = 1
     in_registers: bool = False  # whether the tiles that stay for a job move to registers
+    sums_rows: bool = False  # whether the bias's gradient is summed over the queries
+    sums_columns: bool = False  # and over the keys
+    fallback: Any = None  # the config of the safe path
 
     def safe(self) -> "Config":
         return self._replace(fast=False, fused=False, deferred=False)

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import formulas, rows, schedule, softmax
-from tilewise.gpu.kernels.arguments import Gradients, Grid, Params, Sources
+from tilewise.gpu.kernels import builtin, loops, rows, schedule, softmax
+from tilewise.gpu.kernels.arguments import Context, Gradients, Grid, Params, Sources
 from tilewise.gpu.kernels.extents import trimmed
 from tilewise.gpu.kernels.rows import Keys, Rows
 from tilewise.gpu.kernels.schedule import Entry
 from tilewise.gpu.kernels.scores import Pairs, distances, load_pairs, score
+from tilewise.gpu.kernels.softmax import Derivatives
 from tilewise.gpu.kernels.terms import (
     BASE,
     D_SLOPE,
@@ -24,6 +25,7 @@ from tilewise.gpu.kernels.terms import (
     FACTOR,
     LSE2,
     Upstream,
+    UpstreamArrays,
     UpstreamParams,
     terms_of,
 )
@@ -38,76 +40,64 @@ class Queries(NamedTuple):
     terms: tl.tuple
 
 
-class Derivatives(NamedTuple):
-    kept: tl.tensor  # the probabilities that dropout keeps
-    d_scores: tl.tensor
-    d_products: tl.tensor  # not yet scaled
-    visible: tl.tensor
+class Operands(NamedTuple):
+    """All that one tile of scores is made from."""
+
+    queries: Queries
+    keys: Keys
+    pairs: Pairs
+    bias: tl.tensor
+
+
+class OwnKeys(NamedTuple):
+    entry: Entry
+    head: tl.tensor  # the first query head of the group
+    keys: Keys
+    upstream: Upstream
 
 
 @triton.jit
 def query_gradients(
     sources: Sources,
-    upstream: Upstream,
+    arrays: UpstreamArrays,
     gradients: Gradients,
     redo: tl.tensor,
     params: Params,
     up: UpstreamParams,
     grid: Grid,
     C: tl.constexpr,
-    SAFE: tl.constexpr,
 ) -> None:
     """dq, and each row's share of the gradient of its slope."""
-    if redo is None:
-        _query_work(tl.program_id(0), sources, upstream, gradients, params, up, grid, C, SAFE)
-    else:
-        for work in range(
-            tl.program_id(0),
-            schedule.to_redo(grid.batch_heads * grid.tiles, redo),
-            tl.num_programs(0),
-        ):
-            _query_work(work, sources, upstream, gradients, params, up, grid, C, SAFE)
+    own, jobs = (Upstream(*arrays, *up), gradients, grid), (grid.batch_heads, grid.tiles)
+    schedule.run_jobs(_query_job, own, jobs, redo, Context(sources, params), C)
 
 
 @triton.jit
-def _query_work(
-    work: tl.tensor,
-    sources: Sources,
-    upstream: Upstream,
-    gradients: Gradients,
-    params: Params,
-    up: UpstreamParams,
-    grid: Grid,
-    C: tl.constexpr,
-    SAFE: tl.constexpr,
-) -> None:
-    entry, head, start = schedule.locate(sources, params, grid, work, 1, C.queries, False, C.packed)
+def _query_job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> None:
+    upstream, gradients, grid = own
+    entry, head, start = schedule.locate(ctx, grid, job, 1, C.queries, False, C.packed)
     sequence = entry.sequence
     if start < sequence.q_len:
-        queries = load_queries(sources, upstream, params, up, entry, head, start, True, C)
+        queries = load_queries(ctx, upstream, entry, head, start, True, C)
         i, valid = queries.i, queries.q.valid
         sweep = schedule.key_sweep(sequence, start, start + C.queries, C.keys)
-        sweep = trimmed(sweep, sources, params, entry, head, i, valid, C.keys)
+        sweep = trimmed(sweep, ctx, entry, head, i, valid, C.keys)
 
         sums = rows.zeros(C.queries, C.head_size, C), tl.zeros((C.queries,), tl.float32)
         suspect = True
         if C.fast:
-            for tile in tl.range(sweep.inner_start, sweep.inner_stop, num_stages=C.stages):
-                sums = _query_step(sums, queries, tile * C.keys, sources, params, False, C)
-            for n in tl.range(schedule.edge_count(sweep), num_stages=C.stages):
-                first = schedule.edge_tile(sweep, n) * C.keys
-                sums = _query_step(sums, queries, first, sources, params, True, C)
-            suspect = rows.any_row(valid & rows.has_nan(sums[0]))
+            sums = loops.over_keys(_query_step, sums, queries, sweep, ctx, None, C)
+            suspect = _is_suspect(sums[0], valid, ctx)
             sums = rows.only(sums[0], valid & ~suspect), tl.where(suspect, 0.0, sums[1])
-        stop = tl.where(suspect, sweep.stop, 0) * C.keys
-        for first in tl.range(sweep.start * C.keys, stop, SAFE.keys, num_stages=SAFE.stages):
-            sums = _query_step(sums, queries, first, sources, params, True, SAFE)
+        sums = loops.over_keys(_query_step, sums, queries, sweep, ctx, suspect, C)
 
-        at = schedule.result_rows(params.q_rows, params, entry.index, head, sequence.q_first + i)
-        dq = rows.only([x * params.scale for x in sums[0]], valid)
+        at = schedule.result_rows(
+            ctx.params.q_rows, ctx.params, entry.index, head, sequence.q_first + i
+        )
+        dq = rows.only([x * ctx.params.scale for x in sums[0]], valid)
         rows.store(gradients.q, at, i < sequence.q_len, dq, C.head_size, C)
         if gradients.alibi_slopes is not None:
-            terms = terms_of(upstream, params, up, entry, head, C.packed) + D_SLOPE * up.pitch
+            terms = terms_of(upstream, ctx.params, entry, head, C.packed) + D_SLOPE * upstream.pitch
             inside = (i < sequence.q_len) & (tl.program_id(1) == 0)
             tl.store(terms + i, tl.where(valid, sums[1], 0.0), inside)
 
@@ -117,169 +107,120 @@ def _query_step(
     sums: tl.tuple,
     queries: Queries,
     start: tl.tensor,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     edge: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tuple:
+    """dQ += dS K."""
     dq, d_slope = sums
-    keys = rows.load_keys(
-        sources, params, queries.entry, queries.head // params.group, start, edge, C
-    )
+    keys = rows.load_keys(ctx, queries.entry, queries.head // ctx.params.group, start, edge, C)
     pairs = pairs_of(queries, keys, False)
-    bias = load_pairs(sources.bias, params.strides.bias, params, pairs)
-    d = derivatives(queries, keys, pairs, bias, sources, params, edge, False, C)
+    bias = load_pairs(ctx.sources.bias, ctx.params.strides.bias, ctx.params, pairs)
+    d = derivatives(Operands(queries, keys, pairs, bias), ctx, edge, False, C)
     k = keys.k.pieces
-    if not C.fast and (sources.mask is not None or sources.bias is not None):
-        k = rows.only(k, rows.any_of(d.visible, 0))
-    if sources.alibi_slopes is not None:
-        d_slope += tl.sum(formulas.alibi(0.0, d.d_scores, distances(pairs), formulas.absolute), 1)
-    return rows.accumulate(dq, d.d_products, k, C), d_slope
+    if C.masked and not C.fast:  # A key that no query sees may hold a NaN.
+        k = rows.only(k, rows.any_of(d.forward.visible, 0))
+    if ctx.sources.alibi_slopes is not None:
+        d_slope += tl.sum(builtin.alibi_gradient(d.d_scores, distances(pairs)), 1)
+    return _accumulate(dq, d.d_products, k, C), d_slope
 
 
 @triton.jit
 def key_gradients(
     sources: Sources,
-    upstream: Upstream,
+    arrays: UpstreamArrays,
     gradients: Gradients,
     redo: tl.tensor,
     params: Params,
     up: UpstreamParams,
     grid: Grid,
     C: tl.constexpr,
-    SAFE: tl.constexpr,
 ) -> None:
     """dk and dv, summed over the query heads of the group. One of them may be None."""
-    if redo is None:
-        _key_work(tl.program_id(0), sources, upstream, gradients, params, up, grid, C, SAFE)
-    else:
-        for work in range(
-            tl.program_id(0),
-            schedule.to_redo(grid.batch_heads * grid.tiles, redo),
-            tl.num_programs(0),
-        ):
-            _key_work(work, sources, upstream, gradients, params, up, grid, C, SAFE)
+    own, jobs = (Upstream(*arrays, *up), gradients, grid), (grid.batch_heads, grid.tiles)
+    schedule.run_jobs(_key_job, own, jobs, redo, Context(sources, params), C)
 
 
 @triton.jit
-def _key_work(
-    work: tl.tensor,
-    sources: Sources,
-    upstream: Upstream,
-    gradients: Gradients,
-    params: Params,
-    up: UpstreamParams,
-    grid: Grid,
-    C: tl.constexpr,
-    SAFE: tl.constexpr,
-) -> None:
-    entry, kv_head, start = schedule.locate(sources, params, grid, work, 1, C.keys, True, C.packed)
+def _key_job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> None:
+    upstream, gradients, grid = own
+    entry, kv_head, start = schedule.locate(ctx, grid, job, 1, C.keys, True, C.packed)
     sequence = entry.sequence
     if start < sequence.k_len:
-        keys = rows.load_keys(sources, params, entry, kv_head, start, True, C)
-        j, valid, head = keys.j, keys.k.valid, kv_head * params.group
+        keys = rows.load_keys(ctx, entry, kv_head, start, True, C)
+        j, valid, head = keys.j, keys.k.valid, kv_head * ctx.params.group
         sweep = schedule.query_sweep(sequence, start, start + C.keys, C.queries)
-        sweep = trimmed(sweep, sources, params, entry, head, j, valid, C.queries)
+        sweep = trimmed(sweep, ctx, entry, head, j, valid, C.queries)
+        own_keys = OwnKeys(entry, head, keys, upstream)
 
         sums: tl.tuple = rows.zeros(C.keys, C.head_size, C), rows.zeros(C.keys, C.value_size, C)
         suspect = True
         if C.fast:
-            tiles = sweep.inner_stop - sweep.inner_start
-            for n in tl.range(tiles * params.group, num_stages=C.stages):
-                first = (sweep.inner_start + n % tiles) * C.queries
-                sums = _key_step(
-                    sums,
-                    head + n // tiles,
-                    first,
-                    keys,
-                    entry,
-                    sources,
-                    upstream,
-                    params,
-                    up,
-                    False,
-                    C,
-                )
-            tiles = schedule.edge_count(sweep)
-            for n in tl.range(tiles * params.group, num_stages=C.stages):
-                first = schedule.edge_tile(sweep, n % tiles) * C.queries
-                sums = _key_step(
-                    sums,
-                    head + n // tiles,
-                    first,
-                    keys,
-                    entry,
-                    sources,
-                    upstream,
-                    params,
-                    up,
-                    True,
-                    C,
-                )
+            sums = loops.over_queries(_key_step, sums, own_keys, sweep, ctx, None, C)
             suspect = False
             if gradients.k is not None:
-                suspect |= rows.any_row(valid & rows.has_nan(sums[0]))
+                suspect |= _is_suspect(sums[0], valid, ctx)
             if gradients.v is not None:
                 suspect |= rows.any_row(valid & rows.has_nan(sums[1]))
             sums = [rows.only(pieces, valid & ~suspect) for pieces in sums]
-        tiles = tl.where(suspect, sweep.stop - sweep.start, 0) * (C.queries // SAFE.queries)
-        for n in tl.range(tiles * params.group, num_stages=SAFE.stages):
-            first = sweep.start * C.queries + n % tiles * SAFE.queries
-            sums = _key_step(
-                sums,
-                head + n // tiles,
-                first,
-                keys,
-                entry,
-                sources,
-                upstream,
-                params,
-                up,
-                True,
-                SAFE,
-            )
+        sums = loops.over_queries(_key_step, sums, own_keys, sweep, ctx, suspect, C)
 
-        at = schedule.result_rows(params.k_rows, params, entry.index, kv_head, sequence.k_first + j)
+        at = schedule.result_rows(
+            ctx.params.k_rows, ctx.params, entry.index, kv_head, sequence.k_first + j
+        )
         if gradients.k is not None:  # the compiler drops the sum that is not stored
-            dk = rows.only([x * params.scale for x in sums[0]], valid)
+            dk = rows.only([x * ctx.params.scale for x in sums[0]], valid)
             rows.store(gradients.k, at, j < sequence.k_len, dk, C.head_size, C)
         if gradients.v is not None:
-            dv = rows.only([x * params.kept_gain for x in sums[1]], valid)
+            dv = rows.only([x * ctx.params.kept_gain for x in sums[1]], valid)
             rows.store(gradients.v, at, j < sequence.k_len, dv, C.value_size, C)
 
 
 @triton.jit
 def _key_step(
-    sums: tl.tuple,
-    head: tl.tensor,
-    start: tl.tensor,
-    keys: Keys,
-    entry: Entry,
-    sources: Sources,
-    upstream: Upstream,
-    params: Params,
-    up: UpstreamParams,
-    edge: tl.constexpr,
-    C: tl.constexpr,
+    sums: tl.tuple, own: OwnKeys, start: tl.tuple, ctx: Context, edge: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
-    queries = load_queries(sources, upstream, params, up, entry, head, start, edge, C)
-    pairs = pairs_of(queries, keys, True)
-    bias = load_pairs(sources.bias, params.strides.bias, params, pairs)
-    d = derivatives(queries, keys, pairs, bias, sources, params, edge, True, C)
+    """dV += P^T dO, and dK += dS^T Q."""
+    queries = load_queries(ctx, own.upstream, own.entry, start[0], start[1], edge, C)
+    pairs = pairs_of(queries, own.keys, True)
+    bias = load_pairs(ctx.sources.bias, ctx.params.strides.bias, ctx.params, pairs)
+    d = derivatives(Operands(queries, own.keys, pairs, bias), ctx, edge, True, C)
     q, d_out = queries.q.pieces, queries.d_out.pieces
-    if not C.fast and (sources.mask is not None or sources.bias is not None):
-        seeing = rows.any_of(d.visible, 0)
+    if C.masked and not C.fast:  # A query that sees no key may hold a NaN.
+        seeing = rows.any_of(d.forward.visible, 0)
         q, d_out = rows.only(q, seeing), rows.only(d_out, seeing)
     dv = rows.accumulate(sums[1], d.kept, d_out, C)
-    return rows.accumulate(sums[0], d.d_products, q, C), dv
+    return _accumulate(sums[0], d.d_products, q, C), dv
+
+
+@triton.jit
+def _is_suspect(gradient: tl.tuple, valid: tl.tensor, ctx: Context) -> tl.tensor:
+    """Whether a valid row holds a NaN, or an infinity that may come from rounding dS to float16."""
+    if ctx.sources.q.dtype.element_ty == tl.float16:
+        gradient = [x - x for x in gradient]
+    return rows.any_row(valid & rows.has_nan(gradient))
+
+
+@triton.jit
+def _accumulate(
+    totals: tl.tuple, d_products: tl.tensor, pieces: tl.tuple, C: tl.constexpr
+) -> tl.tuple:
+    """On the safe path, a row of dS that float16 cannot hold is scaled by a power of two."""
+    if pieces[0].dtype == tl.float16 and not C.fast:
+        exponent = tl.max(tl.abs(d_products), 1).to(tl.int32, bitcast=True) >> 23
+        shift = tl.where(exponent < 255, tl.maximum(exponent - (127 + 14), 0), 0)  # to below 2^15
+        down, up = [((127 + n) << 23).to(tl.float32, bitcast=True) for n in (-shift, shift)]
+        totals = rows.accumulate(rows.scaled(totals, down), d_products * down[:, None], pieces, C)
+        totals = rows.scaled(totals, up)
+    else:
+        totals = rows.accumulate(totals, d_products, pieces, C)
+    return totals
 
 
 @triton.jit
 def load_queries(
-    sources: Sources,
+    ctx: Context,
     upstream: Upstream,
-    params: Params,
-    up: UpstreamParams,
     entry: Entry,
     head: tl.tensor,
     start: tl.tensor,
@@ -287,11 +228,11 @@ def load_queries(
     C: tl.constexpr,
 ) -> Queries:
     i, valid = rows.run(start, entry.sequence.q_start, entry.sequence.q_stop, C.queries, edge)
-    q = rows.load_queries(sources, params, entry, head, i, valid, C)
-    starts = rows.query_starts(upstream.d_out, up.d_out, params, entry, head, i)
-    d_out = rows.load(starts, valid, up.d_out.column, C.value_size, q.pieces[0].dtype, C)
-    terms = terms_of(upstream, params, up, entry, head, C.packed) + i
-    planes = [tl.load(terms + n * up.pitch, valid, 0.0) for n in (LSE2, BASE, FACTOR, DELTA)]
+    q = rows.load_queries(ctx, entry, head, i, valid, C)
+    starts = rows.query_starts(upstream.d_out, upstream.strides, ctx.params, entry, head, i)
+    d_out = rows.load(starts, valid, upstream.strides.column, C.value_size, q.pieces[0].dtype, C)
+    terms = terms_of(upstream, ctx.params, entry, head, C.packed) + i
+    planes = [tl.load(terms + n * upstream.pitch, valid, 0.0) for n in (LSE2, BASE, FACTOR, DELTA)]
     return Queries(entry, head, i, q, d_out, planes)
 
 
@@ -309,29 +250,20 @@ def _spread(x: tl.tensor, across: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def derivatives(
-    queries: Queries,
-    keys: Keys,
-    pairs: Pairs,
-    bias: tl.tensor,
-    sources: Sources,
-    params: Params,
-    edge: tl.constexpr,
-    by_key: tl.constexpr,
-    C: tl.constexpr,
+    operands: Operands, ctx: Context, edge: tl.constexpr, by_key: tl.constexpr, C: tl.constexpr
 ) -> Derivatives:
+    """S = Q K^T and dP = dO V^T, then P and dS. With `by_key` they are all transposed."""
+    queries, keys, pairs, bias = operands
     if not by_key:
         products = rows.products(queries.q, keys.k, C.head_size, C)
         d_kept = rows.products(queries.d_out, keys.v, C.value_size, C)
     else:
-        if sources.q.dtype.element_ty == tl.float32:  # whose bits depend on the operands' order
+        if ctx.sources.q.dtype.element_ty == tl.float32:  # whose bits depend on the operands' order
             products = tl.trans(rows.products(queries.q, keys.k, C.head_size, C))
         else:
             products = rows.products(keys.k, queries.q, C.head_size, C)
         d_kept = rows.products(keys.v, queries.d_out, C.value_size, C)
     lse2, base, factor, delta = [_spread(x, by_key) for x in queries.terms]
-    scores = score(products, bias, pairs, sources, params, edge, by_key, C)
+    scores = score(products, bias, pairs, ctx, edge, by_key, C)
     weights = softmax.rebuild(scores, lse2, base, factor, C)
-    kept, d_scores, d_products = softmax.derivatives(
-        weights, d_kept, delta, scores, pairs, sources, params, C
-    )
-    return Derivatives(kept, d_scores, d_products, scores.visible)
+    return softmax.derivatives(weights, d_kept, delta, scores, pairs, ctx, C)

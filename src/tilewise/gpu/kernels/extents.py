@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels.arguments import Params, Sources
+from tilewise.gpu.kernels.arguments import Context
 from tilewise.gpu.kernels.schedule import Entry, Sweep, batch_offset, offset, step, within
 from tilewise.problem.shapes import Strides
 
@@ -47,8 +47,7 @@ def mask_extents(
 @triton.jit
 def trimmed(
     sweep: Sweep,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     entry: Entry,
     head: tl.tensor,
     rows: tl.tensor,
@@ -56,9 +55,9 @@ def trimmed(
     size: tl.constexpr,
 ) -> Sweep:
     """`sweep` without the tiles at its ends that the mask hides from all of `rows`."""
-    if sources.extents is not None:
-        strides = params.strides.extents
-        extents = sources.extents + offset(strides, params, entry.index, head)
+    if ctx.sources.extents is not None:
+        strides = ctx.params.strides.extents
+        extents = ctx.sources.extents + offset(strides, ctx.params, entry.index, head)
         extents += rows.to(tl.int64) * strides.row
         first, last = tl.min(tl.load(extents, valid, 2**30)), tl.max(tl.load(extents + 1, valid, 0))
         sweep = within(sweep, first // size, tl.cdiv(last, size))

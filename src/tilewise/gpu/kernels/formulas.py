@@ -1,4 +1,4 @@
-"""The rules of `problem` as Triton functions, and the operations that they take as arguments."""
+"""The formulas of `problem` as Triton functions, and the operations that they take as arguments."""
 
 # mypy: disable-error-code="untyped-decorator"
 
@@ -9,27 +9,23 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tilewise.problem import dropout, quantise, scores, softmax, visibility
+from tilewise.problem import dropout, quantise, softmax, visibility
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
 LARGEST = tl.constexpr(3.4028234663852886e38)  # of float32
 
 
-def _compiled(rule: Callable[..., Any]) -> Any:
+def _compiled(formula: Callable[..., Any]) -> Any:
     # Triton resolves annotations among a function's globals, and its interpreter wants `tl` there.
-    scope = {"__name__": rule.__module__, "tl": tl, "Any": tl.tensor}
-    return triton.jit(FunctionType(rule.__code__, scope))
+    scope = {"__name__": formula.__module__, "tl": tl, "Any": tl.tensor}
+    return triton.jit(FunctionType(formula.__code__, scope))
 
 
 band = _compiled(visibility.band)
 span = _compiled(visibility.span)
 live_ranges = _compiled(visibility.live_ranges)
 visible = _compiled(visibility.visible)
-cap = _compiled(scores.cap)
-cap_slope = _compiled(scores.cap_slope)
-alibi = _compiled(scores.alibi)
-add_bias = _compiled(scores.add_bias)
 advance = _compiled(softmax.advance)
 normalise = _compiled(softmax.normalise)
 mix = _compiled(dropout.mix)
@@ -53,11 +49,6 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.where(condition, a, b)
-
-
-@triton.jit
-def absolute(x: tl.tensor) -> tl.tensor:
-    return tl.abs(x)
 
 
 @triton.jit

@@ -11,15 +11,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import formulas, rows, schedule, softmax
-from tilewise.gpu.kernels.arguments import Grid, Outputs, Params, Sources, Writes
+from tilewise.gpu.kernels import formulas, loops, rows, schedule, softmax
+from tilewise.gpu.kernels.arguments import Context, Grid, Outputs, Params, Sources, Writes
 from tilewise.gpu.kernels.extents import trimmed
 from tilewise.gpu.kernels.formulas import INF
 from tilewise.gpu.kernels.rows import Keys, Rows
 from tilewise.gpu.kernels.schedule import Entry, Sweep
 from tilewise.gpu.kernels.scores import Pairs, load_pairs, score
 from tilewise.gpu.kernels.softmax import Statistics
-from tilewise.problem.shapes import Strides
+
+
+class Split(NamedTuple):
+    writes: Writes
+    rows: int  # of each split's results, which follow each other
 
 
 class Queries(NamedTuple):
@@ -43,88 +47,59 @@ def forward(
     outputs: Outputs,
     redo: tl.tensor,
     params: Params,
-    writes: Writes,
-    split_rows: tl.tensor,
+    split: Split,
     grid: Grid,
     C: tl.constexpr,
-    SAFE: tl.constexpr,
 ) -> None:
-    """Axis 2 of the launch splits the keys. Split n writes its results `n * split_rows` on."""
-    if redo is None:
-        _work(tl.program_id(0), sources, outputs, params, writes, split_rows, grid, C, SAFE)
-    else:
-        for work in range(
-            tl.program_id(0),
-            schedule.to_redo(grid.batch_heads * grid.tiles, redo),
-            tl.num_programs(0),
-        ):
-            _work(work, sources, outputs, params, writes, split_rows, grid, C, SAFE)
+    """Axis 2 of the launch splits the keys."""
+    jobs = grid.batch_heads, grid.tiles
+    schedule.run_jobs(_job, (outputs, split, grid), jobs, redo, Context(sources, params), C)
 
 
 @triton.jit
-def _work(
-    work: tl.tensor,
-    sources: Sources,
-    outputs: Outputs,
-    params: Params,
-    writes: Writes,
-    split_rows: tl.tensor,
-    grid: Grid,
-    C: tl.constexpr,
-    SAFE: tl.constexpr,
-) -> None:
-    group = params.group
-    entry, kv_head, start = schedule.locate(
-        sources, params, grid, work, group, C.queries, False, C.packed
-    )
+def _job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> None:
+    outputs, split, grid = own
+    group = ctx.params.group
+    entry, kv_head, start = schedule.locate(ctx, grid, job, group, C.queries, False, C.packed)
     sequence = entry.sequence
     if start < sequence.q_len * group:
         row = start + tl.arange(0, C.queries)
         i, head = row // group, kv_head * group + row % group
         valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
-        q = rows.load_queries(sources, params, entry, head, i, valid, C)
+        q = rows.load_queries(ctx, entry, head, i, valid, C)
         sweep = schedule.key_sweep(
             sequence, start // group, tl.cdiv(start + C.queries, group), C.keys
         )
-        sweep = _share(trimmed(sweep, sources, params, entry, head, i, valid, C.keys))
-        state = _attend(Queries(entry, kv_head, head, i, q), sweep, sources, params, C, SAFE)
+        sweep = _share(trimmed(sweep, ctx, entry, head, i, valid, C.keys))
+        state = _attend(Queries(entry, kv_head, head, i, q), sweep, ctx, C)
 
-        statistics, factor, lse = softmax.conclude(state.statistics, entry, head, sources, params)
+        statistics, factor, lse = softmax.conclude(state.statistics, entry, head, ctx)
         out, inside = rows.scaled(state.total, factor), i < sequence.q_len
-        at = schedule.result_rows(params.q_rows, params, entry.index, head, sequence.q_first + i)
-        at += tl.program_id(2).to(tl.int64) * split_rows
-        if writes.out != 0:
+        at = schedule.result_rows(
+            ctx.params.q_rows, ctx.params, entry.index, head, sequence.q_first + i
+        )
+        at += tl.program_id(2).to(tl.int64) * split.rows
+        if split.writes.out != 0:
             rows.store(outputs.out, at, inside, out, C.value_size, C)
-        if writes.unrounded != 0:
+        if split.writes.unrounded != 0:
             rows.store(outputs.unrounded, at, inside, out, C.value_size, C)
-        softmax.store(outputs, writes, at, inside & (tl.program_id(1) == 0), statistics, lse)
+        inside &= tl.program_id(1) == 0
+        softmax.store(outputs, split.writes, at, inside, statistics, lse)
+        if outputs.max is not None:
+            tl.store(outputs.max + at, softmax.largest_score(state.statistics, entry), inside)
 
 
 @triton.jit
-def _attend(
-    queries: Queries,
-    sweep: Sweep,
-    sources: Sources,
-    params: Params,
-    C: tl.constexpr,
-    SAFE: tl.constexpr,
-) -> Partial:
+def _attend(queries: Queries, sweep: Sweep, ctx: Context, C: tl.constexpr) -> Partial:
     valid, nothing = queries.q.valid, tl.zeros((C.queries,), tl.float32)
     state = Partial(Statistics(nothing - INF, nothing), rows.zeros(C.queries, C.value_size, C))
     suspect = True
     if C.fast:
-        for tile in tl.range(sweep.inner_start, sweep.inner_stop, num_stages=C.stages):
-            state = _step(state, queries, tile * C.keys, sources, params, False, C)
-        for n in tl.range(schedule.edge_count(sweep), num_stages=C.stages):
-            state = _step(
-                state, queries, schedule.edge_tile(sweep, n) * C.keys, sources, params, True, C
-            )
+        state = loops.over_keys(_step, state, queries, sweep, ctx, None, C)
         inexact = softmax.inexact(state.statistics, C) | rows.has_nan(state.total)
         suspect = rows.any_row(valid & inexact)
         state = _only(state, valid & ~suspect)
-    stop = tl.where(suspect, sweep.stop, 0) * C.keys
-    for start in tl.range(sweep.start * C.keys, stop, SAFE.keys, num_stages=SAFE.stages):
-        state = _step(state, queries, start, sources, params, True, SAFE)
+    state = loops.over_keys(_step, state, queries, sweep, ctx, suspect, C)
     return _only(state, valid)
 
 
@@ -133,34 +108,30 @@ def _step(
     state: Partial,
     queries: Queries,
     start: tl.tensor,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     edge: tl.constexpr,
     C: tl.constexpr,
 ) -> Partial:
+    """One tile of keys: the scores, the online softmax, and the weighted values."""
     entry, kv_head, head, i, q = queries
-    keys = rows.load_keys(sources, params, entry, kv_head, start, edge, C)
+    keys = rows.load_keys(ctx, entry, kv_head, start, edge, C)
     valid, v = keys.k.valid, keys.v.pieces
     pairs = Pairs(
         entry, head[:, None], i[:, None], keys.j[None, :], q.valid[:, None] & valid[None, :]
     )
 
     products = rows.products(q, keys.k, C.head_size, C)
-    if sources.k_scale is not None:
-        products *= _scales(
-            sources.k_scale, params.strides.k_scale, params, queries, keys, valid, C
-        )[None, :]
-    bias = load_pairs(sources.bias, params.strides.bias, params, pairs)
-    scores = score(products, bias, pairs, sources, params, edge, False, C)
-    statistics, weights, rescale = softmax.update(
-        state.statistics, scores, pairs, sources, params, C
-    )
+    if ctx.sources.k_scale is not None:
+        products *= _scales(False, queries, keys, valid, ctx, C)[None, :]
+    bias = load_pairs(ctx.sources.bias, ctx.params.strides.bias, ctx.params, pairs)
+    scores = score(products, bias, pairs, ctx, edge, False, C)
+    statistics, weights, rescale = softmax.update(state.statistics, scores, pairs, ctx, C)
 
-    if not C.fast and (sources.mask is not None or sources.bias is not None):
+    if C.masked and not C.fast:  # A value that no query sees may hold a NaN.
         valid = rows.any_of(scores.visible, 0)
         v = rows.only(v, valid)
-    if sources.v_scale is not None:
-        scales = _scales(sources.v_scale, params.strides.v_scale, params, queries, keys, valid, C)
+    if ctx.sources.v_scale is not None:
+        scales = _scales(True, queries, keys, valid, ctx, C)
         if v[0].dtype == tl.float16:  # in which a scaled weight could underflow
             v = rows.scaled(v, scales)
         else:
@@ -170,15 +141,17 @@ def _step(
 
 @triton.jit
 def _scales(
-    scales: tl.tensor,
-    strides: Strides,
-    params: Params,
+    of_values: tl.constexpr,
     queries: Queries,
     keys: Keys,
     valid: tl.tensor,
+    ctx: Context,
     C: tl.constexpr,
 ) -> tl.tensor:
-    at = rows.key_starts(scales, strides, params, queries.entry, queries.kv_head, keys.slots, C)
+    """Those of a quantised cache, for each key."""
+    scales = ctx.sources.v_scale if of_values else ctx.sources.k_scale
+    strides = ctx.params.strides.v_scale if of_values else ctx.params.strides.k_scale
+    at = rows.key_starts(scales, strides, ctx.params, queries.entry, queries.kv_head, keys.slots, C)
     return tl.load(at, valid, 0).to(tl.float32)
 
 

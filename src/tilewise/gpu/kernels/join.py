@@ -12,6 +12,7 @@ from tilewise.gpu.kernels.softmax import Statistics
 
 COLUMNS = tl.constexpr(64)
 PARTS = tl.constexpr(64)  # that a program reads at once: many splits of a row, or a few of many
+MOST_ROWS = tl.constexpr(16)
 
 
 def rows_at_once(splits: int) -> int:
@@ -32,6 +33,22 @@ def join(
     for power in tl.static_range(3):
         if rows == 4**power:
             _join(parts, outputs, writes, splits, count, 4**power, size)
+    if outputs.max is not None:
+        _join_max(parts.max, outputs.max, splits, count, rows)
+
+
+@triton.jit
+def _join_max(
+    parts: tl.tensor, largest: tl.tensor, splits: tl.tensor, count: tl.tensor, rows: tl.tensor
+) -> None:
+    n = tl.arange(0, MOST_ROWS)
+    row = tl.program_id(0).to(tl.int64) * rows + n
+    owned = (n < rows) & (row < count) & (tl.program_id(1) == 0)
+    total = tl.full((MOST_ROWS,), -INF, tl.float32)
+    for split in range(splits):
+        part = tl.load(parts + tl.cast(split, tl.int64) * count + row, owned, -INF)
+        total = tl.maximum(total, part, tl.PropagateNan.ALL)
+    tl.store(largest + row, total, owned)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tilewise.gpu.kernels import float8, formulas, schedule
-from tilewise.gpu.kernels.arguments import Params, Sources
+from tilewise.gpu.kernels.arguments import Context, Params
 from tilewise.gpu.kernels.schedule import Entry, offset
 from tilewise.problem.shapes import Strides
 
@@ -87,12 +87,12 @@ def key_starts(
 
 @triton.jit
 def key_slots(
-    sources: Sources, params: Params, entry: Entry, j: tl.tensor, valid: tl.tensor, C: tl.constexpr
+    ctx: Context, entry: Entry, j: tl.tensor, valid: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each key's (page, row)."""
     if C.paged:
-        strides, size = params.strides.block_table, C.page_size or params.page_size
-        pages = sources.block_table + entry.index.to(tl.int64) * strides.row
+        strides, size = ctx.params.strides.block_table, C.page_size or ctx.params.page_size
+        pages = ctx.sources.block_table + entry.index.to(tl.int64) * strides.row
         slots = tl.load(pages + j // size * strides.column, valid, 0), j % size
     else:
         slots = j, entry.sequence.k_first + j
@@ -117,22 +117,17 @@ def load(
 
 @triton.jit
 def load_queries(
-    sources: Sources,
-    params: Params,
-    entry: Entry,
-    head: tl.tensor,
-    i: tl.tensor,
-    valid: tl.tensor,
-    C: tl.constexpr,
+    ctx: Context, entry: Entry, head: tl.tensor, i: tl.tensor, valid: tl.tensor, C: tl.constexpr
 ) -> Rows:
-    starts = query_starts(sources.q, params.strides.q, params, entry, head, i)
-    return load(starts, valid, params.strides.q.column, C.head_size, sources.q.dtype.element_ty, C)
+    starts = query_starts(ctx.sources.q, ctx.params.strides.q, ctx.params, entry, head, i)
+    return load(
+        starts, valid, ctx.params.strides.q.column, C.head_size, ctx.sources.q.dtype.element_ty, C
+    )
 
 
 @triton.jit
 def load_keys(
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     entry: Entry,
     head: tl.tensor,
     start: tl.tensor,
@@ -140,16 +135,16 @@ def load_keys(
     C: tl.constexpr,
 ) -> Keys:
     """In the dtype of q. Those of a quantised cache are not yet scaled."""
-    dtype: tl.constexpr = sources.q.dtype.element_ty
+    dtype: tl.constexpr = ctx.sources.q.dtype.element_ty
     j, valid = run(start, entry.sequence.k_start, entry.sequence.k_stop, C.keys, edge)
-    slots = key_slots(sources, params, entry, j, valid, C)
-    k = key_starts(sources.k, params.strides.k, params, entry, head, slots, C)
-    v = key_starts(sources.v, params.strides.v, params, entry, head, slots, C)
+    slots = key_slots(ctx, entry, j, valid, C)
+    k = key_starts(ctx.sources.k, ctx.params.strides.k, ctx.params, entry, head, slots, C)
+    v = key_starts(ctx.sources.v, ctx.params.strides.v, ctx.params, entry, head, slots, C)
     return Keys(
         j,
         slots,
-        load(k, valid, params.strides.k.column, C.head_size, dtype, C),
-        load(v, valid, params.strides.v.column, C.value_size, dtype, C),
+        load(k, valid, ctx.params.strides.k.column, C.head_size, dtype, C),
+        load(v, valid, ctx.params.strides.v.column, C.value_size, dtype, C),
     )
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewise.gpu.kernels import formulas
-from tilewise.gpu.kernels.arguments import Grid, Params, Sequence, Sources
+from tilewise.gpu.kernels.arguments import Context, Grid, Params, Sequence, Sources
 from tilewise.problem.shapes import Strides
 
 FIELDS = tl.constexpr(len(Sequence._fields))
@@ -18,6 +18,8 @@ BAD = tl.constexpr(Sequence._fields.index("bad"))
 
 
 class Entry(NamedTuple):
+    """One entry of the batch."""
+
     index: tl.tensor  # of the sequence, in the flattened batch
     sequence: Sequence
 
@@ -60,14 +62,14 @@ def result_rows(
 
 
 @triton.jit
-def entry_of(sources: Sources, params: Params, index: tl.tensor) -> Entry:
+def entry_of(ctx: Context, index: tl.tensor) -> Entry:
     """Only the offsets need 64 bits."""
-    if sources.sequences is None:
-        wide: tl.tuple = params.sequence
+    if ctx.sources.sequences is None:
+        wide: tl.tuple = ctx.params.sequence
     else:
         wide = ()
         for field in tl.static_range(FIELDS):
-            wide += (tl.load(sources.sequences + index.to(tl.int64) * FIELDS + field),)
+            wide += (tl.load(ctx.sources.sequences + index.to(tl.int64) * FIELDS + field),)
     fields: tl.tuple = ()
     for field in tl.static_range(FIELDS):
         fields += (
@@ -83,16 +85,31 @@ def mark_bad(sources: Sources, entry: Entry, condition: tl.tensor) -> None:
 
 
 @triton.jit
-def to_redo(work: tl.tensor, redo: tl.tensor) -> tl.tensor:
-    """All the work, if a kernel with only a fast path has raised the alarm; else none."""
-    return tl.where(tl.load(redo) != 0, work, 0)
+def run_jobs(
+    work: tl.constexpr,
+    own: tl.tuple,
+    jobs: tl.tuple,
+    redo: tl.tensor,
+    ctx: Context,
+    C: tl.constexpr,
+) -> None:
+    """Call `work` for this program's job. `jobs` holds two factors of their number.
+
+    Behind a Hopper kernel, a few programs share all the jobs, and only if that kernel set `redo`.
+    """
+    if redo is None:
+        work(tl.program_id(0), own, ctx, C)
+    else:
+        first, count = tl.program_id(0), jobs[0] * jobs[1]
+        for job in range(first, tl.where(tl.load(redo) != 0, count, 0), tl.num_programs(0)):
+            work(job, own, ctx, C)
 
 
 @triton.jit
-def head_and_tile(grid: Grid, work: tl.tensor, of_keys: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """In each bundle of lanes, the tiles that causality makes longest come first."""
-    first = work // (grid.l2_group * grid.tiles) * grid.l2_group
-    rank = work - first * grid.tiles
+def head_and_tile(grid: Grid, job: tl.tensor, of_keys: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """In each group of heads that share L2, the tiles that causality makes longest come first."""
+    first = job // (grid.l2_group * grid.tiles) * grid.l2_group
+    rank = job - first * grid.tiles
     width = tl.minimum(grid.l2_group, grid.batch_heads - first)
     tile = rank // width
     return first + rank % width, tile if of_keys else grid.tiles - 1 - tile
@@ -100,27 +117,26 @@ def head_and_tile(grid: Grid, work: tl.tensor, of_keys: tl.constexpr) -> tuple[t
 
 @triton.jit
 def locate(
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     grid: Grid,
-    work: tl.tensor,
+    job: tl.tensor,
     fold: tl.tensor,
     size: tl.constexpr,
     of_keys: tl.constexpr,
     packed: tl.constexpr,
 ) -> tuple[Entry, tl.tensor, tl.tensor]:
-    """The (place, head, first row) of `work`, in tiles of `size` rows at `fold` rows a token.
+    """The (entry, head, first row) of `job`, in tiles of `size` rows at `fold` rows a token.
 
     In a pack, sequence n owns the tiles from `first_row // size + n`. That wastes at most one
     for each sequence, and needs neither the longest length nor a sum over the lengths.
     """
-    batch_head, tile = head_and_tile(grid, work, of_keys)
+    batch_head, tile = head_and_tile(grid, job, of_keys)
     count = grid.batch_heads // grid.heads
     index = tl.where(grid.by_head != 0, batch_head % count, batch_head // grid.heads)
     head = tl.where(grid.by_head != 0, batch_head // count, batch_head % grid.heads)
     if packed:
-        firsts = sources.sequences + (1 if of_keys else 0)
-        beyond, own_start = params.sequences + 1, 0
+        firsts = ctx.sources.sequences + (1 if of_keys else 0)
+        beyond, own_start = ctx.params.sequences + 1, 0
         while index + 1 < beyond:
             middle = (index + beyond) // 2
             start = (tl.load(firsts + middle * FIELDS) * fold // size).to(tl.int32) + middle
@@ -128,7 +144,7 @@ def locate(
             index = tl.where(start <= tile, middle, index)
             beyond = tl.where(start <= tile, beyond, middle)
         tile -= own_start
-    return entry_of(sources, params, index), head, tile * size
+    return entry_of(ctx, index), head, tile * size
 
 
 @triton.jit

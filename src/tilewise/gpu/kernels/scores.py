@@ -7,8 +7,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import formulas
-from tilewise.gpu.kernels.arguments import Params, Sources
+from tilewise.gpu.kernels import builtin, formulas
+from tilewise.gpu.kernels.arguments import Context, Params
 from tilewise.gpu.kernels.formulas import INF
 from tilewise.gpu.kernels.schedule import Entry, key_span, offset, query_span, step
 from tilewise.problem.shapes import Strides
@@ -27,8 +27,9 @@ class Pairs(NamedTuple):
 class Scores(NamedTuple):
     scores: tl.tensor  # -inf where hidden
     gain: tl.tensor  # what they still have to be multiplied by
-    visible: tl.tensor  # known on the safe path only
+    visible: tl.tensor  # known on the safe path, and wherever there is a `score_mod`
     cap_slope: tl.tensor
+    unmodified: tl.tensor  # the scores that `score_mod` was given
 
 
 @triton.jit
@@ -48,52 +49,93 @@ def score(
     products: tl.tensor,
     bias: tl.tensor,
     pairs: Pairs,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     edge: tl.constexpr,
     by_key: tl.constexpr,
     C: tl.constexpr,
 ) -> Scores:
-    """`by_key` says that the keys go down the rows. Rows of padding may come out as anything."""
+    """Scale, softcap, ALiBi, bias, mask, band and the user's rules, in that order.
+
+    `by_key` says that the keys go down the rows. Only a tile on an `edge` can hold a pair that the
+    band or `mask_mod` hides. Rows of padding may come out as anything.
+    """
     visible, cap_slope = pairs.valid, 1.0
     if C.deferred:
-        scores, gain = products, params.scale
+        scores, gain = products, ctx.params.scale
     else:
-        scores, gain = products * params.scale, 1.0
+        scores, gain = products * ctx.params.scale, 1.0
     if C.softcap:
-        scores = formulas.cap(
-            scores,
-            params.softcap,
-            formulas.approximate_tanh if C.approximate_tanh else formulas.tanh,
-        )
-        cap_slope = formulas.cap_slope(scores, params.softcap)
-    if sources.alibi_slopes is not None:
-        at = offset(params.strides.alibi_slopes, params, pairs.entry.index, pairs.head)
-        real = pairs.entry.index < params.sequences  # and not the rows past a pack's last offset
-        slope = tl.load(sources.alibi_slopes + at, real, 0.0).to(tl.float32)
-        scores = formulas.alibi(scores, slope, distances(pairs), formulas.absolute)
-    if sources.bias is not None:
+        cap: tl.constexpr = builtin.approximate_cap if C.approximate_tanh else builtin.cap
+        scores = cap(scores, ctx.params.softcap)
+        cap_slope = builtin.cap_slope(scores, ctx.params.softcap)
+    if ctx.sources.alibi_slopes is not None:
+        scores = builtin.alibi(scores, _slope(pairs, ctx), distances(pairs))
+    if ctx.sources.bias is not None:
         bias = formulas.narrowed(bias)
-        if (
-            C.softcap
-            or sources.alibi_slopes is not None
-            or sources.q.dtype.element_ty == tl.float32
-        ):
-            scores = formulas.add_bias(scores, bias, formulas.where)
-        else:  # the same on both paths, since beside a huge bias one rounding more could show
-            scores = tl.fma(products, params.scale, bias)
+        wide: tl.constexpr = ctx.sources.q.dtype.element_ty == tl.float32
+        if C.softcap or ctx.sources.alibi_slopes is not None or wide:
+            scores = builtin.add_bias(scores, bias)
+        else:  # Both paths round once, since beside a huge bias a second rounding could show.
+            scores = tl.fma(products, ctx.params.scale, bias)
         visible &= bias != -INF
-    if sources.mask is not None:
-        allowed = load_pairs(sources.mask, params.strides.mask, params, pairs) != 0
+    if ctx.sources.mask is not None:
+        allowed = load_pairs(ctx.sources.mask, ctx.params.strides.mask, ctx.params, pairs) != 0
         visible &= allowed
         if C.fast:
             scores = tl.where(allowed, scores, -INF)
-    if not C.fast:
+
+    unmodified = scores
+    if C.rules.score_mod is not None or (edge and C.rules.mask_mod is not None):
+        if edge:
+            visible &= _in_band(pairs, by_key)
+        scores, visible = _apply_rules(scores, visible, pairs, ctx, edge, C)
+    elif not C.fast:
         visible &= _in_band(pairs, by_key)
         scores = tl.where(visible, scores, -INF)
     elif edge:
         scores = tl.where(_in_band(pairs, by_key), scores, -INF)
-    return Scores(scores, gain, visible, cap_slope)
+    return Scores(scores, gain, visible, cap_slope, unmodified)
+
+
+@triton.jit
+def _apply_rules(
+    scores: tl.tensor,
+    visible: tl.tensor,
+    pairs: Pairs,
+    ctx: Context,
+    edge: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """(scores, visible). A pair for which a rule fails is visible with a NaN, and so is its row."""
+    failed = tl.cast(False, tl.int1)
+    if edge and C.rules.mask_mod is not None:
+        allowed, mask_failed = C.rules.mask_mod(*rule_indices(pairs), ctx.sources.captured)
+        failed = visible & mask_failed
+        visible &= allowed
+    if C.rules.score_mod is not None:
+        modified, score_failed = C.rules.score_mod(
+            scores, *rule_indices(pairs), ctx.sources.captured
+        )
+        scores = tl.broadcast(modified, scores)[0]
+        failed |= visible & score_failed
+        visible &= scores != -INF
+    return tl.where(failed, float("nan"), tl.where(visible, scores, -INF)), visible | failed
+
+
+@triton.jit
+def rule_indices(pairs: Pairs) -> tl.tuple:
+    """`b`, `h`, `q_idx` and `kv_idx`, in int64."""
+    index, sequence = pairs.entry
+    positions = sequence.q_offset + pairs.i, sequence.k_offset + pairs.j
+    return index.to(tl.int64), pairs.head.to(tl.int64), positions[0], positions[1]
+
+
+@triton.jit
+def _slope(pairs: Pairs, ctx: Context) -> tl.tensor:
+    at = offset(ctx.params.strides.alibi_slopes, ctx.params, pairs.entry.index, pairs.head)
+    # The rows past a pack's last offset have no slope.
+    real = pairs.entry.index < ctx.params.sequences
+    return tl.load(ctx.sources.alibi_slopes + at, real, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -114,14 +156,14 @@ def distances(pairs: Pairs) -> tl.tensor:
 
 
 @triton.jit
-def survives(pairs: Pairs, sources: Sources, params: Params) -> tl.tensor:
+def survives(pairs: Pairs, ctx: Context) -> tl.tensor:
     """The pairs that dropout keeps."""
-    seed, sequence = tl.load(sources.seed), pairs.entry.sequence
+    seed, sequence = tl.load(ctx.sources.seed), pairs.entry.sequence
     low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
     p = (sequence.q_offset + pairs.i).to(tl.uint32)
     t = (sequence.k_offset + pairs.j).to(tl.uint32)
     index, head = pairs.entry.index.to(tl.uint32), pairs.head.to(tl.uint32)
     first, second = formulas.row_key(low, high, index, head, p, formulas.mix)
     return formulas.keeps(
-        first, second, formulas.column_key(t, formulas.mix), params.threshold.to(tl.uint32)
+        first, second, formulas.column_key(t, formulas.mix), ctx.params.threshold.to(tl.uint32)
     )

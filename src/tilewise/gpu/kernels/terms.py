@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tilewise.gpu.kernels import formulas, schedule
-from tilewise.gpu.kernels.arguments import Gradients, Outputs, Params, Sources
+from tilewise.gpu.kernels.arguments import Context, Gradients, Outputs, Params, Sources
 from tilewise.gpu.kernels.formulas import INF, LOG2E
 from tilewise.gpu.kernels.schedule import Entry
 from tilewise.gpu.kernels.softmax import FAST_LIMIT
@@ -29,19 +29,28 @@ COLUMNS = tl.constexpr(64)
 SUMMED = tl.constexpr(512)
 
 
-class Upstream(NamedTuple):
+class UpstreamArrays(NamedTuple):
     d_out: Any
-    terms: Any  # (lanes, PLANES, pitch), where a pack is one sequence
+    terms: Any  # (heads of the batch, PLANES, pitch), where a pack is one sequence
 
 
 class UpstreamParams(NamedTuple):
-    d_out: Strides
+    strides: Strides  # of `d_out`
+    pitch: int
+
+
+class Upstream(NamedTuple):
+    """The two together. A launch takes them apart, since only the arrays change with each call."""
+
+    d_out: Any
+    terms: Any
+    strides: Strides
     pitch: int
 
 
 @triton.jit
 def row_terms(
-    upstream: Upstream,
+    upstream: UpstreamArrays,
     saved: Outputs,
     d_lse: tl.tensor,
     params: Params,
@@ -54,14 +63,14 @@ def row_terms(
     batch_head, i = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     index, head, inside = batch_head // params.heads, batch_head % params.heads, i < length
     at = schedule.result_rows(params.q_rows, params, index, head, i)
-    starts = upstream.d_out + schedule.result_rows(up.d_out, params, index, head, i)
+    starts = upstream.d_out + schedule.result_rows(up.strides, params, index, head, i)
 
     products = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in tl.static_range(0, size, COLUMNS):
         columns = first + tl.arange(0, COLUMNS).to(tl.int64)[None, :]
         present = inside[:, None] & (columns < size)
         out = tl.load(saved.unrounded + at[:, None] * size + columns, present, 0.0)
-        d_out = tl.load(starts[:, None] + columns * schedule.step(up.d_out.column), present, 0.0)
+        d_out = tl.load(starts[:, None] + columns * schedule.step(up.strides.column), present, 0.0)
         products += tl.where(out == 0.0, 0.0, out * d_out.to(tl.float32))  # padding may hold NaN
     delta = tl.sum(products, 1)
     if d_lse is not None:
@@ -82,25 +91,20 @@ def row_terms(
 
 @triton.jit
 def terms_of(
-    upstream: Upstream,
-    params: Params,
-    up: UpstreamParams,
-    entry: Entry,
-    head: tl.tensor,
-    packed: tl.constexpr,
+    upstream: Upstream, params: Params, entry: Entry, head: tl.tensor, packed: tl.constexpr
 ) -> tl.tensor:
     """Where the first plane begins for a head of a sequence."""
     if packed:
-        start = (head * PLANES).to(tl.int64) * up.pitch + entry.sequence.q_first
+        start = (head * PLANES).to(tl.int64) * upstream.pitch + entry.sequence.q_first
     else:
-        start = (entry.index * params.heads + head).to(tl.int64) * PLANES * up.pitch
+        start = (entry.index * params.heads + head).to(tl.int64) * PLANES * upstream.pitch
     return upstream.terms + start
 
 
 @triton.jit
 def head_gradients(
     sources: Sources,
-    upstream: Upstream,
+    arrays: UpstreamArrays,
     gradients: Gradients,
     params: Params,
     up: UpstreamParams,
@@ -108,17 +112,13 @@ def head_gradients(
 ) -> None:
     """The gradients of the sink and the slope, with a program for each head of each sequence."""
     batch_head = tl.program_id(0)
-    entry, head = (
-        schedule.entry_of(sources, params, batch_head // params.heads),
-        batch_head % params.heads,
-    )
+    entry = schedule.entry_of(Context(sources, params), batch_head // params.heads)
+    head = batch_head % params.heads
     d_sink, d_slope = tl.zeros((SUMMED,), tl.float32), tl.zeros((SUMMED,), tl.float32)
     for start in range(0, entry.sequence.q_len, SUMMED):
         i = start + tl.arange(0, SUMMED)
-        terms, inside = (
-            terms_of(upstream, params, up, entry, head, packed) + i,
-            i < entry.sequence.q_len,
-        )
+        terms = terms_of(Upstream(*arrays, *up), params, entry, head, packed) + i
+        inside = i < entry.sequence.q_len
         if gradients.sinks is not None:
             at = schedule.offset(params.strides.sinks, params, entry.index, head)
             sink = formulas.narrowed(tl.load(sources.sinks + at))

@@ -15,12 +15,29 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tilewise.gpu.kernels import formulas, schedule, softmax
-from tilewise.gpu.kernels.arguments import Gradients, Grid, Params, Sources
+from tilewise.gpu.kernels.arguments import Context, Gradients, Grid, Params, Sources
 from tilewise.gpu.kernels.hopper import pipeline, registers
-from tilewise.gpu.kernels.hopper.pipeline import PLAIN, ROWS, Job, JobQueue, Ring, matrix
+from tilewise.gpu.kernels.hopper.pipeline import (
+    PLAIN,
+    ROWS,
+    Consumer,
+    Job,
+    JobQueue,
+    Producer,
+    Ring,
+    matrix,
+)
 from tilewise.gpu.kernels.schedule import Entry
 from tilewise.gpu.kernels.scores import Pairs, score
-from tilewise.gpu.kernels.terms import BASE, DELTA, LSE2, Upstream, UpstreamParams, terms_of
+from tilewise.gpu.kernels.terms import (
+    BASE,
+    DELTA,
+    LSE2,
+    Upstream,
+    UpstreamArrays,
+    UpstreamParams,
+    terms_of,
+)
 
 TERMS = gl.constexpr(3)  # the planes up to `BASE`, which are all that the fast path needs
 
@@ -59,7 +76,7 @@ def hopper_query_gradients(
     bias: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
     sources: Sources,
-    upstream: Upstream,
+    arrays: UpstreamArrays,
     gradients: Gradients,
     signals: gl.tensor,
     params: Params,
@@ -69,15 +86,10 @@ def hopper_query_gradients(
 ) -> None:
     shared = _new_shared((q, d_out, k, v, bias), False, C)
     pipeline.run_warps(
-        _compute_dq,
-        (shared, upstream, gradients, up),
-        _stream_keys,
-        (shared, k, v, bias),
-        ((q, shared.q), (d_out, shared.d_out)),
+        Consumer(_compute_dq, (shared, arrays, gradients, up)),
+        Producer(_stream_keys, ((q, shared.q), (d_out, shared.d_out)), (shared, k, v, bias), 1),
         signals,
-        1,
-        sources,
-        params,
+        Context(sources, params),
         grid,
         False,
         C,
@@ -94,10 +106,8 @@ def _stream_keys(
     for tile in range(sweep.start, sweep.stop):
         at = entry.index, head // params.group, entry.sequence.k_first + tile * C.keys
         slot = pipeline.producer_acquire(shared.ring, n)
-        tiles, full = (shared.k, shared.v, shared.bias), shared.ring.full.index(slot)
-        pipeline.fetch_pair(
-            k, v, bias, tiles, slot, full, at, (head, start, tile * C.keys), False, C
-        )
+        tiles, corner = (shared.k, shared.v, shared.bias), (head, start, tile * C.keys)
+        pipeline.fetch_slot((k, v, bias), tiles, slot, at, corner, False, C)
         n += 1
     return n
 
@@ -109,18 +119,17 @@ def _compute_dq(
     part: gl.constexpr,
     own: gl.tuple,
     redo: gl.tensor,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     C: gl.constexpr,
 ) -> gl.tensor:
-    shared, upstream, gradients, up = own
+    shared, arrays, gradients, up = own
     _, entry, head, start = job
     sequence = entry.sequence
     sweep, first = pipeline.job_sweep(entry, start, False, C), start + part * ROWS
     inner = schedule.key_sweep(sequence, first, first + ROWS, C.keys)
     i = registers.down(first, C.keys)
     valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
-    lse2, base, delta = load_terms(upstream, params, up, entry, head, i, valid, C)
+    lse2, base, delta = load_terms(Upstream(*arrays, *up), ctx.params, entry, head, i, valid, C)
 
     q, d_out = matrix(shared.q, part), matrix(shared.d_out, part)
     dq = registers.zeros(shared.k.shape[4])
@@ -134,8 +143,10 @@ def _compute_dq(
             entry, head, i[:, None], registers.across(tile * C.keys, C.keys)[None, :], True
         )
         own_slot = slot * (C.queries // ROWS) + part
-        bias = registers.bias_tile(shared.bias, own_slot, products, sources.bias is not None, False)
-        scores = score(products, bias, pairs, sources, params, False, False, C)
+        bias = registers.bias_tile(
+            shared.bias, own_slot, products, ctx.sources.bias is not None, False
+        )
+        scores = score(products, bias, pairs, ctx, False, False, C)
         scores = registers.band_masked(
             scores, schedule.key_span(sequence, i), tile * C.keys, schedule.on_edge(inner, tile)
         )
@@ -144,15 +155,15 @@ def _compute_dq(
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
         if tile == sweep.stop - 1:
             pipeline.consumer_release(shared.queue.ring, job.number)
-        d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, params, C)
-        left = registers.operand(d[2], dq, k.dtype)
+        d = softmax.derivatives(weights, d_kept, delta, scores, pairs, ctx, C)
+        left = registers.operand(d.d_products, dq, k.dtype)
         dq, left = warpgroup_mma_wait(0, [warpgroup_mma(left, k, dq, is_async=True), left])
         pipeline.consumer_release(shared.ring, n)
         n += 1
 
     at, count = (entry.index, head, sequence.q_first + first), sequence.q_len - first
-    dq = registers.checked(dq * params.scale, valid, redo)
-    registers.store(gradients.q, dq, params.q_rows, params, at, count, C.head_size)
+    dq = registers.checked(dq * ctx.params.scale, valid, redo)
+    registers.store(gradients.q, dq, ctx.params.q_rows, ctx.params, at, count, C.head_size)
     return n
 
 
@@ -164,7 +175,7 @@ def hopper_key_gradients(
     bias: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
     sources: Sources,
-    upstream: Upstream,
+    arrays: UpstreamArrays,
     gradients: Gradients,
     signals: gl.tensor,
     params: Params,
@@ -174,16 +185,12 @@ def hopper_key_gradients(
 ) -> None:
     terms = gl.allocate_shared_memory(gl.float32, [C.stages * TERMS, C.queries], PLAIN)
     shared = _new_shared((q, d_out, k, v, bias), True, C)
+    streamed = shared, terms, q, d_out, bias, arrays, up
     pipeline.run_warps(
-        _compute_dkv,
-        (shared, terms, gradients),
-        _stream_queries,
-        (shared, terms, q, d_out, bias, upstream, up),
-        ((k, shared.k), (v, shared.v)),
+        Consumer(_compute_dkv, (shared, terms, gradients)),
+        Producer(_stream_queries, ((k, shared.k), (v, shared.v)), streamed, 2),
         signals,
-        2,
-        sources,
-        params,
+        Context(sources, params),
         grid,
         True,
         C,
@@ -194,27 +201,28 @@ def hopper_key_gradients(
 def _stream_queries(
     job: Job, n: gl.tensor, own: gl.tuple, params: Params, C: gl.constexpr
 ) -> gl.tensor:
-    shared, terms, q, d_out, bias, upstream, up = own
+    shared, terms, q, d_out, bias, arrays, up = own
     _, entry, kv_head, start = job
     sweep = pipeline.job_sweep(entry, start, True, C)
-    up = UpstreamParams(up.d_out, up.pitch + pipeline.opaque_zero(n))
+    upstream = Upstream(*arrays, up.strides, up.pitch + pipeline.opaque_zero(n))
     for head in range(kv_head * params.group, (kv_head + 1) * params.group):
-        planes = terms_of(upstream, params, up, entry, head, C.packed)
+        planes = terms_of(upstream, params, entry, head, C.packed)
         for tile in range(sweep.start, sweep.stop):
             slot = pipeline.producer_acquire(shared.ring, n)
-            tiles, full = (shared.q, shared.d_out, shared.bias), shared.ring.full.index(slot)
             # Not by TMA, for which a packed sequence would have to begin on 16 bytes.
             i = tile * C.queries + gl.arange(0, C.queries, gl.BlockedLayout([1], [32], [1], [0]))
             for plane in gl.static_range(TERMS):
                 if plane != BASE or not C.fused:
-                    into, inside = terms.index(slot * TERMS + plane), i < entry.sequence.q_len
+                    into = terms.index(slot.number * TERMS + plane)
+                    inside = i < entry.sequence.q_len
                     async_copy.async_copy_global_to_shared(
-                        into, planes + plane * up.pitch + i, inside
+                        into, planes + plane * upstream.pitch + i, inside
                     )
-            async_copy.mbarrier_arrive(full)
+            async_copy.mbarrier_arrive(slot.full)
             at = entry.index, head, entry.sequence.q_first + tile * C.queries
             corner = head, tile * C.queries, start
-            pipeline.fetch_pair(q, d_out, bias, tiles, slot, full, at, corner, True, C)
+            tiles = shared.q, shared.d_out, shared.bias
+            pipeline.fetch_slot((q, d_out, bias), tiles, slot, at, corner, True, C)
             n += 1
     return n
 
@@ -226,8 +234,7 @@ def _compute_dkv(
     part: gl.constexpr,
     own: gl.tuple,
     redo: gl.tensor,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     C: gl.constexpr,
 ) -> gl.tensor:
     shared, terms, gradients = own
@@ -240,8 +247,8 @@ def _compute_dkv(
     if C.in_registers:
         pipeline.consumer_release(shared.queue.ring, job.number)
     dk, dv = registers.zeros(shared.k.shape[4]), registers.zeros(shared.v.shape[4])
-    head, tile = kv_head * params.group, sweep.start
-    last = n + (sweep.stop - sweep.start) * params.group - 1
+    head, tile = kv_head * ctx.params.group, sweep.start
+    last = n + (sweep.stop - sweep.start) * ctx.params.group - 1
     while n <= last:
         slot = pipeline.consumer_wait(shared.ring, n)
         j = registers.down(first + pipeline.opaque_zero(n), C.queries)
@@ -257,8 +264,10 @@ def _compute_dkv(
         products = warpgroup_mma_wait(1, [products])
         pairs = Pairs(entry, head, i[None, :], j[:, None], True)
         own_slot = slot * (C.keys // ROWS) + part
-        bias = registers.bias_tile(shared.bias, own_slot, products, sources.bias is not None, True)
-        scores = score(products, bias, pairs, sources, params, False, True, C)
+        bias = registers.bias_tile(
+            shared.bias, own_slot, products, ctx.sources.bias is not None, True
+        )
+        scores = score(products, bias, pairs, ctx, False, True, C)
         scores = registers.band_masked(
             scores,
             schedule.query_span(sequence, j),
@@ -271,10 +280,10 @@ def _compute_dkv(
         d_kept, weights = warpgroup_mma_wait(0, [d_kept, weights])
         if not C.in_registers and n == last:
             pipeline.consumer_release(shared.queue.ring, job.number)
-        d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, params, C)
-        kept = registers.operand(d[0], dv, q.dtype)
+        d = softmax.derivatives(weights, d_kept, delta, scores, pairs, ctx, C)
+        kept = registers.operand(d.kept, dv, q.dtype)
         summing_dv = warpgroup_mma(kept, d_out, dv, is_async=True)
-        left = registers.operand(d[2], dk, q.dtype)
+        left = registers.operand(d.d_products, dk, q.dtype)
         summing_dk = warpgroup_mma(left, q, dk, is_async=True)
         dv, dk, kept, left = warpgroup_mma_wait(0, [summing_dv, summing_dk, kept, left])
         pipeline.consumer_release(shared.ring, n)
@@ -283,10 +292,10 @@ def _compute_dkv(
 
     valid = formulas.visible(registers.down(first, C.queries), sequence.k_start, sequence.k_stop)
     at, count = (entry.index, kv_head, sequence.k_first + first), sequence.k_len - first
-    dv = registers.checked(dv * params.kept_gain, valid, redo)
-    registers.store(gradients.v, dv, params.k_rows, params, at, count, C.value_size)
-    dk = registers.checked(dk * params.scale, valid, redo)
-    registers.store(gradients.k, dk, params.k_rows, params, at, count, C.head_size)
+    dv = registers.checked(dv * ctx.params.kept_gain, valid, redo)
+    registers.store(gradients.v, dv, ctx.params.k_rows, ctx.params, at, count, C.value_size)
+    dk = registers.checked(dk * ctx.params.scale, valid, redo)
+    registers.store(gradients.k, dk, ctx.params.k_rows, ctx.params, at, count, C.head_size)
     return n
 
 
@@ -294,7 +303,6 @@ def _compute_dkv(
 def load_terms(
     upstream: Upstream,
     params: Params,
-    up: UpstreamParams,
     entry: Entry,
     head: gl.tensor,
     i: gl.tensor,
@@ -302,5 +310,5 @@ def load_terms(
     C: gl.constexpr,
 ) -> gl.tuple:
     """(lse2, base, delta), as columns."""
-    terms = terms_of(upstream, params, up, entry, head, C.packed) + i
-    return [gl.load(terms + n * up.pitch, valid, 0.0)[:, None] for n in (LSE2, BASE, DELTA)]
+    terms = terms_of(upstream, params, entry, head, C.packed) + i
+    return [gl.load(terms + n * upstream.pitch, valid, 0.0)[:, None] for n in (LSE2, BASE, DELTA)]

@@ -18,13 +18,21 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tilewise.gpu.kernels import formulas, schedule, softmax
-from tilewise.gpu.kernels.arguments import Grid, Params, Sources
+from tilewise.gpu.kernels.arguments import Context, Grid, Params, Sources
 from tilewise.gpu.kernels.hopper import pipeline, registers
 from tilewise.gpu.kernels.hopper.backward import load_terms
-from tilewise.gpu.kernels.hopper.pipeline import ROWS, Job, JobQueue, Ring, matrix
+from tilewise.gpu.kernels.hopper.pipeline import (
+    ROWS,
+    Consumer,
+    Job,
+    JobQueue,
+    Producer,
+    Ring,
+    matrix,
+)
 from tilewise.gpu.kernels.schedule import Entry
 from tilewise.gpu.kernels.scores import Pairs, load_pairs, score
-from tilewise.gpu.kernels.terms import Upstream, UpstreamParams
+from tilewise.gpu.kernels.terms import Upstream, UpstreamArrays, UpstreamParams
 
 
 class Shared(NamedTuple):
@@ -45,7 +53,7 @@ def hopper_bias_gradient(
     bias: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
     sources: Sources,
-    upstream: Upstream,
+    arrays: UpstreamArrays,
     shares: gl.tensor,
     signals: gl.tensor,
     params: Params,
@@ -53,7 +61,7 @@ def hopper_bias_gradient(
     grid: Grid,
     C: gl.constexpr,
 ) -> None:
-    """In `grid`, and so in a job's place, a tile of keys stands for a sequence."""
+    """In `grid`, and so in a job's entry, a tile of keys stands for a sequence."""
     shared = Shared(
         pipeline.new_queue(2),
         pipeline.new_ring(C.stages, 2),
@@ -64,9 +72,14 @@ def hopper_bias_gradient(
         pipeline.new_tiles(v, 2 * C.stages - 1),
     )
     fence_async_shared()
-    computing, streaming = (shared, upstream, up, shares), (shared, q, d_out, k, v)
     pipeline.run_warps(
-        _compute, computing, _stream, streaming, (), signals, 3, sources, params, grid, False, C
+        Consumer(_compute, (shared, Upstream(*arrays, *up), shares)),
+        Producer(_stream, (), (shared, q, d_out, k, v), 3),
+        signals,
+        Context(sources, params),
+        grid,
+        False,
+        C,
     )
 
 
@@ -82,18 +95,16 @@ def _stream(job: Job, n: gl.tensor, own: gl.tuple, params: Params, C: gl.constex
     shared, q, d_out, k, v = own
     _, entry, head, start = job
     for index in range(_members(entry, start, params, C)):
-        slot = pipeline.producer_acquire(shared.queries, n)
-        full = shared.queries.full.index(slot)
+        slot, full = pipeline.producer_acquire(shared.queries, n)
         mbarrier.expect(full, 2 * (q.block_type.nbytes + d_out.block_type.nbytes))
         for part in gl.static_range(2):
             at = index, head, start + part * ROWS
             pipeline.fetch(q, *at, 0, shared.q.index(2 * slot + part), full)
             pipeline.fetch(d_out, *at, 0, shared.d_out.index(2 * slot + part), full)
         for half in gl.static_range(2):
-            slot = pipeline.producer_acquire(shared.keys, 2 * n + half)
+            keys = pipeline.producer_acquire(shared.keys, 2 * n + half)
             at = index, head // params.group, entry.index * C.keys + half * ROWS
-            full = shared.keys.full.index(slot)
-            pipeline.fetch_pair(k, v, None, (shared.k, shared.v), slot, full, at, at, False, C)
+            pipeline.fetch_slot((k, v, None), (shared.k, shared.v), keys, at, at, False, C)
         n += 1
     return n
 
@@ -105,23 +116,24 @@ def _compute(
     part: gl.constexpr,
     own: gl.tuple,
     redo: gl.tensor,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     C: gl.constexpr,
 ) -> gl.tensor:
-    shared, upstream, up, gradient = own
+    shared, upstream, gradient = own
     number, tile, head, start = job
     pipeline.consumer_release(shared.queue.ring, number)
     sequence, first = tile.sequence, start + part * ROWS
     i, starts = registers.down(first, ROWS), (tile.index * C.keys, tile.index * C.keys + ROWS)
     valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
     halves = [_pairs(Entry(0 * number, sequence), head, i, j) for j in starts]
-    bias = [load_pairs(sources.bias, params.strides.bias, params, pairs) for pairs in halves]
+    bias = [
+        load_pairs(ctx.sources.bias, ctx.params.strides.bias, ctx.params, pairs) for pairs in halves
+    ]
 
     totals: gl.tuple = registers.zeros(ROWS), registers.zeros(ROWS)
-    for index in range(_members(tile, start, params, C)):
+    for index in range(_members(tile, start, ctx.params, C)):
         entry = Entry(index, sequence)
-        lse2, base, delta = load_terms(upstream, params, up, entry, head, i, valid, C)
+        lse2, base, delta = load_terms(upstream, ctx.params, entry, head, i, valid, C)
         slot = 2 * pipeline.consumer_wait(shared.queries, n) + part
         q, d_out = matrix(shared.q, slot), matrix(shared.d_out, slot)
         sums: gl.tuple = ()
@@ -134,10 +146,10 @@ def _compute(
             if half == 1:
                 pipeline.consumer_release(shared.queries, n)
             pairs = _pairs(entry, head, i, starts[half])
-            scores = score(products, bias[half], pairs, sources, params, False, False, C)
+            scores = score(products, bias[half], pairs, ctx, False, False, C)
             weights = softmax.rebuild(scores, lse2, base, None, C)
-            d = softmax.derivatives(weights, d_kept, delta, scores, pairs, sources, params, C)
-            sums += (totals[half] + d[1],)
+            d = softmax.derivatives(weights, d_kept, delta, scores, pairs, ctx, C)
+            sums += (totals[half] + d.d_scores,)
         totals, n = sums, n + 1
 
     for half in gl.static_range(2):  # the band is the same for all sequences, so it comes last

@@ -14,10 +14,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from tilewise.gpu.kernels import formulas, rows, schedule, softmax
-from tilewise.gpu.kernels.arguments import Grid, Outputs, Params, Sources, Writes
+from tilewise.gpu.kernels.arguments import Context, Grid, Outputs, Params, Sources, Writes
 from tilewise.gpu.kernels.formulas import INF
 from tilewise.gpu.kernels.hopper import pipeline, registers
-from tilewise.gpu.kernels.hopper.pipeline import ROWS, Job, JobQueue, Ring, matrix
+from tilewise.gpu.kernels.hopper.pipeline import (
+    ROWS,
+    Consumer,
+    Job,
+    JobQueue,
+    Producer,
+    Ring,
+    Slot,
+    matrix,
+)
 from tilewise.gpu.kernels.schedule import Entry, Sweep
 from tilewise.gpu.kernels.scores import Pairs, score
 from tilewise.gpu.kernels.softmax import Statistics
@@ -38,6 +47,7 @@ class Queries(NamedTuple):
     head: gl.tensor
     i: gl.tensor
     sweep: Sweep  # of this group's rows alone
+    first: gl.tensor  # of those rows
 
 
 @gluon.jit
@@ -66,15 +76,10 @@ def hopper_forward(
     )
     fence_async_shared()
     pipeline.run_warps(
-        _compute,
-        (shared, outputs, writes),
-        _stream,
-        (shared, k, v, bias),
-        ((q, shared.q),),
+        Consumer(_compute, (shared, outputs, writes)),
+        Producer(_stream, ((q, shared.q),), (shared, k, v, bias), 1),
         signals,
-        1,
-        sources,
-        params,
+        Context(sources, params),
         grid,
         False,
         C,
@@ -90,12 +95,9 @@ def _stream(job: Job, n: gl.tensor, own: gl.tuple, params: Params, C: gl.constex
         at = entry.index, head // params.group, entry.sequence.k_first + tile * C.keys
         corner = head, start, tile * C.keys
         slot = pipeline.producer_acquire(shared.k_ring, n)
-        full = shared.k_ring.full.index(slot)
-        pipeline.fetch_pair(
-            k, None, bias, (shared.k, 0, shared.bias), slot, full, at, corner, False, C
-        )
-        full = shared.v_ring.full.index(pipeline.producer_acquire(shared.v_ring, n))
-        pipeline.fetch_pair(v, None, None, (shared.v,), slot, full, at, corner, False, C)
+        pipeline.fetch_slot((k, None, bias), (shared.k, 0, shared.bias), slot, at, corner, False, C)
+        slot = Slot(slot.number, pipeline.producer_acquire(shared.v_ring, n).full)
+        pipeline.fetch_slot((v, None, None), (shared.v,), slot, at, corner, False, C)
         n += 1
     return n
 
@@ -107,15 +109,14 @@ def _compute(
     part: gl.constexpr,
     own: gl.tuple,
     redo: gl.tensor,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     C: gl.constexpr,
 ) -> gl.tensor:
-    shared, outputs, writes = own
+    shared = own[0]
     _, entry, head, start = job
     sweep, first = pipeline.job_sweep(entry, start, False, C), start + part * ROWS
     inner = schedule.key_sweep(entry.sequence, first, first + ROWS, C.keys)
-    queries = Queries(entry, head, registers.down(first, C.keys), inner)
+    queries = Queries(entry, head, registers.down(first, C.keys), inner, first)
     q, total = registers.resident(shared.q, part, C.keys, C), registers.zeros(shared.v.shape[4])
     if C.in_registers:
         pipeline.consumer_release(shared.queue.ring, job.number)
@@ -126,7 +127,7 @@ def _compute(
     products = warpgroup_mma_wait(0, [products])
     statistics = Statistics(nothing - INF, nothing)
     statistics, weights, rescale = _weigh(
-        statistics, products, queries, sweep.start, n, part, shared, sources, params, C
+        statistics, products, queries, (sweep.start, n, part), shared, ctx, C
     )
     left = registers.operand(weights, total, q.dtype)
     for tile in range(sweep.start + 1, sweep.stop):
@@ -137,7 +138,7 @@ def _compute(
         summing = warpgroup_mma(left, v, total, is_async=True)
         products = warpgroup_mma_wait(1, [pending])
         statistics, weights, rescale = _weigh(
-            statistics, products, queries, tile, n + 1, part, shared, sources, params, C
+            statistics, products, queries, (tile, n + 1, part), shared, ctx, C
         )
         pipeline.pin_order(shared.v_ring, n)
         total, left, weights = warpgroup_mma_wait(0, [summing, left, weights])
@@ -151,7 +152,7 @@ def _compute(
     total, left = warpgroup_mma_wait(0, [warpgroup_mma(left, v, total, is_async=True), left])
     pipeline.consumer_release(shared.v_ring, n)
 
-    _finish(statistics, total, queries, first, redo, outputs, writes, sources, params, C)
+    _finish(statistics, total, queries, redo, own, ctx, C)
     return n + 1
 
 
@@ -160,27 +161,26 @@ def _weigh(
     statistics: Statistics,
     products: gl.tensor,
     queries: Queries,
-    tile: gl.tensor,
-    n: gl.tensor,
-    part: gl.constexpr,
+    step: gl.tuple,
     shared: Shared,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     C: gl.constexpr,
 ) -> tuple[Statistics, gl.tensor, gl.tensor]:
+    """`step` is the tile of keys, its use of the ring, and this group's number."""
+    tile, n, part = step
     slot = pipeline.slot_of(shared.k_ring, n) * (C.queries // ROWS) + part
-    bias = registers.bias_tile(shared.bias, slot, products, sources.bias is not None, False)
+    bias = registers.bias_tile(shared.bias, slot, products, ctx.sources.bias is not None, False)
     pipeline.consumer_release(shared.k_ring, n)
     j = registers.across(tile * C.keys, C.keys)
     pairs = Pairs(queries.entry, queries.head, queries.i[:, None], j[None, :], True)
-    scores = score(products, bias, pairs, sources, params, False, False, C)
+    scores = score(products, bias, pairs, ctx, False, False, C)
     scores = registers.band_masked(
         scores,
         schedule.key_span(queries.entry.sequence, queries.i),
         tile * C.keys,
         schedule.on_edge(queries.sweep, tile),
     )
-    return softmax.update(statistics, scores, pairs, sources, params, C)
+    return softmax.update(statistics, scores, pairs, ctx, C)
 
 
 @gluon.jit
@@ -188,26 +188,26 @@ def _finish(
     statistics: Statistics,
     total: gl.tensor,
     queries: Queries,
-    first: gl.tensor,
     redo: gl.tensor,
-    outputs: Outputs,
-    writes: Writes,
-    sources: Sources,
-    params: Params,
+    own: gl.tuple,
+    ctx: Context,
     C: gl.constexpr,
 ) -> None:
-    entry, head, i, _ = queries
+    _, outputs, writes = own
+    entry, head, i, _, first = queries
     sequence = entry.sequence
     valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
     suspect = gl.convert_layout(rows.has_nan((total,)), i.type.layout)
     registers.ask_redo(redo, valid & (softmax.inexact(statistics, C) | suspect))
-    statistics, factor, lse = softmax.conclude(
-        softmax.only(statistics, valid), entry, head, sources, params
-    )
+    statistics, factor, lse = softmax.conclude(softmax.only(statistics, valid), entry, head, ctx)
     out = gl.where(registers.beside(valid, total), total, 0.0) * registers.beside(factor, total)
     at, count = (entry.index, head, sequence.q_first + first), sequence.q_len - first
-    registers.store(outputs.out, out, params.q_rows, params, at, count, C.value_size)
+    registers.store(outputs.out, out, ctx.params.q_rows, ctx.params, at, count, C.value_size)
     if writes.unrounded != 0:
-        registers.store(outputs.unrounded, out, params.q_rows, params, at, count, C.value_size)
-    row = schedule.result_rows(params.q_rows, params, entry.index, head, sequence.q_first + i)
+        registers.store(
+            outputs.unrounded, out, ctx.params.q_rows, ctx.params, at, count, C.value_size
+        )
+    row = schedule.result_rows(
+        ctx.params.q_rows, ctx.params, entry.index, head, sequence.q_first + i
+    )
     softmax.store(outputs, writes, row, i < sequence.q_len, statistics, lse)

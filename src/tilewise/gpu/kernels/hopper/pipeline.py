@@ -1,4 +1,4 @@
-"""The rings of shared memory between the loading warp and the warp groups, and that warp's work."""
+"""The producer warp, and the ring buffers through which it feeds the consumer warp groups."""
 
 # mypy: disable-error-code="untyped-decorator"
 
@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tilewise.gpu.kernels import schedule
-from tilewise.gpu.kernels.arguments import Grid, Params, Sources
+from tilewise.gpu.kernels.arguments import Context, Grid
 from tilewise.gpu.kernels.schedule import Entry, Sweep
 
 ROWS = gl.constexpr(64)  # of a warp group's product
@@ -17,21 +17,38 @@ PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Ring(NamedTuple):
-    """The nth use of a ring takes the slot `n % stages`."""
+    """A ring buffer in shared memory. Its nth use takes the slot `n % stages`."""
 
     full: gl.shared_memory_descriptor  # a barrier for each slot
     empty: gl.shared_memory_descriptor
+
+
+class Slot(NamedTuple):
+    number: gl.tensor
+    full: gl.shared_memory_descriptor  # its barrier
+
+
+class Consumer(NamedTuple):
+    compute: gl.constexpr  # does a job, and returns its count of the uses of the rings
+    own: gl.tuple  # its arguments, of which the first holds the job queue
+
+
+class Producer(NamedTuple):
+    stream: gl.constexpr  # loads a job's other tiles, and returns that count too
+    resident: gl.tuple  # (descriptor, tiles) for each array whose rows stay for a whole job
+    own: gl.tuple
+    counter: gl.constexpr  # which of the signals counts the jobs taken; it must start at zero
 
 
 class JobQueue(NamedTuple):
     """Where a job is handed over, together with the tiles that stay for all of it."""
 
     ring: Ring
-    message: gl.shared_memory_descriptor  # sequence (or -1 for no more work), head, first row
+    message: gl.shared_memory_descriptor  # sequence (or -1 for no more jobs), head, first row
 
 
 class Job(NamedTuple):
-    number: gl.tensor  # the use of the desk
+    number: gl.tensor  # how many jobs the queue has held before
     entry: Entry
     head: gl.tensor
     start: gl.tensor  # the first row of the first group
@@ -111,10 +128,10 @@ def consumer_release(ring: Ring, n: gl.tensor) -> None:
 
 
 @gluon.jit
-def producer_acquire(ring: Ring, n: gl.tensor) -> gl.tensor:
+def producer_acquire(ring: Ring, n: gl.tensor) -> Slot:
     """Wait until a slot is empty."""
     mbarrier.wait(ring.empty.index(slot_of(ring, n)), _phase(ring, n) ^ 1)
-    return slot_of(ring, n)
+    return Slot(slot_of(ring, n), ring.full.index(slot_of(ring, n)))
 
 
 @gluon.jit
@@ -164,21 +181,15 @@ def job_sweep(entry: Entry, start: gl.tensor, by_key: gl.constexpr, C: gl.conste
 
 @gluon.jit
 def _producer(
-    stream: gl.constexpr,
-    resident: gl.tuple,
-    own: gl.tuple,
+    producer: Producer,
     counter: gl.tensor,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     grid: Grid,
     by_key: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """The loading warp.
-
-    `staying` pairs each descriptor whose rows stay for a job with its tiles. `stream` loads the
-    rest, and returns its count of the uses of its rings.
-    """
+    """The warp that takes jobs from `counter`, posts them, and loads their tiles."""
+    resident, own = producer.resident, producer.own
     size: gl.constexpr = C.keys if by_key else C.queries
     work, job, n = gl.program_id(0), 0, 0
     first_bytes: gl.constexpr = resident[0][0].block_type.nbytes if len(resident) > 0 else 0
@@ -186,7 +197,7 @@ def _producer(
     queue = own[0].queue
     full = queue.ring.full.index(0)
     while work < grid.batch_heads * grid.tiles:
-        entry, head, start = schedule.locate(sources, params, grid, work, 1, size, by_key, C.packed)
+        entry, head, start = schedule.locate(ctx, grid, work, 1, size, by_key, C.packed)
         sequence = entry.sequence
         if start < (sequence.k_len if by_key else sequence.q_len):
             post(queue, job, entry.index, head, start)
@@ -198,7 +209,7 @@ def _producer(
                     fetch(
                         source, entry.index, head, first + part * ROWS, 0, tiles.index(part), full
                     )
-            n = stream(Job(job, entry, head, start), n, own, params, C)
+            n = producer.stream(Job(job, entry, head, start), n, own, ctx.params, C)
             job += 1
         work = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
     post(queue, job, -1, 0, 0)
@@ -206,13 +217,10 @@ def _producer(
 
 
 @gluon.jit
-def fetch_pair(
-    first: tma.tensor_descriptor,
-    second: tma.tensor_descriptor,
-    bias: tma.tensor_descriptor,
+def fetch_slot(
+    arrays: gl.tuple,
     tiles: gl.tuple,
-    slot: gl.tensor,
-    full: gl.shared_memory_descriptor,
+    slot: Slot,
     at: gl.tuple,
     corner: gl.tuple,
     by_key: gl.constexpr,
@@ -220,49 +228,44 @@ def fetch_pair(
 ) -> None:
     """Fill a slot with the rows `at` of one or two arrays, and with each group's tile of the bias.
 
-    `at` is (sequence, head, row), and `corner` the bias's (head, query, key).
+    `arrays` holds those three descriptors, of which the last two may be None. `at` is (sequence,
+    head, row), and `corner` is the bias's (head, query, key).
     """
+    first, second, bias = arrays
+    number, full = slot
     groups: gl.constexpr = (C.keys if by_key else C.queries) // ROWS
     second_bytes: gl.constexpr = 0 if second is None else second.block_type.nbytes
     bias_bytes: gl.constexpr = 0 if bias is None else groups * bias.block_type.nbytes
     mbarrier.expect(full, first.block_type.nbytes + second_bytes + bias_bytes)
-    fetch(first, *at, 0, tiles[0].index(slot), full)
+    fetch(first, *at, 0, tiles[0].index(number), full)
     if second is not None:
-        fetch(second, *at, 0, tiles[1].index(slot), full)
+        fetch(second, *at, 0, tiles[1].index(number), full)
     if bias is not None:
         head, i, j = corner
         for part in gl.static_range(groups):
             row, column = (i, j + part * ROWS) if by_key else (i + part * ROWS, j)
-            fetch(bias, at[0], head, row, column, tiles[2].index(slot * groups + part), full)
+            fetch(bias, at[0], head, row, column, tiles[2].index(number * groups + part), full)
 
 
 @gluon.jit
 def run_warps(
-    compute: gl.constexpr,
-    own: gl.tuple,
-    stream: gl.constexpr,
-    streamed: gl.tuple,
-    resident: gl.tuple,
+    consumer: Consumer,
+    producer: Producer,
     signals: gl.tensor,
-    counter: gl.constexpr,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     grid: Grid,
     by_key: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """Start the groups and the loading warp. `signals[0]` is the alarm; `counter` names a 0.
+    """Start the two consumers and the producer. `signals[0]` is the redo flag.
 
-    The loading warp counts as a third group, and the three share 512 registers for each lane.
+    The producer's warp counts as a whole group, and the three groups share 512 registers a thread.
     """
     gl.warp_specialize(
         [
-            (_consumer, (compute, 0, own, signals, sources, params, C)),
-            (_consumer, (compute, 1, own, signals, sources, params, C)),
-            (
-                _producer,
-                (stream, resident, streamed, signals + counter, sources, params, grid, by_key, C),
-            ),
+            (_consumer, (consumer.compute, 0, consumer.own, signals, ctx, C)),
+            (_consumer, (consumer.compute, 1, consumer.own, signals, ctx, C)),
+            (_producer, (producer, signals + producer.counter, ctx, grid, by_key, C)),
         ],
         [4, 1],
         [232, 40],
@@ -275,24 +278,16 @@ def _consumer(
     part: gl.constexpr,
     own: gl.tuple,
     redo: gl.tensor,
-    sources: Sources,
-    params: Params,
+    ctx: Context,
     C: gl.constexpr,
 ) -> None:
-    """A warp group. `compute` does a job, and returns its count of the uses of its rings."""
+    """The warp group that owns the `part`th `ROWS` rows of each job."""
     queue = own[0].queue
     job, n = 0, 0
     index, head, start = receive(queue, job)
     while index >= 0:
         n = compute(
-            Job(job, schedule.entry_of(sources, params, index), head, start),
-            n,
-            part,
-            own,
-            redo,
-            sources,
-            params,
-            C,
+            Job(job, schedule.entry_of(ctx, index), head, start), n, part, own, redo, ctx, C
         )
         job += 1
         index, head, start = receive(queue, job)

@@ -66,7 +66,7 @@ def resident(
 
 @gluon.jit
 def opaque_copy(tile: gl.tensor, n: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """A copy of a held tile, which seems to change with each use `n` of a ring.
+    """A copy of a tile in registers, which seems to change with each use `n` of a ring.
 
     ptxas 12.8 may give the registers of a left side that never changes to another product's.
     """
@@ -113,7 +113,7 @@ def band_masked(scores: Scores, span: gl.tuple, start: gl.tensor, edge: gl.tenso
         column = across(0, tile.shape[1])[None, :]
         marks = _below(span[1] - start, column & 6) & ~_below(span[0] - start, column & 6)
         tile = gl.where(marks & (1 << ((column >> 3) * 2 + (column & 1))) != 0, tile, -INF)
-    return Scores(tile, scores.gain, scores.visible, scores.cap_slope)
+    return Scores(tile, scores.gain, scores.visible, scores.cap_slope, scores.unmodified)
 
 
 @gluon.jit
@@ -146,13 +146,13 @@ def store(
 
 @gluon.jit
 def ask_redo(redo: gl.tensor, suspect: gl.tensor) -> None:
-    """If any row is `spoiled`."""
+    """If any row is `suspect`."""
     gl.store(redo + gl.zeros_like(suspect, dtype=gl.int32), 1, suspect)
 
 
 @gluon.jit
 def checked(gradient: gl.tensor, valid: gl.tensor, redo: gl.tensor) -> gl.tensor:
-    """With zeros for the rows of padding. A NaN in the others raises the alarm."""
+    """With zeros for the rows of padding. A NaN in the others sets `redo`."""
     gradient = gl.where(beside(valid, gradient), gradient, 0.0)
     ask_redo(redo, rows.has_nan((gradient,)))
     return gradient
