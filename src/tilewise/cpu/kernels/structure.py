@@ -16,6 +16,8 @@ WIDE_TILE_BYTES = 33 * 1024  # where those do not fit, fewer passes over them co
 MAX_CHUNK = 256  # words of keys; prefetching further ahead than this loses lines again
 CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in an L2 of 1 MiB ...
 PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
+AVX2_TILE = 132  # keys; the scores of more are pushed out of a 32 KiB L1 by the keys themselves
+AVX2_CHUNK_BYTES = 128 * 1024  # those chips have an L2 of 512 KiB or less
 MAX_PANEL = 512  # rows; more would save under 1% of packing
 TILE_HEIGHT = 6  # rows of a full register tile: 6 x 4 sums + 4 + 1 operands fit 32 registers
 
@@ -100,21 +102,22 @@ class Structure:
     def tile(self) -> int:
         size = WIDE_TILE_BYTES if self._row_bytes * self.block >= 2**16 else TILE_BYTES
         keys = min(size // (self.block_strips * self.target.vector_bytes), self.chunk + 5)
+        if self.target.name == "avx2":
+            keys = min(keys, AVX2_TILE)
         return keys // TILE_HEIGHT * TILE_HEIGHT
 
     @cached_property
     def chunk(self) -> int:
         """A power of 2."""
-        size = (
-            CHUNK_BYTES // 2 if self.target.name == "avx2" else CHUNK_BYTES
-        )  # L2 is half as large
+        size = AVX2_CHUNK_BYTES if self.target.name == "avx2" else CHUNK_BYTES
         keys = min(size // self._row_bytes, MAX_CHUNK) * self.per_word
         return max(1 << keys.bit_length() - 1, 64)
 
     @property
     def backward_tile(self) -> int:
         """Two tiles share L1: the scores and their gradient."""
-        return int(round_up(self.tile // 2, TILE_HEIGHT))
+        halved = int(round_up(self.tile // 2, TILE_HEIGHT))
+        return self.tile if self.target.name == "avx2" else halved  # `AVX2_TILE` is small enough
 
     @property
     def backward_chunk(self) -> int:
