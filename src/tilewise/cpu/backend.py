@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -24,13 +25,16 @@ from tilewise.cpu.layout import storage
 from tilewise.cpu.simd.targets import current_target
 from tilewise.cpu.simd.values import round_up
 from tilewise.cpu.summary import allocate_summary
-from tilewise.problem.call import INDICES, OUTPUTS, Arrays, Call, is_captured
+from tilewise.problem.call import INDICES, OUTPUTS, Array, Arrays, Call
 from tilewise.problem.dtypes import accumulator
 from tilewise.problem.record import Entry, Memory, Record, locate
 from tilewise.problem.sequences import Sequences, check_pages, check_sequences, refuse_nan
 from tilewise.problem.signature import Signature
 
 PER_HEAD = ("sinks", "alibi_slopes")  # the kernel gives each row's share of their gradients
+WRITTEN_IN_PLACE = {"q", "k", "v", "bias"}  # the host sums the other gradients from their shares
+
+_nbytes = operator.attrgetter("nbytes")
 
 
 class CpuBackend:
@@ -63,24 +67,37 @@ class CpuBackend:
                 self._memory.numpy(x)[-report.spare_rows :] = empty
 
     def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
-        arrays = self._with_summary(self._backward_arrays(call, upstream, gradients), record)
-        launcher, bias_bytes = self._find_launcher(call, record, arrays), (0, 0)
+        arrays, bias_bytes = self._backward_arrays(call, upstream, gradients), (0, 0)
+        arrays = self._with_summary(arrays, record) if "mask" in call.inputs else arrays
+        launcher = self._find_launcher(call, record, arrays)
+        if max(map(_nbytes, gradients.values()), default=0) >= LARGE:
+            self._advise_huge_pages(gradients)
         if (d_bias := gradients.get("bias")) is not None:
             bias_bytes = d_bias.nbytes, math.prod(d_bias.shape[-3:]) * d_bias.itemsize
+            self._clear(d_bias)
         workspace = launcher.start(call.options, record, bias_bytes) or self._refuse(call, record)
-        self._advise_huge_pages(gradients)
+        if workspace.unfinished or workspace.report.unseen_keys:
+            self._finish_backward(call, launcher, workspace, gradients)
+        for name in gradients.keys() - WRITTEN_IN_PLACE:
+            shares, gradient = arrays[f"d_{name}"], self._memory.numpy(gradients[name])
+            if name in PER_HEAD:
+                self._sum_rows(shares, gradient, workspace)
+            else:
+                sum_copies(shares, gradient)
+        launcher.release(workspace)
+
+    def _finish_backward(
+        self, call: Call, launcher: Launcher, workspace: Workspace, gradients: Arrays
+    ) -> None:
         report = workspace.report
-        self._clear_unwritten(gradients, record, report)
+        for name in gradients.keys() & {"k", "v"} if report.unseen_keys else ():
+            self._clear(gradients[name])
         launcher.finish(workspace)
         self._raise_fault(call, workspace.report)
+        if report.spare_rows and "q" in gradients:
+            self._memory.numpy(gradients["q"])[-report.spare_rows :] = 0
         if report.bias_copies:
-            self._add_bias_copies(self._memory.numpy(d_bias), workspace)
-        for name in filter(is_captured, gradients):
-            sum_copies(arrays[f"d_{name}"], self._memory.numpy(gradients[name]))
-        for name in PER_HEAD:
-            if name in gradients:
-                self._sum_rows(arrays[f"d_{name}"], self._memory.numpy(gradients[name]), workspace)
-        launcher.release(workspace)
+            self._add_bias_copies(self._memory.numpy(gradients["bias"]), workspace)
 
     def _find_launcher(self, call: Call, record: Record, arrays: Arrays) -> Launcher:
         """Append the arrays that a pass adds to the record, and compile for them if need be."""
@@ -128,37 +145,25 @@ class CpuBackend:
         return kernels
 
     def _with_summary(self, arrays: Arrays, record: Record) -> Arrays:
-        mask = self._signature.entries.get("mask")
-        if mask is None:
-            return arrays
-        k_len = record[self._signature.sizes.k_len]
+        mask, k_len = self._signature.entries["mask"], record[self._signature.sizes.k_len]
         return arrays | {"summary": allocate_summary(mask, record, k_len)}
 
     def _backward_arrays(self, call: Call, upstream: Arrays, gradients: Arrays) -> Arrays:
+        """What the kernel reads of the forward pass, and what it writes for each gradient."""
         arrays = dict(upstream)
         for name, x in gradients.items():
-            rows = name in PER_HEAD
-            arrays[f"d_{name}"] = np.empty(upstream["row_max"].shape, self._wide) if rows else x
-            if is_captured(name):
-                arrays[f"d_{name}"] = allocate_copies(call, name, self._memory.numpy(x))
-            if name in ("k", "v"):  # panels add to a total in the accumulator type
-                wide = x.itemsize == upstream["row_max"].itemsize
-                arrays[f"{name}_total"] = x if wide else np.empty(x.shape, self._wide)
+            if name == "k" or name == "v":  # panels add to a total in the accumulator type
+                arrays[f"{name}_total"] = x if x.itemsize > 2 else np.empty(x.shape, self._wide)
+            elif name in PER_HEAD:
+                x = np.empty(upstream["row_max"].shape, self._wide)
+            elif name not in WRITTEN_IN_PLACE:
+                self._clear(x)
+                x = allocate_copies(call, name, self._memory.numpy(x))
+            arrays[f"d_{name}"] = x
         return arrays
 
-    def _clear_unwritten(self, gradients: Arrays, record: Record, report: records.Report) -> None:
-        """Fill with zeros what the backward kernel skips or adds to."""
-        signature = self._signature
-        first_rows = {name: 0 for name in gradients if name == "bias" or is_captured(name)}
-        if signature.first.packed:
-            first_rows |= {"q": report.q_rows, "k": report.k_rows, "v": report.k_rows}
-        if report.unseen_keys or not record[signature.sizes.q_heads]:
-            first_rows |= {"k": 0, "v": 0}
-        for name, x in gradients.items():
-            if (row := first_rows.get(name)) is not None and x.nbytes:
-                start = row and row * x.nbytes // len(x)
-                if start < x.nbytes:
-                    ctypes.memset(self._memory.address(x) + start, 0, x.nbytes - start)
+    def _clear(self, x: Array) -> None:
+        ctypes.memset(self._memory.address(x), 0, x.nbytes)
 
     def _add_bias_copies(self, d_bias: np.ndarray[Any, Any], workspace: Workspace) -> None:
         report, padded = workspace.report, round_up(d_bias.nbytes, 8) // d_bias.itemsize
@@ -176,7 +181,9 @@ class CpuBackend:
         sequences = records.Sequence(*workspace.table(report.sequences, shape, np.int64).T)
         total[...], some = 0, sequences.q_len > 0
         if some.any():
-            sums = np.add.reduceat(rows[: report.q_rows], sequences.q_first[some], dtype=np.float64)
+            sums = np.add.reduceat(
+                rows[: len(rows) - report.spare_rows], sequences.q_first[some], dtype=np.float64
+            )
             total[some] = sums.reshape(len(sums), -1)
 
     def _advise_huge_pages(self, arrays: Arrays) -> None:

@@ -26,6 +26,7 @@ from tilewise.problem.signature import Signature
 FIRST_BYTES = 2**20  # of a workspace
 KEPT_BYTES = 2**25  # of tables; a workspace with more is not kept for the next call
 
+_REPORT_WORDS = words(Report)
 _LEFT_TO_DO = slice(Report._fields.index("spare_rows") + 1)  # the first fields of a report
 
 
@@ -40,12 +41,12 @@ class Workspace:
 
     @property
     def unfinished(self) -> bool:
-        """Whether the report has a launch, a fault or spare rows for the host to see to."""
+        """Whether the report has a launch, a fault, copies or spare rows for the host."""
         return any(self._left_to_do)
 
     @property
     def report(self) -> Report:
-        return Report._make(self.words[: words(Report)])
+        return Report._make(self.words[:_REPORT_WORDS])
 
     def table(self, start: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray[Any, Any]:
         """A view of the table that starts so many words in."""

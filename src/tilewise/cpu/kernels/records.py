@@ -139,13 +139,11 @@ class Report(NamedTuple):
 
     first_launch: Field  # that has not run yet; like `Launch.following`
     fault: Field  # 1 + the place in `Rules.fallible` of a node that has failed, or 0
+    bias_copies: Field  # of the bias's gradient, beside the gradient itself
     spare_rows: Field  # of a packed q, past the last offset, whose results the host fills in
     sequences: Field  # the table of `Sequence`, in words from the start of the workspace
-    q_rows: Field  # the rows of all sequences together
-    k_rows: Field
-    unseen_keys: Field  # how many of those keys no query sees
-    bias_copies: Field  # of the bias's gradient, beside the gradient itself
-    bias_copy: Field  # the first of them, in words from the start of the workspace
+    unseen_keys: Field  # the rows of k that no query sees
+    bias_copy: Field  # the first of the copies, in words from the start of the workspace
 
 
 # The prologue returns 0 if all is well, or this, or a size in bytes that its workspace must exceed.

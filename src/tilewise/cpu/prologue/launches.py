@@ -64,8 +64,8 @@ class Launches:
     def run_short_ones(self) -> None:
         """Run launches until one needs the host, which runs the rest.
 
-        That is a slice of a long kernel, a launch on Python's own threads, or a backward pass, for
-        which the host first clears what the report tells it to.
+        That is a slice of a long kernel, a launch on Python's own threads, or a backward pass
+        that skips some keys, whose gradients the host has to clear first.
         """
         workspace, settings, report = (
             self._workspace,
@@ -77,7 +77,8 @@ class Launches:
             launch = records.edit(Launch, place + COUNTERS)
             alone, code = launch.threads == 1, workspace.code(launch.kernel)
             needs_pool = ~alone & (settings.openmp_entry == 0)
-            return_if((launch.sliced != 0) | needs_pool | (launch.kernel == records.BACKWARD))
+            needs_zeros = (launch.kernel == records.BACKWARD) & (report.unseen_keys != 0)
+            return_if((launch.sliced != 0) | needs_pool | needs_zeros)
             with when(alone):
                 call(code, place.address)
             with when(~alone):

@@ -45,7 +45,7 @@ def resolve_sequences(workspace: Workspace) -> Totals:
     values = workspace.reserve(len(INDICES))
 
     queries, most_keys, appended = Variable(0), Variable(1), Variable(0)
-    report.q_rows = report.k_rows = report.unseen_keys = 0
+    q_rows, seen_keys = Variable(0), Variable(0)
     for n in loop(0, count.value):
         _locate(workspace, n)
         sequence = _resolve(workspace, n, values)
@@ -61,13 +61,13 @@ def resolve_sequences(workspace: Workspace) -> Totals:
         queries.value += sequence.q_stop - sequence.q_start
         most_keys.value = maximum(most_keys.value, keys)
         appended.value += sequence.appended
-        report.q_rows += sequence.q_len
-        report.k_rows += sequence.k_len
-        report.unseen_keys += sequence.k_len - keys
+        q_rows.value += sequence.q_len
+        seen_keys.value += keys
 
-    report.spare_rows = where(
-        settings.packed_queries != 0, workspace.sizes.q_len - report.q_rows, 0
-    )
+    sizes = workspace.sizes
+    report.spare_rows = where(settings.packed_queries != 0, sizes.q_len - q_rows.value, 0)
+    k_rows = where(settings.packed_keys != 0, 1, count.value) * sizes.k_len
+    report.unseen_keys = k_rows - where(sizes.q_heads != 0, seen_keys.value, 0)
     # With no sequence, the loop has not seen the only offset.
     with when((count.value == 0) & (settings.packed_queries != 0)):
         for i in loop(INDICES.index("cu_seqlens_q"), INDICES.index("cu_seqlens_k") + 1):
