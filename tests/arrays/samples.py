@@ -1,5 +1,6 @@
 """Small calls for the tests of the frameworks. They share a head size, and so their kernels."""
 
+import numpy as np
 import torch
 
 import tilewise
@@ -36,3 +37,24 @@ def with_gradients(function, *inputs):
     results = function(*inputs)
     leaves = [x for x in inputs if torch.is_tensor(x) and x.requires_grad]
     return results, torch.autograd.grad(loss(results), leaves)
+
+
+def ruled(q, k, v, table, document, gain=0.5, **options):
+    """A call with both rules. The tests share this one graph, and so its kernels."""
+
+    def same_document(b, h, q_idx, kv_idx):
+        return document[b, q_idx] == document[b, kv_idx]
+
+    def relative(score, b, h, q_idx, kv_idx):
+        return score + gain * table[h, q_idx - kv_idx]
+
+    rules = {"mask_mod": same_document, "score_mod": relative}
+    return tilewise.attention(q, k, v, causal=True, **rules, **options)
+
+
+def spelled_out(q, k, v, table, document, gain=0.5, **options):
+    """The same call with arrays for all pairs."""
+    p, t = np.arange(k.shape[-2] - q.shape[-2], k.shape[-2])[:, None], np.arange(k.shape[-2])
+    mask = (document[:, p] == document[:, t][:, None])[:, None]
+    bias = gain * table[:, (p - t).clip(0)]
+    return tilewise.attention(q, k, v, causal=True, mask=mask, bias=bias, **options)

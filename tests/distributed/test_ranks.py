@@ -127,6 +127,53 @@ def test_one_rank_offsets_and_many_tiles(ranks):
     check(ranks, 2, sample(701, 701, batch=()), {"causal": True})
 
 
+def with_rules(run, options):
+    """Results and gradients of `run(arrays, options)`, ending with that of the rule's table."""
+    table = torch.linspace(-1, 1, 5 * 4 * 7).double().view(5, 4, 7).requires_grad_()
+    rules = {
+        "mask_mod": lambda b, h, q_idx, kv_idx: (q_idx + h) % 5 != kv_idx % 7,
+        "score_mod": lambda x, b, h, q_idx, kv_idx: x * table[b, h, (q_idx - kv_idx).clip(-3, 3)],
+    }
+    grad = torch.autograd.grad
+    with mock.patch.object(torch.autograd, "grad", lambda y, leaves: grad(y, [*leaves, table])):
+        return run(sample(), options | rules)
+
+
+def with_rules_on_each_rank(group, options):
+    return with_rules(lambda *call: cut_up(group, *call), options)
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"cu_seqlens": DOCUMENTS}], ids=" ".join)
+def test_rules_see_the_numbering_of_the_unsharded_call(ranks, options):
+    expected = with_rules(on_one_process, options)
+    assert_close(ranks.run(2, with_rules_on_each_rank, options), [expected] * 2, **EXACT)
+
+
+def reads_past_an_array(group):
+    table = torch.ones(5, 4, 7).double()[:1]  # only the second batch entry fails
+
+    def scaled(score, b, h, q_idx, kv_idx):
+        return score * table[b, h, (q_idx - kv_idx).clip(-3, 3)]
+
+    q, k, v = (distributed.shard(x, group=group) for x in sample(queries=1))
+    distributed.attention(q, k, v, group=group, causal=True, score_mod=scaled)
+
+
+def test_a_rule_that_fails_on_one_rank_raises_on_all(ranks):
+    assert [type(error) for error in ranks.outcomes(2, reads_past_an_array)] == [IndexError] * 2
+
+
+def largest_scores(group):
+    q, k, v = (distributed.shard(x, group=group) for x in sample())
+    _, largest = distributed.attention(q, k, v, group=group, sinks=9.0, return_max=True)
+    return distributed.unshard(largest, group=group, dim=-1)
+
+
+def test_the_largest_score_is_that_of_one_process(ranks):
+    _, expected = tilewise.attention(*sample(), sinks=9.0, return_max=True)
+    assert_close(ranks.run(3, largest_scores), [expected] * 3, **EXACT)
+
+
 def cut_up(*call):
     with mock.patch.multiple(ring, MIN_PARCEL=2, MIN_PAIRS={"cpu": 1}):
         return on_each_rank(*call)

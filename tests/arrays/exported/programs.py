@@ -1,11 +1,12 @@
 """The programs that are stored in the folders beside this file, one folder for each format.
 
 Users keep programs that `torch.export` saved, so a stored file is never made again. When the
-operators gain an argument, add a folder, with the oldest torch that tilewise supports:
+operators gain an argument, add programs that use it, and save them into a new folder with the
+oldest torch that tilewise supports:
 
-    python -m tests.arrays.exported.programs tests/arrays/exported/v2
+    python -m tests.arrays.exported.programs tests/arrays/exported/v3 NAME ...
 
-`v1` was saved by tilewise 0.1.0 with torch 2.11.
+`v1` holds the operators' first arguments, and `v2` adds rules and the largest score.
 """
 
 import sys
@@ -16,7 +17,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewise
-from tests.arrays.samples import D, randn
+from tests.arrays.samples import D, qkv, randn, ruled
 from tilewise.torch import scaled_dot_product_attention
 
 DENSE = {"causal": True, "window": 4, "scale": 0.3, "softcap": 5.0, "k_offset": 1}
@@ -85,6 +86,25 @@ def gradients_inputs():
     return randn(2, 5, D), randn(1, 7, D), randn(1, 7, D), randn(2), randn(2, 5, D), randn(2, 5)
 
 
+def rules(q, k, v, table, document):
+    return ruled(q, k, v, table, document, return_max=True)
+
+
+def rules_gradients(q, k, v, table, document):
+    table = table.detach().requires_grad_()
+    return torch.autograd.grad(ruled(q, k, v, table, document).sin().sum(), table)
+
+
+def rules_inputs():
+    document = torch.tensor([[0, 0, 0, 1, 1, 1, 1], [0, 0, 1, 1, 1, 2, 2]])
+    return *qkv(2), randn(2, 7), document
+
+
+def largest(q, k_cache, v_cache, k_new, v_new, lengths, table):
+    new = {"k_new": k_new, "v_new": v_new, "block_table": table, "check_slots": False}
+    return tilewise.cached_attention(q, k_cache, v_cache, lengths, **new, return_max=True)
+
+
 class Program(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -94,8 +114,10 @@ class Program(torch.nn.Module):
         return self.function(*inputs)
 
 
-def save(folder):
+def save(folder, names):
     def export(name, function, inputs, dynamic=None, functional=False):
+        if name not in names:
+            return
         program = torch.export.export(Program(function), inputs, dynamic_shapes=dynamic)
         program = program.run_decompositions() if functional else program
         program.example_inputs = None
@@ -111,8 +133,11 @@ def save(folder):
     export("paged", paged, paged_inputs())
     export("paged_functional", paged, paged_inputs(), functional=True)
     export("quantised", quantised, quantised_inputs())
-    export("gradients", make_fx(gradients)(*gradients_inputs()), gradients_inputs())
+    export("rules", rules, rules_inputs())
+    export("largest", largest, paged_inputs())
+    for function, inputs in (gradients, gradients_inputs()), (rules_gradients, rules_inputs()):
+        export(function.__name__, make_fx(function, tracing_mode="fake")(*inputs), inputs)
 
 
 if __name__ == "__main__":
-    save(Path(sys.argv[1]))
+    save(Path(sys.argv[1]), sys.argv[2:])
