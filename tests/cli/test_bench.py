@@ -65,13 +65,15 @@ def parse(*argv):
     return parser.parse_args(map(str, argv))
 
 
-@pytest.mark.parametrize("name", SUITE)
+@pytest.mark.parametrize("name", [w.name for w in (*suites.FIXED, *suites.CHANGING)])
 def test_every_form_of_every_peer_matches_the_oracle(name):
     assert set(errors(*cpu.peers(small(SUITE[name])))) == {None}
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", ["window", "packed", "padded", "documents", "bias"])
+@pytest.mark.parametrize(
+    "name", ["window", "packed", "padded", "documents", "bias", "rule-tree", "rule-t5"]
+)
 def test_flex_attention_gets_the_rule_that_the_workload_describes(name, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     (flex,) = (c for c in cpu.peers(small(SUITE[name])) if c.column == "FlexAttention")
@@ -140,6 +142,8 @@ def test_a_score_is_the_median_of_warm_calls_and_a_slow_form_is_dropped():
         ("window", "numpy"),
         ("documents", "numpy"),
         ("decode-paged-int8", "numpy"),
+        ("rule-tree", "numpy"),
+        ("rule-t5", "torch"),
         ("train-packed", "torch"),
         ("train-packed", "flash_attn"),
         ("train-bias", "jax"),
@@ -195,6 +199,7 @@ def test_work_counts_only_what_is_visible():
     assert SUITE["train-prefill"].flops == 3.5 * 8 * (4096 * 4097 / 2) * 512
     assert SUITE["window"].flops == 16 * (4096 * 128 - 128 * 127 / 2) * 256
     assert SUITE["documents"].flops == 8 * sum(n * (n + 1) / 2 for n in documents) * 256
+    assert SUITE["rule-chunks"].flops == 8 * 8 * (512 * 513 / 2) * 256
     assert SUITE["decode"].bytes_read == 4 * (8 * 8192 * 256 + 32 * 128) * 4
     assert np.mean(SUITE["padded"].k_lens) / 256 == pytest.approx(1 / 3, abs=0.01)
 

@@ -28,10 +28,11 @@ def sweep_machine(threads: int) -> Machine:
 
 
 def peers(w: Workload) -> Iterator[Contender]:
-    yield from sdpa_peers(w)
+    if not w.rule:  # only FlexAttention takes one
+        yield from sdpa_peers(w)
     if w.schedule:  # the others would bind buffers or build a block mask for every call
         return
-    if find_spec("onnxruntime") and find_spec("onnx"):
+    if find_spec("onnxruntime") and find_spec("onnx") and not w.rule:
         yield from _in_both_dtypes(ort.contenders, w)
     if find_spec("torch"):
         from tilewise.cli.bench.contenders import flex

@@ -1,6 +1,7 @@
 """Checks a contender against `reference.dense`, on a few rows so that any size is quick."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -51,14 +52,26 @@ class Sample:
         w, slopes = self.inputs.workload, self.inputs.slopes
         return reference.dense(
             **operands,
+            **self._score_rule,
             causal=w.causal,
             window=(w.window - 1, w.window - 1) if w.window else None,
-            mask=w.visible(self.sequence)[self.rows, self.keys] if w.mask else None,
+            mask=w.visible(self.sequence)[self.rows, self.keys] if w.mask or w.rule else None,
             q_offset=int(w.positions(self.sequence)[self.rows.start]),
             scale=w.scales[-1],
             softcap=w.softcap,
             alibi_slopes=None if slopes is None else float(slopes[self.head]),
         )[0]
+
+    @cached_property
+    def _score_rule(self) -> dict[str, Any]:
+        """The oracle sees this head as a plain matrix, so the rule is told which head it is."""
+        score_mod = self.inputs.workload.mods().score_mod
+
+        def for_this_head(score: Array, b: Array, h: Array, i: Array, j: Array) -> Array:
+            assert score_mod
+            return score_mod(score, b + self.sequence, h + self.head, i, j)
+
+        return {"score_mod": for_this_head} if score_mod else {}
 
     @cached_property
     def expected(self) -> Array:

@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
 
 import numpy as np
 
+import tilewise
 from tilewise.cli.bench.arrays import Array, Put
 
 DOCUMENTS = 8
@@ -39,7 +39,7 @@ def document_lengths(tokens: int) -> Array:
 def _at(array: Array, *indices: Array) -> Array:
     """`array[indices]`. NumPy cannot be indexed with traced values, so it needs `lookup`."""
     if isinstance(array, np.ndarray):
-        return import_module("tilewise").lookup(array, *indices)
+        return tilewise.lookup(array, *indices)
     return array[indices]
 
 

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from tilewise.cli.bench.rules import NAMED_RULES
 from tilewise.cli.bench.workload import Workload
 
 
@@ -66,7 +69,16 @@ CHANGING = tuple(
     }.items()
 )
 
-CPU = (*FIXED, *CHANGING)
+
+def _rule(name: str) -> Workload:
+    """A rule that hides no keys gets fewer tokens, so that all take a similar time."""
+    tokens = 4096 if NAMED_RULES[name](1, 1, np.asarray).mask_mod else 2048
+    return Workload(f"rule-{name}", 1, (8, 8), tokens, 64, rule=name)
+
+
+RULES = tuple(map(_rule, NAMED_RULES))
+
+CPU = (*FIXED, *CHANGING, *RULES)
 
 QUICK = (  # patterns, for both suites
     *("encoder", "prefill", "window", "packed", "documents", "tiny", "train-encoder", "decode"),

@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewise.cli.bench.rules import document_lengths
+from tilewise.cli.bench.arrays import Put
+from tilewise.cli.bench.rules import NAMED_RULES, Rule, document_lengths
 
 Layout = Literal["bhsd", "bshd", "fused", "packed", "cache", "paged"]
 Indices = NDArray[np.int64]
@@ -42,6 +43,7 @@ class Workload:
     causal: bool = False
     window: int | None = None  # keys on each side, the query's own included
     mask: Literal["keys", "documents"] | None = None  # passed as a boolean array
+    rule: str | None = None  # one of `NAMED_RULES`, passed as `mask_mod` and `score_mod`
     bias: bool = False  # shared by the batch
     sinks: bool = False
     alibi: bool = False
@@ -61,7 +63,7 @@ class Workload:
 
     @property
     def suite(self) -> str:
-        return "changing" if self.schedule else "fixed"
+        return "rules" if self.rule else "changing" if self.schedule else "fixed"
 
     @property
     def cached(self) -> bool:
@@ -86,6 +88,10 @@ class Workload:
         """The scale of each layer. None is the default scale."""
         layers = range(self.layers or 1)
         return [self.dim**-0.5 / (layer + 1) if self.layer_scales else None for layer in layers]
+
+    def mods(self, put: Put = np.asarray) -> Rule:
+        """The workload's `mask_mod` and `score_mod`, which capture arrays of `put`'s kind."""
+        return NAMED_RULES[self.rule](self.keys, self.heads[0], put) if self.rule else Rule()
 
     def call(self, n: int) -> "Workload":
         """Call `n` of the schedule. Without a schedule, all calls are the same."""
@@ -156,12 +162,17 @@ class Workload:
         """(queries, keys): who sees whom."""
         first, stop = self.spans(sequence)
         keys = np.arange(self.keys)
-        return (first[:, None] <= keys) & (keys < stop[:, None])
+        visible = (first[:, None] <= keys) & (keys < stop[:, None])
+        if mask_mod := self.mods().mask_mod:  # no named rule's mask depends on the head
+            visible &= mask_mod(sequence, 0, self.positions(sequence)[:, None], keys)
+        return visible
 
     @cached_property
     def flops(self) -> float:
         """Useful operations: those of the visible pairs."""
         pairs = sum(int((stop - first).sum()) for first, stop in map(self.spans, range(self.batch)))
+        if self.rule:
+            pairs = self.batch * np.count_nonzero(self.visible(0))
         forward = 2.0 * (self.dim + self.value_dim) * self.heads[0] * pairs
         return forward * BACKWARD_COST if self.train else forward
 

@@ -17,7 +17,7 @@ COLUMN = "FlexAttention"
 
 def contenders(w: Workload) -> Iterator[Contender]:
     """On a CPU it cannot train. It compiles for seconds, so it runs only where SDPA needs help."""
-    needs_a_rule = w.window or w.shortest or w.mask or w.bias
+    needs_a_rule = w.window or w.shortest or w.mask or w.bias or w.rule
     if needs_a_rule and not (w.train or w.cached) and w.dtype != "float64":
         yield SingleCall(COLUMN, "compiled", w.eased(), build, framework=Torch(), compiles=True)
 
@@ -25,8 +25,8 @@ def contenders(w: Workload) -> Iterator[Contender]:
 def build(inputs: Inputs, put: Put) -> Attend:
     w, packed = inputs.workload, inputs.workload.layout == "packed"
     rows, keys = (int(w.cu_seqlens[-1]),) * 2 if packed else (w.rows, w.keys)
-    blocks = None
-    if mask_mod := _mask_mod(w, put):
+    rule, blocks = w.mods(put), None
+    if mask_mod := rule.mask_mod or _mask_mod(w, put):
         batch, device = w.batch if w.mask == "keys" else None, put(w.k_lens).device
         blocks = create_block_mask(mask_mod, batch, None, rows, keys, device)
 
@@ -36,7 +36,7 @@ def build(inputs: Inputs, put: Put) -> Attend:
 
         out, aux = flex_attention(
             *(q, k, v),
-            score_mod=biased if w.bias else None,
+            score_mod=biased if w.bias else rule.score_mod,
             block_mask=blocks,
             enable_gqa=w.group > 1,
             return_aux=AuxRequest(lse=w.sinks),

@@ -46,10 +46,13 @@ def contender(w: Workload, device: str = "cpu") -> Contender:
 
 def _native(inputs: Inputs, put: Put) -> Attend:
     w = inputs.workload
+    rule = w.mods(put)
     options: dict[str, Any] = {
         "causal": w.causal,
         "window": w.window and (w.window if w.causal else (w.window - 1, w.window - 1)),
         "softcap": w.softcap,
+        "mask_mod": rule.mask_mod,
+        "score_mod": rule.score_mod,
         "dropout": w.dropout,
         "seed": 1 if w.dropout else None,
         "return_lse": w.lse,
