@@ -129,11 +129,11 @@ def test_a_score_is_the_median_of_warm_calls_and_a_slow_form_is_dropped():
 
     def scripted(w, steps):
         own = next(times)
-        return lambda: [next(own)]
+        return lambda: [next(own) / 1024]
 
     contenders = [peer("fast", w), peer("slow", w), peer("slow", w, column="other")]
     results = timing.measure([replace(c, compiles=True) for c in contenders], scripted, 0, None)
-    assert [result.seconds for result in results] == [3, math.inf, 52]
+    assert [result.seconds * 1024 for result in results] == [3, math.inf, 52]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tilewise.cli.bench.contenders.contender import Contender, release_inputs
 from tilewise.cli.bench.workload import Workload
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
+PATIENCE = 4.0  # seconds of timed calls that are spent on reaching the fewest rounds
 LONG_CALL = 0.2  # seconds; one such call warms a contender, and timer noise is small beside it
 SLOWER = 2.5  # a form that takes this many times as long as another of its column is dropped
 
@@ -61,7 +62,8 @@ def measure(
         for i, samples in turns.items():
             timings[i].samples += samples
         running = _not_slower({i: timings[i].seconds for i in turns}, timings)
-        if rounds >= FEWEST_ROUNDS and sum(sum(timings[i].samples) for i in running) > budget:
+        spent = sum(sum(timings[i].samples) for i in running)
+        if spent > (budget if rounds >= FEWEST_ROUNDS else max(budget, PATIENCE)):
             break
     finish()
     if any(contender.isolated for contender in contenders):
