@@ -172,7 +172,7 @@ class Workload:
         """Useful operations: those of the visible pairs."""
         pairs = sum(int((stop - first).sum()) for first, stop in map(self.spans, range(self.batch)))
         if self.rule:
-            pairs = self.batch * np.count_nonzero(self.visible(0))
+            pairs = self.batch * int(np.count_nonzero(self.visible(0)))
         forward = 2.0 * (self.dim + self.value_dim) * self.heads[0] * pairs
         return forward * BACKWARD_COST if self.train else forward
 
