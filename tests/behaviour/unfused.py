@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tilewise.problem.dropout import keep_mask
+from tilewise.rules.pairwise import call_on_tensors
 
 
 def unfused(q, k, v, **options):
@@ -29,7 +30,12 @@ def unfused(q, k, v, **options):
         scores = scores - (per_head("alibi_slopes") * (p - t).abs()).to(dtype)
     if "bias" in options:
         scores = scores + option("bias").to(dtype)
-    scores = torch.where(visible(q, k, options), scores, -math.inf)
+    seen = visible(q, k, options)
+    if "score_mod" in options:
+        scores, seen = torch.broadcast_tensors(scores, seen)
+        changed = _call(option("score_mod"), seen, p, t, scores[seen])
+        scores = scores.masked_scatter(seen, changed.to(dtype))
+    scores = torch.where(seen, scores, -math.inf)
 
     # The sink is one more column. Where a row is empty, that column takes all of its weight.
     sink = per_head("sinks") if "sinks" in options else torch.tensor(-math.inf)
@@ -68,7 +74,16 @@ def visible(q, k, options):
     result = torch.ones(1, *q.shape[1:3], k.shape[2], dtype=torch.bool)
     for rule in rules:
         result = result & rule
+    if "mask_mod" in options:
+        result = result.expand(max(len(q), len(k)), -1, -1, -1)
+        result = result.masked_scatter(result, _call(options["mask_mod"], result, p, t))
     return result
+
+
+def _call(rule, pairs, p, t, *scores):
+    """A rule's result for each of these pairs."""
+    b, h, _, _ = pairs.nonzero(as_tuple=True)
+    return call_on_tensors(rule, [*scores, b, h, *(x.expand_as(pairs)[pairs] for x in (p, t))])
 
 
 def _positions(q, k, options):

@@ -13,7 +13,7 @@ import tilewise
 from tilewise.rules import graph
 from tilewise.rules.evaluate import evaluate, jax_operations, numpy_operations, torch_operations
 from tilewise.rules.rules import parse
-from tilewise.rules.trace import trace
+from tilewise.rules.trace import Traced, trace
 
 FRAMEWORKS = {
     "numpy": (np, np.asarray, numpy_operations("float32")),
@@ -174,8 +174,9 @@ def test_what_changes_nothing_is_dropped():
 
 
 COMPILED = [
+    "abs(s) + abs(i - j) + -s + ~j + 7 // (h + 1) + (1 << h) + (3 & i) + (4 != i)",
     "s * scale + scale.exp() - (scale - s) + (scale > s) + 2**s + s**2 + (3 >= i) + scale // s",
-    "torch.where(i > j, s + table[b][h][i][j], -math.inf) + table[0, h, order[i], abs(j)]",
+    "torch.where(i > j, s + table[b][h][:, i][j], -math.inf) + table[0, h, order[i], abs(j)]",
     "torch.clamp(i, min=1).to(s.dtype) + F.softplus(s) + s.to(s.device) + np.int64(2) * j",
     "(i.new_ones((), dtype=torch.bool) & (i // 2 == j % 3)) * s + lookup(table, b, h, 0, j)",
 ]
@@ -196,6 +197,40 @@ def test_dynamo_traces_a_rule_as_eager_mode_does(text):
     assert other == program(q)[1]
     found = traced._replace(rules=parse(text), numbers=numbers, arrays=arrays)
     np.testing.assert_array_equal(computed(found, "torch"), computed(traced, "torch"))
+
+
+def test_dynamo_takes_a_symbolic_number_on_either_side():
+    def program(q):
+        n = len(q)
+        traced = trace(lambda b, h, i, j: (i == n) | (n <= j) ^ (n - i > n // (h + 1)), None, q)
+        return q + 1, traced.rules.text, traced.numbers
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, fullgraph=True, backend="eager", dynamic=True)
+    for n in 3, 2:
+        _, text, numbers = compiled(torch.zeros(n))
+        _, h, i, j = GRID
+        expected = (i == n) | (n <= j) ^ (n - i > n // (h + 1))
+        assert (computed(Traced(parse(text), numbers, ()), "torch") == expected).all()
+
+
+def test_dynamo_follows_an_augmented_assignment_and_loses_no_change_in_place():
+    def augmented(s, b, h, i, j):
+        s += i
+        return s
+
+    def in_place(s, b, h, i, j):
+        s.add_(i)
+        return s
+
+    def program(rule, q):
+        return q + 1, trace(None, rule, q).rules.text
+
+    torch.compiler.reset()
+    compiled, q = torch.compile(program, fullgraph=True, backend="eager"), torch.zeros(3)
+    assert compiled(augmented, q)[1] == program(augmented, q)[1]
+    with pytest.raises(Exception, match="in place"):
+        compiled(in_place, q)
 
 
 def test_jax_keeps_a_captured_tracer_and_its_numbers():
@@ -264,6 +299,8 @@ def test_a_failure_names_the_line_of_the_latest_trace(framework):
 def test_bad_operands_are_refused():
     with pytest.raises(TypeError, match=r"(?s)cannot compute and\(float, int\).*s & 1"):
         trace(None, lambda s, *_: s & 1, SCORES)
+    with pytest.raises(TypeError, match=r"cannot compute astype\(float, 'c8'\)"):
+        trace(None, lambda s, *_: s.astype("c8"), SCORES)
     with pytest.raises(TypeError, match="an index must be an integer, got float"):
         trace(None, lambda s, *_: tilewise.lookup(ORDER, s), SCORES)
     with pytest.raises(TypeError, match="booleans, integers and floats, got complex"):

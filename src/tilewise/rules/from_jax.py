@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from tilewise.rules import lines, symbol
-from tilewise.rules.symbol import INPUTS, Recorder, Symbol, type_named
+from tilewise.rules.symbol import Recorder, Symbol, type_named
 
 # JAX's functions whose meaning, failures or derivative would be lost in their parts.
 _WHOLE = ("floor_divide", "remainder", "relu", "softplus", "logaddexp")
@@ -52,7 +52,7 @@ class JaxRecorder(Recorder):
             stack = reversed(traceback.extract_tb(error.__traceback__))
             line = lines.innermost((frame.filename, frame.lineno or 0) for frame in stack)
             raise TypeError(lines.at(_REASONS[type(error)], line)) from error
-        results = self._replay(traced, [Symbol(self, i) for i in range(first, len(INPUTS))])
+        results = self._replay(traced, self.inputs(first))
         if len(results) != 1:
             return tuple(results) or None
         return self._single(results[0], traced.out_avals[0].size)

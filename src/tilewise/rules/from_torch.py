@@ -1,5 +1,6 @@
 """Tracing with torch's tensors, eagerly and under `torch.compile`."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,7 +9,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tilewise.rules import lines, tape
-from tilewise.rules.symbol import Recorder, build_or_refuse, call_torch, type_named
+from tilewise.rules.functions import FUNCTIONS
+from tilewise.rules.rules import MAX_AXES
+from tilewise.rules.symbol import (
+    Recorder,
+    Symbol,
+    build_or_refuse,
+    call_torch,
+    recorder_of,
+    type_named,
+)
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -22,11 +32,61 @@ class TorchRecorder(Recorder):
         return array if array.device == self.like.device else array.to(self.like.device)
 
 
-class _Interception(TorchFunctionMode):
-    """Dynamo offers a tensor's operations to a mode, but not to a stand-in among its operands."""
+class _Proxies(TorchFunctionMode):
+    """Gives the rule a tensor for each `Symbol`, and records what happens to those tensors.
+
+    Dynamo cannot index a tensor with any other object, nor compare one with a symbolic number.
+    Nothing reads the tensors' values, so a compiler drops them.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._symbols: dict[torch.Tensor, Symbol] = {}
+        self._overwritten: list[int] = []  # places
+
+    def proxy(self, symbol: Symbol) -> torch.Tensor:
+        """It is empty. Its rank sets it apart from any array, and its last size is its place."""
+        shape = (0,) * MAX_AXES + (self._recorder.place(symbol),)
+        tensor = torch.empty(shape, dtype=symbol.dtype, device=symbol.device)
+        self._symbols[tensor] = symbol
+        return tensor
+
+    def restore(self, x: Any) -> Any:
+        if type(x) is tuple or type(x) is list:
+            return tuple([self.restore(item) for item in x])
+        if not isinstance(x, torch.Tensor) or x.ndim != MAX_AXES + 1:
+            return x
+        if x.shape[-1] in self._overwritten:
+            self._recorder.refuse("a rule cannot change a value in place; write x = x + y")
+        if x in self._symbols:
+            return self._symbols[x]
+        from torch._dynamo.comptime import comptime
+
+        comptime(_expect_abs)
+        return abs(Symbol(self._recorder, x.shape[-1]))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return call_torch(func, args, kwargs)
+        name, kwargs = f"{func.__name__}", kwargs or {}  # Dynamo takes only a copy for a string
+        if name == "__get__":  # the dtype or the device
+            return func(*args, **kwargs)
+        operands, keywords = self.restore(args), {k: self.restore(x) for k, x in kwargs.items()}
+        if recorder_of((operands, tuple(keywords.values()))) is None:
+            return func(*args, **kwargs)
+        if name in ("__bool__", "__int__", "__float__", "__index__", "item"):
+            getattr(operands[0], name)()  # which refuses
+        if name.endswith("_") and name[:-1] in FUNCTIONS and name not in ("and_", "or_"):
+            # `x += y` looks like `x.add_(y)`. They differ only if the old x is used again.
+            self._overwritten.append(self._recorder.place(operands[0]))
+            return self.proxy(self._recorder.call(name[:-1], operands, keywords))
+        return self.proxy(call_torch(func, operands, keywords))
+
+
+def _expect_abs(context: Any) -> None:
+    """Python's `abs` is the one operation that Dynamo does not show to a mode."""
+    function = context.get_local("x").as_proxy().node.target
+    if function not in (operator.abs, "abs", "__abs__"):
+        raise TypeError(f"under torch.compile, a rule cannot use {function}")
 
 
 def _constant(function: _F) -> _F:
@@ -61,8 +121,11 @@ class _CompiledRecorder(TorchRecorder):
         return _last_type(tuple(self.steps[:count]))
 
     def run(self, rule: Callable[..., Any], first: int) -> Any:
-        with _Interception():
-            return super().run(rule, first)
+        proxies = _Proxies(self)
+        inputs = [proxies.proxy(symbol) for symbol in self.inputs(first)]
+        with proxies:
+            result = rule(*inputs)
+        return proxies.restore(result)
 
     def build(self, mask: int | None, score: int | None) -> tape.Built:
         return _build(tuple(self.steps), tuple(self.lines), mask, score)

@@ -192,11 +192,19 @@ def _shift_right_logical(x: Node, count: Node) -> Node:
 def _convert(x: Node, *targets: Any, dtype: Any = None, **placement: Any) -> Node:
     """To a type, or to that of another value. A device changes nothing."""
     for target in *targets, dtype:
-        if isinstance(target, Node) and target.op != "constant":
+        if isinstance(target, Node):
             return cast(x, target.type)
         if target in _RANKS:
             return cast(x, target)
+        if "complex" in str(target):
+            raise TypeError(f"{target} is no type of a rule")
     return x
+
+
+def _convert_to(x: Node, dtype: Any, **placement: Any) -> Node:
+    if dtype not in _RANKS and not isinstance(dtype, Node):
+        raise TypeError(f"{dtype} is no type")
+    return _convert(x, dtype)
 
 
 def _full(like: Node, fill_value: Node, dtype: Type | None = None, **placement: Any) -> Node:
@@ -275,7 +283,8 @@ _BY_NAMES: dict[str, Function] = {
     "leaky_relu": _real(_leaky_relu),
     "detach stop_gradient": _detach,
     "pos positive clone copy contiguous squeeze": lambda x: x,
-    "to astype type type_as as_tensor": _convert,
+    "to as_tensor": _convert,
+    "astype type type_as": _convert_to,
     "float double half bfloat16": lambda x: cast(x, "float"),
     "long int short": lambda x: cast(x, "int"),
     "bool": lambda x: cast(x, "bool"),

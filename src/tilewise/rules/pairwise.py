@@ -53,6 +53,8 @@ def call_on_tensors(rule: Rule, arguments: Sequence[Any]) -> Any:
         with Scalars():
             return torch.as_tensor(rule(*scalars))
 
+    if not len(arguments[0]):  # which vmap refuses
+        return arguments[0] if len(arguments) == 5 else arguments[0].bool()
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)  # for the quotient of two integers
     try:

@@ -29,6 +29,11 @@ PYTHON_NUMBER = (
 _INPUT_STEPS = tuple(("input", name) for name in INPUTS)
 _NUMBERS = {"int": "int", "float": "float", "SymInt": "int", "SymFloat": "float"}
 _POWERS = ("pow", "power", "float_power")
+# Under `torch.export`, operators arrive as the functions of Python's `operator` module.
+_OPERATORS = (
+    *("and_", "or_", "iand", "ior", "ixor", "ilshift", "irshift"),
+    *("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"),
+)
 _MAX_STEPS = 8 * MAX_NODES  # some steps make no node
 
 
@@ -58,7 +63,10 @@ class Recorder:
 
     def run(self, rule: Callable[..., Any], first: int) -> Any:
         """Calls the rule on the inputs from `first` on."""
-        return rule(*[Symbol(self, place) for place in range(first, len(INPUTS))])
+        return rule(*self.inputs(first))
+
+    def inputs(self, first: int) -> list["Symbol"]:
+        return [Symbol(self, place) for place in range(first, len(INPUTS))]
 
     def build(self, mask: int | None, score: int | None) -> tape.Built:
         """`mask` and `score` are the places of the two results."""
@@ -124,7 +132,7 @@ class Recorder:
             return self.place(x.item())
         if isinstance(x, int | float):  # a subclass, such as an enumeration
             return self.place(int(x) if isinstance(x, int) else float(x))
-        if isinstance(x, type) or not hasattr(x, "ndim") or isinstance(x, np.dtype):
+        if isinstance(x, (slice, type, np.dtype)) or not hasattr(x, "ndim"):
             return self._leaf(("setting", self._setting(x)))
         if x.ndim and all(length == 1 for length in x.shape):
             return self.index(x, (0,) * x.ndim)._place
@@ -305,13 +313,15 @@ def call_torch(function: Any, args: Any, keywords: Any) -> Any:
     recorder = recorder_of(args) or (recorder_of(keywords.values()) if keywords else None)
     if recorder is None:
         return function(*args, **(keywords or {}))
-    name = f"{function.__name__}"  # Dynamo takes only the copy for a string
-    if name == "__getitem__":
+    name = f"{function.__name__}"  # Dynamo takes only this copy for a string
+    if name in ("__getitem__", "getitem"):
         return recorder.index(args[0], args[1])
-    if name.startswith("__"):
+    if name.startswith("__") or name in _OPERATORS:
         name = name.strip("_")
         if name not in FUNCTIONS and name.startswith("r"):
             name, args = name[1:], args[::-1]
+        elif name not in FUNCTIONS and name.startswith("i"):  # x += y makes a new x
+            name = name[1:]
     elif name == "where" and function is not sys.modules["torch"].where:
         args = (args[1], args[0], *args[2:])
     return recorder.call(name.removeprefix("special_"), args, keywords)

@@ -73,7 +73,11 @@ def build(steps: Steps, mask: int | None, score: int | None) -> Built:
 
 @functools.lru_cache(maxsize=256)
 def last_type(steps: Steps) -> Type:
-    type: Type = _replay(steps)[-1].type
+    """Of the last step's value. A faulty step is left for `build` to report."""
+    try:
+        type: Type = _replay(steps)[-1].type
+    except StepError:
+        return "float"
     return type
 
 

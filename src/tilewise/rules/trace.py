@@ -59,7 +59,7 @@ def lookup(array: Array, *indices: Any) -> Array:
         if is_a("jax", "Array", index):
             return sys.modules["jax"].numpy.asarray(array)[indices]
         if is_a("torch", "Tensor", index):
-            return sys.modules["torch"].tensor(array, device=index.device)[indices]
+            return sys.modules["torch"].asarray(array, device=index.device, copy=True)[indices]
     return array[indices]
 
 
