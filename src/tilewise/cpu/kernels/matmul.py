@@ -124,14 +124,20 @@ class Product:
                 for k in self._steps(max(TRIP // (width * height), 1)):
                     vectors = [(right.at(k) + n * lanes).load(lanes) for n in range(width)]
                     add_outer_product(sums, left[0, k], vectors)
-                for n in range(width):
-                    olds = [out.at(m, n * lanes) for m in range(height)]
+                for places in self._store_order(height, width):
+                    olds = [out.at(m, n * lanes) for m, n in places]
                     news = [
                         result(sums[m][n].value, old, column + n * lanes)
-                        for m, old in enumerate(olds)
+                        for (m, n), old in zip(places, olds, strict=True)
                     ]
                     for old, new in zip(olds, news, strict=True):
                         old.store(new)
+
+    def _store_order(self, height: int, width: int) -> list[list[tuple[int, int]]]:
+        """A register tile's (row, vector) in groups, each of which is read before it is written."""
+        if self.structure.target.name == "avx2":  # finish a cache line before starting the next
+            return [[(m, n)] for m in range(height) for n in range(width)]
+        return [[(m, n) for m in range(height)] for n in range(width)]
 
     def _steps(self, unroll: int) -> Iterator[Value]:
         whole = self.depth // unroll * unroll
