@@ -9,7 +9,15 @@ import numpy as np
 
 from tilewise.cpu.compiler import compiled, compiled_routine
 from tilewise.cpu.kernels import records
-from tilewise.cpu.kernels.records import BAD_INDEX, COUNTERS, Launch, Report, words
+from tilewise.cpu.kernels.records import (
+    BAD_INDEX,
+    COUNTERS,
+    NEXT_THREAD,
+    PAUSED,
+    Launch,
+    Report,
+    words,
+)
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Kernel
 from tilewise.cpu.layout import SCALAR_FORMAT, Scalars, build_layout
@@ -111,7 +119,10 @@ class Launcher:
             launch = Launch._make(workspace.words[place + COUNTERS :][: words(Launch)])
             function, argument = self._functions[launch.kernel], workspace.address + 8 * place
             current_team().run(function, argument, launch.threads)
-            place = launch.following
+            if workspace.words[place + PAUSED]:
+                workspace.words[place + PAUSED] = workspace.words[place + NEXT_THREAD] = 0
+            else:
+                place = launch.following
 
     def release(self, workspace: Workspace) -> None:
         size = workspace.size

@@ -116,6 +116,7 @@ def build_layout(
         operands=add(field for operand in operands for field in operand),
         numbers=add(numbers),
     )
+    chunk = structure.backward_chunk if structure.has("d_out") else structure.chunk
     settings = Settings(
         *scalars[4:],
         kernels=add(kernels),
@@ -135,7 +136,7 @@ def build_layout(
         few_rows=structure.few_rows,
         decode_rows=structure.decode_rows,
         partial_bytes=structure.partial_size * structure.real.bits // 8,
-        pyramid_chunk=structure.backward_chunk if structure.has("d_out") else structure.chunk,
+        search_chunk=chunk if structure.searches else 0,
         pyramid_words=pyramid_words(structure.rules),
         columns=structure.head_size + structure.value_size,
     )

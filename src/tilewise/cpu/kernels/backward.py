@@ -1,5 +1,7 @@
 """The backward kernel: one sweep of five products over the tiles that the forward pass visits."""
 
+from functools import partial
+
 from tilewise.cpu.kernels import ordering, sweep
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient
@@ -37,7 +39,7 @@ def _differentiate(task: Task) -> None:
     d_k = KeyGradient(panel, "k", softmax.live_rows("q"))
     prefetcher = ChunkPrefetcher(panel, chunk_size, ("q", "d_out", "unrounded"), ("d_q",))
 
-    for chunk in sweep.chunks(rules.mask, skip=False):
+    for chunk in sweep.chunks(rules.mask, partial(ordering.next_turn, task)):
         turn = ordering.Turn(task, chunk)
         d_v.clear(chunk, turn)
         d_k.clear(chunk, turn)

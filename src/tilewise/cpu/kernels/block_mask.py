@@ -5,22 +5,28 @@ a word with a bit for each row. Intervals and the mask's summary decide most gra
 only the others are evaluated pair by pair.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 
 from tilewise.cpu.kernels import mask_summary
-from tilewise.cpu.kernels.hoisting import OVERHANG, Hoisted, before
+from tilewise.cpu.kernels.hoisting import OVERHANG, Hoisted
 from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.panel import Range
-from tilewise.cpu.kernels.tile_search import GRANULE, TileSearch, bounded_roots
+from tilewise.cpu.kernels.rule_inputs import (
+    before,
+)
+from tilewise.cpu.kernels.tile_search import GRANULE, TileSearch
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
 from tilewise.cpu.simd.integers import shift_left
-from tilewise.cpu.simd.lanes import bit_length, bitmask, lane_numbers, lowest_bit
+from tilewise.cpu.simd.lanes import bit_length, bitmask, lane_numbers, lowest_bit, set_bits
+from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import (
-    BOOL,
     I32,
     I64,
+    U8,
     U32,
     U64,
+    Type,
     Value,
     ceil_div,
     constant,
@@ -35,18 +41,18 @@ class BlockMask:
         self.panel, self.chunk_size, self._hoisted = hoisted.panel, hoisted.chunk_size, hoisted
         task, structure = self.panel.task, self.panel.structure
         self._graph = structure.composed.mask
-        self._search = TileSearch(hoisted) if bounded_roots(structure.rules) else None
+        self._search = TileSearch(hoisted) if structure.searches else None
+        self.seen: Pointer | None = None
         if self._graph is None:
             return
-        blocks, self._word = (
-            structure.panel // structure.block,
-            U32 if structure.block <= 32 else U64,
-        )
+        blocks, granules = structure.panel // structure.block, self.chunk_size // GRANULE
+        self._word = Type("uint", max(structure.block, 8))
         # For each block: a bit for each granule that it sees, whether it has `_rows`, ...
         self._granules, self._partial = (task.worker.allocate(I64, blocks) for _ in range(2))
         # ... for each granule a bit for each key that it sees, and for each key one for each row.
-        self._keys = Matrix.allocate(task, I64, blocks, self.chunk_size // GRANULE)
+        self._keys = Matrix.allocate(task, I64, blocks, granules)
         self._rows = Matrix.allocate(task, self._word, blocks, self.chunk_size + OVERHANG)
+        self.seen = task.worker.allocate(I64, granules)  # like `_keys`, for the whole panel
 
     def next_chunk(self, origin: Value) -> Value:
         """The first chunk from `origin` on that may have a visible pair."""
@@ -59,21 +65,19 @@ class BlockMask:
             return keys
         if self._search is not None:
             self._search.enter(origin)
-        seen = self.panel.task.worker.allocate(I64, 2)
-        seen[0], seen[1] = keys.stop, keys.start
+        ends = self.panel.task.worker.allocate(I64, 2)
         with subroutine():
             for block in self.panel.blocks():
-                found = self._classify(block, origin, self.panel.seen_by_any(block).clip(keys))
-                seen[0] = where(found.some, minimum(seen[0], found.start), seen[0])
-                seen[1] = where(found.some, maximum(seen[1], found.stop), seen[1])
-        return Range(seen[0], seen[1])
+                self._classify(block, origin, self.panel.seen_by_any(block).clip(keys))
+            ends[0], ends[1] = self._join_blocks(origin)
+        return Range(ends[0], ends[1])
 
     def runs(
         self, block: Range, origin: Value, keys: Range
     ) -> Iterator[tuple[Range, Value | bool]]:
         """(a run of the chunk's `keys` that the block sees, whether `visible` has to be asked)."""
-        keys = self.panel.seen_by_any(block).clip(keys)
         if self._graph is None:
+            keys = self.panel.seen_by_any(block).clip(keys)
             with when(keys.some):
                 yield keys, False
             return
@@ -83,45 +87,61 @@ class BlockMask:
             carried = left.value + (left.value & -left.value)  # which clears the lowest run of bits
             run = Range(lowest_bit(left.value), lowest_bit(carried))
             left.value &= carried
-            yield self._extent(index, origin, run, keys), self._partial[index] != 0
+            yield _extent(self._keys.at(index), origin, run), self._partial[index] != 0
 
     def visible(
         self, block: Range, strip: Value, slot: Value, masked: Value | bool = True
     ) -> Callable[[Value], Value]:
         """Gives the strip's lanes that see a key, by its distance from the chunk's `slot`."""
-        structure, lane, parts = self.panel.structure, strip - block.start, self._word.bits // 32
-        words = self._rows.at(block.start // structure.block, slot).view(U32) + lane // 32
-        bits = constant(U32, 1) << lane_numbers(U32, structure.lanes) + (lane % 32).to(U32)
+        structure, lane = self.panel.structure, strip - block.start
+        words = self._rows.at(block.start // structure.block, slot)
+        words = (words.view(U8) + lane // 8).view(self._word)  # so that the strip's bits come first
+        bits = constant(U32, 1) << lane_numbers(U32, structure.lanes) + (lane % 8).to(U32)
         if isinstance(masked, Value):  # every lane passes a test for no bit
             bits = where(masked, bits, 0)
-        return lambda rank: words[rank * parts] & bits == bits
+        return lambda rank: (words + rank).view(U32).load() & bits == bits
 
-    def _classify(self, block: Range, origin: Value, keys: Range) -> Range:
-        """Fill in a block's tables. Returns the keys from the first to the last that it sees."""
+    def _classify(self, block: Range, origin: Value, keys: Range) -> None:
+        """Fill in a block's tables."""
         panel, index = self.panel, block.start // self.panel.structure.block
-        some, partial = Variable(0), Variable(False, BOOL)
-        start, stop, every = Variable(keys.start), Variable(keys.stop), Variable(-1)
+        some, every, wanted = Variable(0), Variable(-1), Variable(0)
+        self._keys.at(index).store(constant(I64.times(self.chunk_size // GRANULE), 0))
         with when(keys.some):
+            shown = keys
             if panel.structure.has("mask"):
-                (start.value, stop.value), hides = mask_summary.scan(panel, block, keys)
+                shown, hides = mask_summary.scan(panel, block, keys)
                 every.value = where(hides, 0, -1)
-            with when(start.value < stop.value):
-                span = Range(
-                    (start.value - origin) // GRANULE, ceil_div(stop.value - origin, GRANULE)
-                )
-                some.value = wanted = (1 << span.stop) - (1 << span.start)
+            with when(shown.some):
+                first, stop = shown.start - origin, shown.stop - origin
+                granules = Range(first // GRANULE, ceil_div(stop, GRANULE))
+                some.value = wanted.value = (1 << granules.stop) - (1 << granules.start)
                 if self._search is not None:
-                    tests = self._search.test_granules(block, origin, span)
+                    tests = self._search.test_granules(block, origin, granules)
                     some.value &= tests[0].to(I64)
                     every.value &= tests[1].to(I64)
-                partial.value = wanted & ~every.value != 0
-        with when(partial.value):
+        partial = wanted.value & ~every.value != 0
+        with when(partial):
             some.value = self._evaluate(block, origin, keys, some.value, every.value)
-        self._granules[index], self._partial[index] = some.value, partial.value.to(I64)
-        stop.value = start.value
-        with when(some.value != 0):
-            span = Range(lowest_bit(some.value), bit_length(some.value))
-            start.value, stop.value = self._extent(index, origin, span, keys)
+        with when(~partial):
+            for granule in set_bits(some.value):
+                key = origin + granule * GRANULE
+                below = ((1 << minimum(maximum(end - key, 0), GRANULE)) for end in keys[::-1])
+                self._keys.at(index, granule).store(operator.sub(*below))
+        self._granules[index], self._partial[index] = some.value, partial.to(I64)
+
+    def _join_blocks(self, origin: Value) -> Range:
+        """Fill in `seen`. Returns the keys from the first to the last that any row sees."""
+        assert self.seen is not None
+        panel, granules = self.panel, self.chunk_size // GRANULE
+        seen = Variable(constant(I64.times(granules), 0))
+        for index in loop(0, ceil_div(panel.rows.stop, panel.structure.block)):
+            seen.value |= self._keys.at(index).load(granules)
+        self.seen.store(seen.value)
+        some = bitmask(seen.value != 0)
+        start, stop = Variable(origin), Variable(origin)
+        with when(some != 0):
+            span = Range(lowest_bit(some), bit_length(some))
+            start.value, stop.value = _extent(self.seen, origin, span)
         return Range(start.value, stop.value)
 
     def _evaluate(
@@ -129,14 +149,9 @@ class BlockMask:
     ) -> Value:
         """Write the words of `some` granules. Returns those in which any row sees any key."""
         assert self._graph is not None
-        rule, index = (
-            self._hoisted.along_keys([self._graph], GRANULE),
-            block.start // self.panel.structure.block,
-        )
-        left, seen = Variable(some), Variable(0)
-        with repeat_while(lambda: left.value != 0):
-            granule = lowest_bit(left.value)
-            left.value &= left.value - 1
+        rule = self._hoisted.along_keys([self._graph], GRANULE)
+        index, seen = block.start // self.panel.structure.block, Variable(0)
+        for granule in set_bits(some):
             key = origin + granule * GRANULE
             rows = Variable(self._band(block, key, keys))
             with when(every >> granule & 1 == 0):
@@ -154,28 +169,30 @@ class BlockMask:
 
     def _band(self, block: Range, key: Value, keys: Range) -> Value:
         """For a granule of keys, the words of the rows whose band holds each. They are a range."""
-        task, query = self.panel.task, self.panel.query.of(block.start)
-        group = task.worker.constants.group
-        skipped = task.item.row_start + block.start - query * group  # of the first query's rows
+        panel, sequence = self.panel, self.panel.task.sequence
+        query = panel.query.of(block.start)
+        group, count = panel.task.worker.constants.group, block.count
+        wide = U64 if self._word.bits > 32 else U32  # narrower lanes have no shift of their own
+
+        def bits_below(rows: Value) -> Value:
+            return (shift_left(constant(wide, 1), rows.to(wide)) - 1).to(self._word)
 
         def rows_before(first_query: Value) -> Value:
-            near = minimum(maximum(first_query - query, -GRANULE), block.count).to(I32)
-            queries = maximum(lane_numbers(I32, GRANULE) + near, 0)
-            rows = minimum(
-                maximum(queries * group.to(I32) - skipped.to(I32), 0), block.count.to(I32)
-            )
-            return shift_left(constant(self._word, 1), rows.to(self._word)) - 1
+            skipped = panel.task.item.row_start + block.start - query * group  # of the first query
+            near = minimum(maximum(first_query - query, -GRANULE), count).to(I32)
+            rows = maximum(lane_numbers(I32, GRANULE) + near, 0) * group.to(I32) - skipped.to(I32)
+            return bits_below(minimum(maximum(rows, 0), count.to(I32)))
 
-        band = rows_before(key - task.sequence.lower + 1) & ~rows_before(
-            key - task.sequence.upper + 1
-        )
-        inside = before(key, keys.stop, GRANULE) & ~before(key, keys.start, GRANULE)
-        return where(inside, band, 0)
+        words, common = Variable(bits_below(count).spread(GRANULE)), panel.seen_by_all(block)
+        with when((key < common.start) | (key + GRANULE > common.stop)):
+            band = rows_before(key - sequence.lower + 1) & ~rows_before(key - sequence.upper + 1)
+            inside = before(key, keys.stop, GRANULE) & ~before(key, keys.start, GRANULE)
+            words.value = where(inside, band, 0)
+        return words.value
 
-    def _extent(self, index: Value, origin: Value, granules: Range, keys: Range) -> Range:
-        """From the first key that a block sees in these granules to the last."""
-        first, last = granules.start, granules.stop - 1
-        start = origin + first * GRANULE + lowest_bit(self._keys.at(index, first).load())
-        stop = origin + last * GRANULE + bit_length(self._keys.at(index, last).load())
-        partial = self._partial[index] != 0
-        return Range(where(partial, start, keys.start), where(partial, stop, keys.stop))
+
+def _extent(keys: Pointer, origin: Value, granules: Range) -> Range:
+    """From the first to the last key of these granules whose bit is set in `keys`."""
+    first, last = granules.start, granules.stop - 1
+    start = origin + first * GRANULE + lowest_bit(keys[first])
+    return Range(start, origin + last * GRANULE + bit_length(keys[last]))

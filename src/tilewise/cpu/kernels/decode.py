@@ -27,7 +27,7 @@ def decode(worker: Worker) -> None:
         stream = Stream(panel)
         rules = RowRules(panel, stream)
         softmax = _RowSoftmax(panel, stream)
-        for slot, keys in stream.tiles():
+        for slot, keys in stream.tiles(rules.may_see):
             with when(rules.any_visible(keys)):
                 stream.multiply_keys(slot, keys.count)  # Q K^T
                 with subroutine():

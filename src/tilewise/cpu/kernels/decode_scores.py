@@ -3,10 +3,14 @@
 import math
 
 from tilewise.cpu.kernels import faults
-from tilewise.cpu.kernels.hoisting import Buffer, Hoisted, before
+from tilewise.cpu.kernels.hoisting import Buffer, Hoisted
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import blank
+from tilewise.cpu.kernels.rule_inputs import (
+    before,
+)
 from tilewise.cpu.kernels.stream import Stream
+from tilewise.cpu.kernels.tile_search import TileSearch, bounded_roots
 from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.lanes import any_lane, lane_numbers
 from tilewise.cpu.simd.memory import Pointer
@@ -24,9 +28,16 @@ class RowRules:
         self._visible = graph.all_of(composed.mask, composed.unhidden)
         self._masks = self._visible is not graph.constant(True)
         self._roots = [composed.score, *faults.fault_codes(structure, by_score=True)]
-        self._hoisted = Hoisted(panel, [*self._roots, self._visible])
+        self._hoisted = Hoisted(
+            panel, [*self._roots, self._visible], 0, bounded_roots(structure.rules)
+        )
+        self._search = TileSearch(self._hoisted) if structure.searches else None
         self._shown = Buffer(panel, self._visible, stream.height * stream.tile)  # by row and key
         self._seen = Buffer(panel, self._visible, stream.tile)  # by any row
+
+    def may_see(self, keys: Range) -> Value | bool:
+        """False only if `mask_mod` hides all of these keys. It takes no time for each key."""
+        return True if self._search is None else self._search.may_see(keys)
 
     def any_visible(self, keys: Range) -> Value | bool:
         """Whether any row may see any key of the tile."""

@@ -6,16 +6,15 @@ and only then, the pairs are searched for one that counts.
 
 from collections.abc import Iterable
 
-from tilewise.cpu.kernels.hoisting import (
-    KEY_INPUTS,
-    ROW_INPUTS,
-    Hoisted,
+from tilewise.cpu.kernels.hoisting import Hoisted
+from tilewise.cpu.kernels.panel import Range
+from tilewise.cpu.kernels.rule import Renderer
+from tilewise.cpu.kernels.rule_inputs import (
+    INPUTS,
     before,
     key_inputs,
     row_inputs,
 )
-from tilewise.cpu.kernels.panel import Range
-from tilewise.cpu.kernels.rule import Renderer
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import loop, subroutine, when
@@ -49,7 +48,7 @@ def check(hoisted: Hoisted, keys: Range) -> None:
     panel, lanes = hoisted.panel, hoisted.panel.structure.lanes
     if roots := fault_codes(panel.structure, by_score=False):
         with when(hoisted.suspect[0] != 0, rare=True), subroutine():
-            renderer = Renderer(panel.task, roots, ROW_INPUTS + KEY_INPUTS)
+            renderer = Renderer(panel.task, roots, INPUTS)
             for row in loop(*panel.rows):
                 seen, of_row = (
                     panel.seen_by_any(Range(row, row + 1)).clip(keys),

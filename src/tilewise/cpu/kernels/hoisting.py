@@ -6,17 +6,32 @@ by any function of `kv_idx - q_idx` is looked up once for each diagonal of a pan
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from tilewise.cpu.kernels.dense_reads import DenseRead, is_dense, is_ramp
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rule import Known, Renderer, type_of
 from tilewise.cpu.kernels.rule_arrays import Ramp
+from tilewise.cpu.kernels.rule_inputs import (
+    INPUTS,
+    KEY_INPUTS,
+    ROW_INPUTS,
+    before,
+    key_inputs,
+    row_inputs,
+)
 from tilewise.cpu.simd.control import loop, subroutine
-from tilewise.cpu.simd.lanes import lane_numbers
 from tilewise.cpu.simd.memory import Index
-from tilewise.cpu.simd.values import BOOL, I32, I64, Type, Value, minimum, round_up, where
+from tilewise.cpu.simd.values import (
+    I32,
+    I64,
+    Type,
+    Value,
+    minimum,
+    round_up,
+    where,
+)
 from tilewise.rules import analysis, graph
-from tilewise.rules.graph import COLUMN, KV_IDX, Q_IDX, ROW, H, Node
+from tilewise.rules.graph import Q_IDX, ROW, H, Node
 
-ROW_INPUTS, KEY_INPUTS = (H, Q_IDX, ROW), (KV_IDX, COLUMN)
 MAX_DIAGONALS = 4  # nodes; each needs room for a chunk of diagonals for every head of a panel
 OVERHANG = 32  # keys past a chunk's end that a vector or a register tile may read
 _COSTLY = {"read", "div", "floordiv", "mod", *graph.FUNCTIONS}
@@ -32,7 +47,7 @@ def is_per_row(node: Node) -> bool:
 def is_per_key(node: Node) -> bool:
     """The key's position plus a number is left in place, so that it can be a `Ramp`."""
     alone = analysis.level(node) == "key" and "h" not in node.inputs
-    return alone and analysis.step(node) != (0, 1)
+    return alone and not is_ramp(node)
 
 
 def is_per_diagonal(node: Node) -> bool:
@@ -40,14 +55,6 @@ def is_per_diagonal(node: Node) -> bool:
     if analysis.level(node) != "diagonal":
         return False
     return any(x.op in _COSTLY and analysis.level(x) == "diagonal" for x in graph.walk(node))
-
-
-def is_dense(node: Node) -> bool:
-    """Whether this is a read whose elements, for one row, lie along one axis of the array."""
-    if node.op != "read" or "score" in node.inputs:
-        return False
-    steps = [analysis.step(x) for x in node.args if x.inputs & {"kv_idx", "column"}]
-    return len(steps) == 1 and steps[0] is not None and steps[0].key == 1
 
 
 def frontier(roots: Iterable[Node], stops: Callable[[Node], bool]) -> list[Node]:
@@ -63,21 +70,6 @@ def frontier(roots: Iterable[Node], stops: Callable[[Node], bool]) -> list[Node]
     return found
 
 
-def row_inputs(panel: Panel, row: Index) -> dict[Node, Value]:
-    query = panel.query.of(row)
-    return {H: panel.head.of(row), ROW: query, Q_IDX: query + panel.task.sequence.q_offset}
-
-
-def key_inputs(panel: Panel, key: Value, lanes: int = 0) -> Known:
-    inputs = {COLUMN: key, KV_IDX: key + panel.task.sequence.k_offset}
-    return {node: Ramp(x, lanes) if lanes else x for node, x in inputs.items()}
-
-
-def before(key: Value, stop: Value, lanes: int) -> Value:
-    """Which lanes of the vector of keys from `key` lie before `stop`."""
-    return lane_numbers(I32, lanes) < minimum(stop - key, lanes).to(I32)
-
-
 class Buffer:
     """Scratch memory for values of one node. A boolean is kept as an int32 of all ones or zeros."""
 
@@ -91,7 +83,10 @@ class Buffer:
         return x < 0 if self._is_bool else x
 
     def store(self, index: Index, x: Value) -> None:
-        self.pointer[index] = -x.to(I32) if x.type.times(0) == BOOL else x
+        self.pointer[index] = self.encode(x)
+
+    def encode(self, x: Value) -> Value:
+        return -x.to(I32) if self._is_bool else x
 
 
 class Diagonals:
@@ -139,7 +134,9 @@ class Hoisted:
         """The roots in `bounded` are evaluated on intervals, for which diagonals are of no use."""
         self.panel, self.chunk_size, worker = panel, chunk_size, panel.task.worker
         diagonals = [x for x in frontier(roots, is_per_diagonal) if chunk_size][:MAX_DIAGONALS]
-        nodes = frontier(roots, lambda x: self.is_row_or_key(x) or x in diagonals)
+        nodes = frontier(roots, lambda x: self.is_row_or_key(x) or x in diagonals or is_dense(x))
+        dense = [x for x in nodes if not self.is_row_or_key(x) and x not in diagonals]
+        nodes = [x for x in nodes if x not in dense]
         nodes += frontier(bounded, self.is_row_or_key)
         nodes = [x for x in dict.fromkeys(nodes) if x.op != "input"]
         self.rows = {x: Buffer(panel, x, panel.structure.panel) for x in nodes if is_per_row(x)}
@@ -153,6 +150,7 @@ class Hoisted:
         self.suspect, self._suspect_rows = worker.allocate(I64, 1), worker.allocate(I64, 1)
         self._suspect_rows[0] = 0
         self._origin = worker.allocate(I64, 1)
+        self.dense = {x: DenseRead(panel, x, self._suspect_rows) for x in dense}
         if self.rows:
             self._compute_rows()
 
@@ -161,7 +159,9 @@ class Hoisted:
         return list(filter(is_per_key, frontier(roots, lambda x: is_per_row(x) or is_per_key(x))))
 
     def holds(self, node: Node) -> bool:
-        return node in ROW_INPUTS or any(node in x for x in (self.rows, self.keys, self.diagonals))
+        return node in ROW_INPUTS or any(
+            node in x for x in (self.rows, self.keys, self.diagonals, self.dense)
+        )
 
     def is_row_or_key(self, node: Node) -> bool:
         return is_per_row(node) or (self.chunk_size > 0 and is_per_key(node))
@@ -217,7 +217,7 @@ class Hoisted:
     def _compute_diagonals(self, origin: Value, keys: Range) -> None:
         task, lanes = self.panel.task, self.panel.structure.lanes
         with subroutine():
-            renderer = Renderer(task, list(self.diagonals), ROW_INPUTS + KEY_INPUTS, self.suspect)
+            renderer = Renderer(task, list(self.diagonals), INPUTS, self.suspect)
             for place, known, active in self._places.vectors(origin, keys):
                 values = renderer.evaluate(known, lanes, active)
                 for buffer, x in zip(self.diagonals.values(), values, strict=True):
@@ -232,6 +232,8 @@ class AlongKeys:
     ) -> None:
         self._hoisted, self._lanes = hoisted, lanes
         self._leaves = frontier(roots, hoisted.holds)
+        dense = [x for x in self._leaves if x in hoisted.dense]
+        self._loaders = {x: hoisted.dense[x].loader(1, lanes, hoisted.suspect) for x in dense}
         outer = *self._leaves, *KEY_INPUTS, *given
         self._renderer = Renderer(hoisted.panel.task, roots, outer, hoisted.suspect)
 
@@ -254,7 +256,5 @@ class AlongKeys:
         more = {
             x: hoisted.diagonals[x].load(hoisted.diagonal_place(row, key), lanes) for x in stored
         }
+        more |= {x: load(row, key, active)[0] for x, load in self._loaders.items()}
         return self._renderer.evaluate({**known, **more}, lanes, active)
-
-    def indices(self, known: Known) -> list[Value | Ramp]:
-        return self._renderer.indices(known)

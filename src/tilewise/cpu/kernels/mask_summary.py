@@ -16,6 +16,8 @@ from tilewise.cpu.simd.values import (
 )
 
 # The summary has a byte for each key and band of queries. Its rows have room for a last vector.
+# A byte whose pairs all lie outside the causal band or the window is not written. It may then hold
+# anything, which can cost an exact look at the mask, but changes no result.
 BAND = 16
 SOME_VISIBLE, SOME_HIDDEN = 1, 2
 
@@ -27,7 +29,10 @@ def summarise(worker: Worker) -> None:
         item, mask = task.item, task["mask"]
         for band in loop(item.row_start, item.row_stop, BAND):
             summary = task["summary"].pointer(task.kv_head, band // BAND)
-            for key, count in runs(item.key_stop, width):
+            start = maximum(band + worker.constants.lower, 0) & -width
+            stop = minimum(band + BAND + worker.constants.upper, item.key_stop)
+            for offset, count in runs(maximum(stop - start, 0), width):
+                key = start + offset
                 least, most = (Variable(constant(U8.times(width), x)) for x in (255, 0))
                 for query in loop(band, minimum(band + BAND, item.row_stop)):
                     x = Row(mask, mask.address(task.kv_head, query)).stored(key, count, width)

@@ -14,7 +14,7 @@ from tilewise.cpu.kernels.sweep import Chunk
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import when
 from tilewise.cpu.simd.memory import Index
-from tilewise.cpu.simd.values import Value, where
+from tilewise.cpu.simd.values import Value, maximum, minimum, where
 from tilewise.rules import graph
 from tilewise.rules.rules import Rules
 
@@ -41,6 +41,17 @@ class Turn:
 
     def end(self) -> None:
         _announce(self._task, self._passed)
+
+
+def next_turn(task: Task, place: Value, candidate: Value) -> Value:
+    """The first chunk from `place` on at which a task takes a turn, if it has work at `candidate`.
+
+    It starts or ends the sums of some chunks. A turn just before its work, and one at its last
+    chunk, tell the next task that all earlier ones have passed the chunks in between.
+    """
+    item, size = task.item, task.structure.backward_chunk
+    needed = minimum(minimum(candidate - size, item.key_stop - 1), item.next_stop + (size - 1))
+    return where(item.previous_start >= place + size, place, maximum(needed & -size, place))
 
 
 def finish(task: Task) -> None:

@@ -124,7 +124,7 @@ class PackedKeys:
             rows.locate(*chunk.keys, chunk.origin)
             rows.hide(chunk.keys.stop - chunk.origin)
         if self._across is not None and structure.hides_pairs:
-            hide_unseen(self._panel, rows, chunk.keys, chunk.origin)
+            hide_unseen(self._panel, rows, chunk)
         if self._along is not None:
             pack_along(structure, self._along, rows.__getitem__, chunk.slots, rows.size)
         if self._across is not None and self._across is not self._along:

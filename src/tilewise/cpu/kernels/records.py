@@ -37,6 +37,9 @@ class Constants(NamedTuple):
     sequences: Field = 0  # the address of a table of `Sequence`
     starts: Field = 0  # the address of a table: where each sequence starts in each operand
     report: Field = 0  # the address of the `Report`
+    # A band that holds every sequence's, outside which a mask is not summarised:
+    lower: Field = 0
+    upper: Field = 0
     scratch_end: Field = 0  # the threads' scratch lies below this address
 
 
@@ -111,7 +114,11 @@ class Progress(NamedTuple):
     arrived: Field  # in the first part of split keys, the number of parts that have finished
 
 
-COUNTERS = 8  # words before a `Launch`: the next task and the next thread, on their own cache line
+# Before a `Launch`, on a cache line of their own, lie the words that its threads change: the next
+# task, the next thread, and whether a thread has paused (see `Worker.spend`).
+NEXT_TASK, NEXT_THREAD, PAUSED = range(3)
+COUNTERS = 8
+SLICE_COST = 250_000_000  # a thread's work between two returns to Python, for Ctrl-C
 
 
 class Launch(NamedTuple):

@@ -55,6 +55,12 @@ def type_of(structure: Structure, node: Node) -> Type:
     return I64
 
 
+def note_failure(suspect: Pointer | None, active: Value | None, failed: Value) -> None:
+    if suspect is not None:
+        with when(any_lane(failed if active is None else failed & active), rare=True):
+            suspect[0] = 1
+
+
 class Renderer:
     """Make it outside the loop that uses it, since it loads the rule's numbers and shapes."""
 
@@ -193,11 +199,7 @@ class _Evaluation:
         return array.load(indices, self._fail if graph.can_fail(node) else lambda outside: None)
 
     def _fail(self, failed: Value) -> None:
-        if (suspect := self._renderer.suspect) is not None:
-            with when(
-                any_lane(failed if self._active is None else failed & self._active), rare=True
-            ):
-                suspect[0] = 1
+        note_failure(self._renderer.suspect, self._active, failed)
 
     def _plain(self, node: Node) -> Value:
         x = self._values[node]

@@ -12,8 +12,8 @@ from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.casts import widen
 from tilewise.cpu.simd.control import Variable, when
 from tilewise.cpu.simd.integers import is_below
-from tilewise.cpu.simd.lanes import every_lane, lane_numbers
-from tilewise.cpu.simd.memory import Pointer, gather
+from tilewise.cpu.simd.lanes import any_lane, every_lane, lane_numbers
+from tilewise.cpu.simd.memory import Index, Pointer, gather, gather_from
 from tilewise.cpu.simd.values import BOOL, I32, I64, Type, Value, constant, maximum, where
 from tilewise.rules import graph
 
@@ -31,6 +31,17 @@ class Ramp(NamedTuple):
 Indices = Sequence[Value | Ramp]  # a scalar is an int64, and the vectors are all int32 or all int64
 
 
+class Run(NamedTuple):
+    """Elements that follow each other in memory."""
+
+    address: Value  # of step 0, which may lie outside the array
+    start: Value  # the steps from `start` to `stop` lie inside
+    stop: Value
+
+    def holds(self, step: Index, lanes: int) -> Value:
+        return (self.start <= step) & (self.stop - lanes >= step)
+
+
 class _Axis(NamedTuple):
     size: Value | None  # None where every index is known to be inside
     stride: Value
@@ -42,6 +53,7 @@ class RuleArray:
     def __init__(self, task: Task, name: str, axes: range, offset: Value | int = 0) -> None:
         """The array has these `axes` of the operand `name`, and lies `offset` bytes into it."""
         self._operand = operand = task[name]
+        self._worker = task.worker
         self._start, self._bytes = operand.address() + offset, operand.element.bits // 8
         if name.removeprefix("d_") in graph.BROADCAST:  # the start is the sequence's own
             strides = constant(I64, 0), operand.strides.head, operand.strides.row
@@ -64,45 +76,89 @@ class RuleArray:
         for size, stride in self._axes:
             if size is not None:
                 span += size * maximum(maximum(stride, -stride), 1)
-        # An axis without a size is a head's, of which a task has few, or a scalar's.
         return span >= 2**31
 
     def load(self, indices: Indices, on_outside: Callable[[Value], None]) -> Value:
         """An element outside the array is 0, and `on_outside` is told which those are."""
-        element = self._operand.element
 
-        def one_by_one() -> Value:
-            address, inside = self.locate(indices)
+        def gathered() -> Value:
+            stored, inside = self.gather(indices)
             on_outside(~inside)
-            return gather(where(inside, address, blank()), element)
+            return stored
 
-        if (run := self._locate_run(indices)) is None:
-            return self._widen(one_by_one())
-        address, whole, lanes = run
-        stored = Variable(constant(element.times(lanes), 0))
-        with when(whole):
-            stored.value = Pointer.at(address, element).load(lanes)
-        with when(~whole, rare=True):
-            stored.value = one_by_one()
-        return self._widen(stored.value)
+        if any(isinstance(x, Value) and x.type.bits == 32 for x in indices):
+            return self.widen(self._gather_narrow(indices, on_outside))
+        if (ramp := _only_ramp(indices)) is None:
+            return self.widen(gathered())
+        run, element = self.run(indices, ramp), self._operand.element
+        address = Variable(run.address)
+        with when(~run.holds(0, ramp.lanes), rare=True):
+            place = self._worker.allocate(element, ramp.lanes)
+            place.store(gathered())
+            address.value = place.address
+        return self.widen(Pointer.at(address.value, element).load(ramp.lanes))
 
-    def add(self, indices: Indices, x: Value, active: Value, spare: Pointer) -> None:
-        """Add the `active` lanes of `x`, in their order. The others go to the word `spare`."""
-        element, run = self._operand.element, self._locate_run(indices)
-        x, whole = x.to(element), None if run is None else run[1] & every_lane(active)
-        if run is not None and whole is not None:
-            with when(whole):
-                place = Pointer.at(run[0], element)
-                place.store(place.load(x.type.lanes) + x)
-        with when(True if whole is None else ~whole, rare=True):
-            address, inside = self.locate(indices)
+    def run(self, indices: Indices, ramp: Ramp) -> Run:
+        """The elements that `ramp`, the only vector among the indices, steps through."""
+        axis = next(axis for axis, x in enumerate(indices) if x is ramp)
+        address, _, inside = self._locate([constant(I64, 0) if x is ramp else x for x in indices])
+        usable = (
+            inside & (self._axes[axis].stride == self._bytes) & is_below(ramp.first + 2**61, 2**62)
+        )
+        start = where(usable, -ramp.first, 0)
+        return Run(
+            address + ramp.first * self._bytes, start, where(usable, start + self.size(axis), 0)
+        )
+
+    def add(self, indices: Indices, x: Value, active: Value) -> None:
+        """Add the `active` lanes of `x`, in their order."""
+        element, whole = self._operand.element, constant(BOOL, False)
+        x, spare = x.to(element), self._worker.allocate(element, 1)  # which takes the other lanes
+        if (ramp := _only_ramp(indices)) is not None:
+            run = self.run(indices, ramp)
+            with when(whole := run.holds(0, ramp.lanes) & every_lane(active)):
+                place = Pointer.at(run.address, element)
+                place.store(place.load(ramp.lanes) + x)
+        with when(ramp is None or ~whole, rare=True):
+            wide = [i if isinstance(i, Ramp) else i.to(I64) for i in indices]
+            address, _, inside = self._locate(wide)
             address = where(inside & active, address, spare.address)
             lanes = [(address[i], x[i]) for i in range(x.type.lanes)] or [(address, x)]
             for lane_address, term in lanes:
                 Pointer.at(lane_address, element)[0] += term
 
-    def locate(self, indices: Indices) -> tuple[Value, Value]:
-        """(address, whether it is inside)."""
+    def gather(self, indices: Indices) -> tuple[Value, Value]:
+        """(the elements as they are stored, or 0 outside the array; which are inside)."""
+        address, _, inside = self._locate(indices)
+        return gather(where(inside, address, blank()), self._operand.element), inside
+
+    def widen(self, stored: Value) -> Value:
+        dtype = self._operand.dtype
+        if dtype == "bool":
+            return stored != 0
+        if "int" in dtype:
+            return stored.to(integer_type(dtype))
+        return widen(stored, dtype, self._operand.structure.real)
+
+    def _gather_narrow(self, indices: Indices, on_outside: Callable[[Value], None]) -> Value:
+        """Neighbouring queries often read neighbouring elements, which then take one load."""
+        element, (address, terms, inside) = self._operand.element, self._locate(indices)
+        inside &= ~self.outgrows_int32()
+        start, places = Variable(address), Variable(functools.reduce(operator.add, terms))
+        with when(~every_lane(inside), rare=True):
+            on_outside(~inside)
+            start.value = where(any_lane(inside), address, blank())
+            places.value = where(inside, places.value, 0)
+        offsets, lanes = places.value, inside.type.lanes
+        in_order = every_lane(offsets == lane_numbers(I32, lanes) * self._bytes + offsets[0])
+        first = where(in_order, start.value + offsets[0].to(I64), blank())
+        stored = Variable(Pointer.at(first, element).load(lanes))
+        with when(~in_order):
+            stored.value = gather_from(start.value, offsets, element)
+        return where(inside, stored.value, 0)
+
+    def _locate(self, indices: Indices) -> tuple[Value, list[Value], Value]:
+        """(an address, the offsets from it that indices in int32 make, whether it is inside)."""
         address, offsets, inside = self._start, [], constant(BOOL, True)
         for index, (size, stride) in zip(indices, self._axes, strict=True):
             index = index.vector() if isinstance(index, Ramp) else index
@@ -111,31 +167,14 @@ class RuleArray:
                 inside &= is_below(index, size)
             if index.type.bits == 64:
                 address += index * stride
-            elif size is None:
-                address += index.to(I64) * stride
             else:
                 offsets.append(index * stride.to(I32))
-        if offsets:
-            address += functools.reduce(operator.add, offsets).to(I64)
-        return address, inside
+        return address, offsets, inside
 
-    def _locate_run(self, indices: Indices) -> tuple[Value, Value, int] | None:
-        """For one `Ramp` among scalars: (address, whether one vector there holds it all, lanes)."""
-        moving = [i for i, x in enumerate(indices) if isinstance(x, Ramp) or x.type.lanes]
-        if len(moving) != 1 or not isinstance(ramp := indices[moving[0]], Ramp):
-            return None
-        size, stride = self.size(moving[0]), self._axes[moving[0]].stride
-        address, inside = self.locate([constant(I64, 0) if x is ramp else x for x in indices])
-        starts = where(inside & (stride == self._bytes), maximum(size - (ramp.lanes - 1), 0), 0)
-        return address + ramp.first * self._bytes, is_below(ramp.first, starts), ramp.lanes
 
-    def _widen(self, stored: Value) -> Value:
-        dtype = self._operand.dtype
-        if dtype == "bool":
-            return stored != 0
-        if "int" in dtype:
-            return stored.to(integer_type(dtype))
-        return widen(stored, dtype, self._operand.structure.real)
+def _only_ramp(indices: Indices) -> Ramp | None:
+    vectors = [x for x in indices if isinstance(x, Ramp) or x.type.lanes]
+    return vectors[0] if len(vectors) == 1 and isinstance(vectors[0], Ramp) else None
 
 
 def integer_type(dtype: str) -> Type:

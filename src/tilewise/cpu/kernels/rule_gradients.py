@@ -4,32 +4,27 @@ A read's gradient is first summed over whatever its indices do not vary with: a 
 rows or a diagonal. Every sum has a fixed order, and `ordering` gives a task its place to add to.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewise.cpu.kernels import ordering
-from tilewise.cpu.kernels.hoisting import (
-    KEY_INPUTS,
-    OVERHANG,
-    ROW_INPUTS,
-    Diagonals,
-    Hoisted,
-    before,
-    is_dense,
-    is_per_row,
-    key_inputs,
-    row_inputs,
-)
+from tilewise.cpu.kernels.dense_reads import is_dense
+from tilewise.cpu.kernels.hoisting import OVERHANG, Diagonals, is_per_row
 from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.pack import transpose_matrix
 from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.rule import Known, Renderer
 from tilewise.cpu.kernels.rule_arrays import Indices, RuleArray
+from tilewise.cpu.kernels.rule_inputs import (
+    INPUTS,
+    before,
+    key_inputs,
+    row_inputs,
+)
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.lanes import sum_each
-from tilewise.cpu.simd.values import BOOL, F64, Value, constant, round_up, where
+from tilewise.cpu.simd.values import BOOL, Value, constant, round_up, where
 from tilewise.rules import analysis, derivative, graph
 from tilewise.rules.builtin import SLOPE
 from tilewise.rules.graph import SCORE, Node
@@ -55,7 +50,7 @@ class RuleGradients:
         )
 
     @contextmanager
-    def of_strip(self, hoisted: Hoisted, strip: Value, tile: Tile) -> Iterator[ThroughRules]:
+    def of_strip(self, strip: Value, tile: Tile) -> Iterator[ThroughRules]:
         """Around the loop over a tile's keys, which calls what this yields for each of them."""
         adders = [x.begin(strip, tile) for x in self._sums]
 
@@ -74,7 +69,7 @@ class RuleGradients:
 
         yield differentiate
         for sums in self._sums:
-            sums.end(hoisted, strip, tile)
+            sums.end(strip, tile)
 
     def clear(self, chunk: Chunk) -> None:
         for sums in self._sums:
@@ -113,7 +108,6 @@ class _Sums:
         )
         self._tile_keys = round_up(tile_size + SLACK, self._lanes)
         self._zeros = constant(panel.structure.vector, 0.0)
-        self._spare = panel.task.worker.allocate(F64, 1)
         if read is not SLOPE:
             self._copy = ordering.copy_offset(panel.task, read.key)
         self._allocate()
@@ -121,7 +115,7 @@ class _Sums:
     def begin(self, strip: Value, tile: Tile) -> Add:
         raise NotImplementedError
 
-    def end(self, hoisted: Hoisted, strip: Value, tile: Tile) -> None:
+    def end(self, strip: Value, tile: Tile) -> None:
         """After a strip of a tile."""
 
     def clear(self, chunk: Chunk) -> None:
@@ -140,11 +134,11 @@ class _Sums:
         """Gives a function of the indices, the terms to add there, and the active lanes."""
         name, first = f"d_{self.read.key}", int(self.read.key not in graph.BROADCAST)
         array = RuleArray(self._task, name, range(first, first + len(self.read.args)), self._copy)
-        return functools.partial(array.add, spare=self._spare)
+        return array.add
 
     def _adder_by_inputs(self) -> Callable[[Known, Value, Value], None]:
         """Likewise, but from the values of the rule's inputs."""
-        add, indices = self._adder(), Renderer(self._task, self.read.args, ROW_INPUTS + KEY_INPUTS)
+        add, indices = self._adder(), Renderer(self._task, self.read.args, INPUTS)
         return lambda known, x, active: add(indices.indices(known), x, active)
 
 
@@ -162,7 +156,7 @@ class _ByRow(_Sums):
 
         return add
 
-    def end(self, hoisted: Hoisted, strip: Value, tile: Tile) -> None:
+    def end(self, strip: Value, tile: Tile) -> None:
         self.sums[strip] += self._total.value
 
     def finish(self) -> None:
@@ -220,18 +214,18 @@ class _Transposed(_Sums):
 
 
 class _Dense(_Transposed):
-    def end(self, hoisted: Hoisted, strip: Value, tile: Tile) -> None:
+    def end(self, strip: Value, tile: Tile) -> None:
         lanes = self._lanes
         with subroutine():
-            add, rule = self._adder(), hoisted.along_keys(self.read.args, lanes)
+            add = self._adder_by_inputs()
             # Adding zeros is harmless, but another task may be adding to the next chunk.
             stop = tile.keys.start - tile.slot + self._chunk_size
             for row, terms in self._rows(strip, tile):
-                of_row = rule.of_row(row)
+                of_row = row_inputs(self._panel, row)
                 for key in loop(*tile.keys, lanes):
-                    indices = rule.indices(of_row | rule.of_keys(key))
+                    known = {**of_row, **key_inputs(self._panel, key, lanes)}
                     add(
-                        indices,
+                        known,
                         terms.at(0, key - tile.keys.start).load(lanes),
                         before(key, stop, lanes),
                     )
@@ -247,7 +241,7 @@ class _ByDiagonal(_Transposed):
         for place, _, _ in self._places.vectors(chunk.origin, chunk.keys):
             self._sums[place] = self._zeros
 
-    def end(self, hoisted: Hoisted, strip: Value, tile: Tile) -> None:
+    def end(self, strip: Value, tile: Tile) -> None:
         with subroutine():
             for row, terms in self._rows(strip, tile):
                 sums = self._sums + self._places.place(row, tile.slot)

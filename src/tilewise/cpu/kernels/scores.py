@@ -9,21 +9,19 @@ from collections.abc import Callable, Sequence
 from tilewise.cpu.kernels import faults
 from tilewise.cpu.kernels.block_mask import BlockMask
 from tilewise.cpu.kernels.dense_terms import DenseTerms
-from tilewise.cpu.kernels.hoisting import (
-    KEY_INPUTS,
-    Hoisted,
-    frontier,
-    is_dense,
-    is_per_row,
-    key_inputs,
-)
+from tilewise.cpu.kernels.hoisting import Hoisted, frontier, is_per_row
 from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.prefetch import PrefetchQueue
 from tilewise.cpu.kernels.rule import Renderer
+from tilewise.cpu.kernels.rule_inputs import (
+    KEY_INPUTS,
+    key_inputs,
+)
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.kernels.tile_search import bounded_roots
 from tilewise.cpu.simd.control import loop, subroutine, when
+from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import I32, Value, where
 from tilewise.problem import visibility
 from tilewise.rules.graph import SCORE, Node
@@ -42,8 +40,8 @@ class TileRules:
         masks = [] if composed.mask is None else [composed.mask]
         hoisted = Hoisted(panel, self._roots + masks, chunk_size, bounded_roots(structure.rules))
         self.hoisted, self.mask = hoisted, BlockMask(hoisted)
-        self._leaves = frontier(self._roots, lambda x: hoisted.holds(x) or is_dense(x))
-        dense = [x for x in self._leaves if x in hoisted.diagonals or not hoisted.holds(x)]
+        self._leaves = frontier(self._roots, hoisted.holds)
+        dense = [x for x in self._leaves if x in hoisted.diagonals or x in hoisted.dense]
         self._terms = DenseTerms(hoisted, dense, tile_size)
 
     def prefetch(self, tile: Tile) -> PrefetchQueue | None:
@@ -100,12 +98,9 @@ class TileRules:
                 )
 
     def _mask(self, column: Matrix, strip: Value, tile: Tile) -> None:
-        visible, lanes = (
-            self.mask.visible(tile.block, strip, tile.slot),
-            self._panel.structure.lanes,
-        )
+        visible = self.mask.visible(tile.block, strip, tile.slot)
         for rank in loop(0, tile.keys.count):
-            column.at(rank).store(where(visible(rank), column.at(rank).load(lanes), -math.inf))
+            _hide(column.at(rank), visible(rank))
 
     def _mask_band(self, column: Matrix, strip: Value, tile: Tile) -> None:
         """Only the keys at the edges of a strip's band pay for causal and window masking."""
@@ -114,6 +109,10 @@ class TileRules:
         first, last = panel.first[strip], panel.last[strip]
         for edge in (Range(tile.keys.start, common.start), Range(common.stop, tile.keys.stop)):
             for j in loop(*edge.clip(tile.keys)):
-                place = column.at(j - tile.keys.start)
                 visible = visibility.visible(j.to(I32), first, last)
-                place.store(where(visible, place.load(lanes), -math.inf))
+                _hide(column.at(j - tile.keys.start), visible)
+
+
+def _hide(scores: Pointer, visible: Value) -> None:
+    """LLVM would turn a plain load, choice and store into a masked store, which is slow on AMD."""
+    scores.store(where(visible, scores.load(visible.type.lanes, volatile=True), -math.inf))

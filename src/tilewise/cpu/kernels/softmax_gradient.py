@@ -78,7 +78,7 @@ class SoftmaxGradient:
             for strip in self._panel.strips(tile.block):
                 lane = strip - tile.block.start
                 step = self._of_strip(products[0, lane], d_weights[0, lane], strip, tile)
-                with self._d_arrays.of_strip(self._rules.hoisted, strip, tile) as through_rules:
+                with self._d_arrays.of_strip(strip, tile) as through_rules:
                     keys = round_up(tile.keys.count, TILE_HEIGHT)
                     for rank in loop(0, keys, structure.per_word):
                         results = [step(rank + i, through_rules) for i in range(structure.per_word)]

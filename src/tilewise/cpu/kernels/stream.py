@@ -57,20 +57,21 @@ class Stream:
             for column in loop(0, structure.value_size, structure.lanes):
                 self.out.at(row, column).store(constant(structure.vector, 0.0))
 
-    def tiles(self) -> Iterator[tuple[Value, Range]]:
-        """(the slot of its first key, its keys) for each tile."""
+    def tiles(self, wanted: Callable[[Range], Value | bool]) -> Iterator[tuple[Value, Range]]:
+        """(the slot of its first key, its keys) for each tile of the chunks that are `wanted`."""
         keys = self._panel.keys
         for origin in loop(*keys, CHUNK):
-            with subroutine():
-                located = minimum(keys.stop - origin, CHUNK + AHEAD * self.tile)
-                for rows in (self.keys, self.values):
-                    rows.locate(origin, origin + located, origin)
-                    self._pad(rows, located)
             stop = minimum(origin + CHUNK, keys.stop)
-            for start in loop(origin, stop, self.tile):
-                for reader in (self._keys, self._values):
-                    reader.make_contiguous(start - origin, stop - origin)
-                yield start - origin, Range(start, minimum(start + self.tile, stop))
+            with when(wanted(Range(origin, stop))):
+                with subroutine():
+                    located = minimum(keys.stop - origin, CHUNK + AHEAD * self.tile)
+                    for rows in (self.keys, self.values):
+                        rows.locate(origin, origin + located, origin)
+                        self._pad(rows, located)
+                for start in loop(origin, stop, self.tile):
+                    for reader in (self._keys, self._values):
+                        reader.make_contiguous(start - origin, stop - origin)
+                    yield start - origin, Range(start, minimum(start + self.tile, stop))
 
     def multiply_keys(self, slot: Value, count: Value) -> None:
         """scores = Q K^T."""

@@ -68,6 +68,11 @@ class Structure:
         return compose(self.rules, self.softcap, [array.name for array in self.arrays])
 
     @property
+    def searches(self) -> bool:
+        """Whether the kernels have to find the tiles that a `mask_mod` shows."""
+        return self.rules is not None and self.rules.mask is not None
+
+    @property
     def hides_pairs(self) -> bool:
         """Whether anything but the band may hide a key from a query."""
         return self.has("mask") or self.has("bias") or self.rules is not None

@@ -4,14 +4,18 @@ Chunks lie at fixed positions, and a block cuts its tiles by its own rows alone.
 does not depend on the panel that it is in, nor then on the batch or the threads.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilewise.cpu.kernels.block_mask import BlockMask
 from tilewise.cpu.kernels.panel import Range
 from tilewise.cpu.kernels.structure import TILE_HEIGHT
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
+from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import Value, ceil_div, minimum, round_up
+
+# From the next chunk's origin and the next candidate's, to an origin between the two.
+Visit = Callable[[Value, Value], Value]
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Chunk:
     origin: Value  # the key that has slot 0 of the packed buffers
     keys: Range  # those that some row of the panel may see; perhaps none
     slots: Range  # the same from the origin, widened to whole words
+    seen: Pointer | None  # see `BlockMask.seen`
 
 
 @dataclass(frozen=True)
@@ -29,23 +34,25 @@ class Tile:
     masked: Value | bool  # whether `BlockMask.visible` has to be asked, in place of the band
 
 
-def chunks(mask: BlockMask, skip: bool = True) -> Iterator[Chunk]:
-    """The chunks in the panel's band. With `skip`, only those that may have a visible pair."""
+def chunks(mask: BlockMask, visit: Visit = lambda place, candidate: candidate) -> Iterator[Chunk]:
+    """The chunks that may have a visible pair, and any empty ones that the caller must `visit`."""
     panel, size, per_word = mask.panel, mask.chunk_size, mask.panel.structure.per_word
     place, candidate = Variable(panel.keys.start // size * size), Variable(-1)
     with repeat_while(lambda: place.value < panel.keys.stop):
         with when(candidate.value < place.value):
             candidate.value = mask.next_chunk(place.value)
-        origin = candidate.value if skip else place.value
+        origin = visit(place.value, candidate.value) if panel.structure.searches else place.value
         place.value = origin + size
         with when(origin < panel.keys.stop):
             start, stop = Variable(origin), Variable(origin)
             with when(origin == candidate.value):
                 band = Range(origin, origin + size).clip(panel.keys)
                 start.value, stop.value = mask.enter(origin, band)
+                if panel.structure.searches:
+                    panel.task.worker.spend(panel.task.item.cost // panel.keys.count * band.count)
             keys = Range(start.value, stop.value)
             first, last = keys.start - origin, keys.stop - origin
-            yield Chunk(origin, keys, Range(first & -per_word, round_up(last, per_word)))
+            yield Chunk(origin, keys, Range(first & -per_word, round_up(last, per_word)), mask.seen)
 
 
 def tiles(mask: BlockMask, chunk: Chunk, largest: int) -> Iterator[Tile]:

@@ -35,10 +35,11 @@ class Worker:
         self.tables = Pointer.at(self.launch.constants, I64)
         self.constants = read(records.Constants, self.tables)
         self.scratch_bytes = 0
-        self._counter, thread = argument, (argument + 1).increment()
+        self._counter, thread = argument, (argument + records.NEXT_THREAD).increment()
         return_if(thread >= self.launch.threads)  # torch's team comes whole, needed or not
         start = self.constants.scratch_end - (thread + 1) * self.constants.scratch_bytes
         self._scratch = Pointer.at(start, U8)
+        self._spent = Variable(0)
 
     def allocate(self, element: Type, count: int) -> Pointer:
         """Scratch memory of this thread's own, laid out while tracing."""
@@ -90,8 +91,17 @@ class Worker:
             self._claim()
         return where(self._next.value == task.number, -1, self._next.value)
 
+    def spend(self, cost: Value) -> None:
+        """Count work that the schedule could not foresee. After a slice of it, a thread pauses."""
+        self._spent.value += cost
+
     def _claim(self) -> None:
         self._next.value += 1
+        if self.structure.searches:
+            tired = (self._spent.value >= records.SLICE_COST) & (self.launch.sliced != 0)
+            with when(tired & (self._next.value >= self._end.value)):
+                (self._counter + records.PAUSED).publish(1)
+                self._next.value, self._end.value = self.launch.stop, self.launch.stop + 1
         with when(self._next.value >= self._end.value):
             run = self.launch.run
             count = Variable(run)

@@ -46,7 +46,7 @@ class TileSearch:
         task, structure = self._panel.task, self._panel.structure
         roots = bounded_roots(structure.rules)
         self._row_leaves = list(filter(is_per_row, frontier(roots, hoisted.is_row_or_key)))
-        self._key_leaves = Hoisted.key_leaves(roots)
+        self._key_leaves = Hoisted.key_leaves(roots) if self._size else []
         self._ends = _placeholders(self._row_leaves + self._key_leaves)
         self._some, self._every = _tests(roots, self._ends)
         self._words = pyramid_words(structure.rules)
@@ -62,6 +62,11 @@ class TileSearch:
                 _measure(self._row_leaves, hoisted.of_row, block, to)
             count = ceil_div(self._panel.rows.stop, structure.block)
             _join(self._row_leaves, lambda i: self._of_blocks[0, i], count, self._of_panel)
+
+    def may_see(self, keys: Range) -> Value:
+        """For the decode kernel, which hoists nothing for its keys and so has no pyramid."""
+        known = self._known(self._of_panel, keys.start, keys.stop - 1)
+        return self._renderer([self._some]).evaluate(known)[0]
 
     def next_chunk(self, origin: Value) -> Value:
         """The first chunk from `origin` on that may have a visible pair; else one past them all."""

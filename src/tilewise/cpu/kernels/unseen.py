@@ -2,19 +2,37 @@
 
 import math
 
-from tilewise.cpu.kernels.hoisting import KEY_INPUTS, ROW_INPUTS, key_inputs, row_inputs
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import KeyRows, columns
 from tilewise.cpu.kernels.rule import Renderer
+from tilewise.cpu.kernels.rule_inputs import (
+    INPUTS,
+    key_inputs,
+    row_inputs,
+)
+from tilewise.cpu.kernels.sweep import Chunk
+from tilewise.cpu.kernels.tile_search import GRANULE
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
-from tilewise.cpu.simd.lanes import any_lane, sum_each
-from tilewise.cpu.simd.values import BOOL, Value, constant, fma
+from tilewise.cpu.simd.lanes import any_lane, set_bits, sum_each
+from tilewise.cpu.simd.values import BOOL, Value, ceil_div, constant, fma
 from tilewise.problem import visibility
 from tilewise.rules import graph
 
 
-def hide_unseen(panel: Panel, keys: KeyRows, chunk: Range, origin: Value) -> None:
-    """Replace by zeros each of `keys` that is not finite and that no row of the panel sees."""
+def hide_unseen(panel: Panel, keys: KeyRows, chunk: Chunk) -> None:
+    """Replace by zeros the `keys` that no row of the panel sees, unless they are finite anyway."""
+    structure = panel.structure
+    if structure.has("bias") or (structure.rules and structure.rules.score is not None):
+        _hide_by_scores(panel, keys, chunk.keys, chunk.origin)
+        return
+    assert chunk.seen is not None
+    for granule in loop(chunk.slots.start // GRANULE, ceil_div(chunk.slots.stop, GRANULE)):
+        for place in set_bits(chunk.seen[granule] ^ (2**GRANULE - 1)):
+            keys.hide(granule * GRANULE + place)
+
+
+def _hide_by_scores(panel: Panel, keys: KeyRows, chunk: Range, origin: Value) -> None:
+    """A score of -inf hides a pair too, so a key that is not finite has its scores computed."""
     structure = panel.structure
     with subroutine():
         for j in loop(*chunk):
@@ -30,7 +48,7 @@ def _is_seen(panel: Panel, j: Value) -> Value:
     visible = graph.all_of(composed.mask, composed.unhidden)
     if structure.rules is not None and structure.rules.score is not None:
         visible = graph.all_of(visible, graph.apply("ne", composed.score, -math.inf))
-    renderer = Renderer(panel.task, [visible], (*ROW_INPUTS, *KEY_INPUTS, graph.SCORE))
+    renderer = Renderer(panel.task, [visible], (*INPUTS, graph.SCORE))
     row, seen = Variable(0), Variable(False, BOOL)
     with repeat_while(lambda: (row.value < panel.rows.stop) & ~seen.value):
         i = row.value

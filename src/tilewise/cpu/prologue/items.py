@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tilewise.cpu.kernels import records
 from tilewise.cpu.kernels.mask_summary import BAND
-from tilewise.cpu.kernels.records import NO_KEY, Item, Sequence, edit, words, write
+from tilewise.cpu.kernels.records import NO_KEY, SLICE_COST, Item, Sequence, edit, words, write
 from tilewise.cpu.prologue.sequences import Totals
 from tilewise.cpu.prologue.workspace import Workspace
 from tilewise.cpu.simd.control import Variable, loop, when
@@ -21,9 +21,9 @@ from tilewise.problem import visibility
 from tilewise.problem.call import INDICES
 from tilewise.problem.shapes import MAX_LENGTH
 
-SLICE_COST = 250_000_000  # a thread's work between two returns to Python, for Ctrl-C
 TASKS_PER_THREAD = 16  # then the wait for the last task is 3% of the call
 MIN_PANEL = 128  # rows; with fewer, packing the keys costs more than the balance gains
+SPARSE_PANEL = 256  # rows that a mask_mod may have however long the call is, as few keys may show
 FEW_THREADS = 8  # with more than these, panels may shrink further to give each thread 4 tasks
 BACKWARD_WORK = 3  # the cost of a backward task, in forward tasks
 SOFTMAX_COST = 24  # of a vector of scores, beside its products
@@ -46,12 +46,14 @@ class Items:
     def __init__(self, workspace: Workspace, totals: Totals, kernel: Value) -> None:
         self._workspace, self._settings, self.totals = workspace, workspace.settings, totals
         self.backward = kernel == records.BACKWARD
+        # Whether the kernel searches for visible tiles, so that its costs are only upper bounds.
+        self.searches = (self.backward | (kernel == records.FORWARD)) & (
+            self._settings.search_chunk > 0
+        )
         self._work = where(self.backward, BACKWARD_WORK, 1)
         self._width = self._settings.columns + SOFTMAX_COST  # the cost of a vector of scores
         self.panel_rows = self._choose_panel_rows()
-        with when(
-            (self._settings.pyramid_words > 0) & (self.backward | (kernel == records.FORWARD))
-        ):
+        with when(self.searches):
             self._reserve_pyramids()
         self.table = workspace.reserve(0)
         self._count, self._strips = Variable(0), Variable(0)
@@ -93,7 +95,7 @@ class Items:
         settings = self._settings
         for _, sequence in self._sequences():
             chunks = where(
-                self._decodes(sequence), 0, ceil_div(sequence.k_len, settings.pyramid_chunk)
+                self._decodes(sequence), 0, ceil_div(sequence.k_len, settings.search_chunk)
             )
             pyramid = self._workspace.reserve(2 * chunks * settings.pyramid_words, fill=0)
             sequence.pyramid = pyramid.address  # type: ignore[misc]
@@ -111,6 +113,7 @@ class Items:
         rows = maximum(total // tasks, where(starved, MIN_PANEL // 2, MIN_PANEL))
         keys = minimum(self.totals.most_keys, settings.left + settings.right + 1)
         prompt = SLICE_COST * settings.lanes // (self._work * self._width * keys)
+        prompt = where(self.searches, maximum(prompt, SPARSE_PANEL), prompt)
         rows = minimum(minimum(rows, settings.panel), prompt)
         result: Value = maximum(rows // settings.block, 1) * settings.block
         return result
@@ -195,17 +198,27 @@ class Items:
         self._heads.value = where(mask.head != 0, sizes.q_heads, minimum(sizes.q_heads, 1))
         queries = where(mask.row != 0, sizes.q_len, minimum(sizes.q_len, 1))
         keys = where(summary.column != 0, sizes.k_len, CACHE_LINE)
-        rows = round_up(ceil_div(SUMMARY_BYTES, keys + 1), BAND)
         needed, latest = Variable(False, self.backward.type), Variable(0)
+        lower, upper = (
+            Variable(MAX_LENGTH),
+            Variable(-MAX_LENGTH),
+        )  # a band that holds all of theirs
         for _, sequence in self._sequences():
             needed.value |= ~self._decodes(sequence)  # that kernel reads the mask itself
+            lower.value = minimum(lower.value, sequence.lower)
+            upper.value = maximum(upper.value, sequence.upper)
+        banded = (mask.row != 0) & (summary.column != 0)
+        band = where(banded, lower.value, -MAX_LENGTH), where(banded, upper.value, MAX_LENGTH)
+        width = minimum(keys, maximum(band[1] - band[0], 0) + BAND)
+        rows = round_up(ceil_div(SUMMARY_BYTES, width + 1), BAND)
+        self._workspace.constants.lower, self._workspace.constants.upper = band
         for n in loop(0, where(needed.value, self.totals.sequences, 0)):
             # The summary is contiguous, so a part of it that is new lies after all the others.
             with when(workspace.starts(n)[SUMMARY] > latest.value):
                 latest.value = workspace.starts(n)[SUMMARY]
                 for start in loop(0, queries, rows):
                     stop = minimum(start + rows, queries)
-                    cost = (stop - start) * keys // 4
+                    cost = (stop - start) * width // 4
                     self._add(Item(n, start, stop, 0, keys, cost, cost))
 
 

@@ -1,9 +1,17 @@
 """From a kernel's items to its launches: their order, their threads, and what the tasks share."""
 
 from tilewise.cpu.kernels import records
-from tilewise.cpu.kernels.records import COUNTERS, Launch, Progress, Report, words, write
+from tilewise.cpu.kernels.records import (
+    COUNTERS,
+    SLICE_COST,
+    Launch,
+    Progress,
+    Report,
+    words,
+    write,
+)
 from tilewise.cpu.prologue.bias_order import order_bias_sums
-from tilewise.cpu.prologue.items import MAX_COST, SLICE_COST, TASKS_PER_THREAD, Items
+from tilewise.cpu.prologue.items import MAX_COST, TASKS_PER_THREAD, Items
 from tilewise.cpu.prologue.workspace import Workspace
 from tilewise.cpu.simd.control import Variable, call, loop, repeat_while, return_if, when
 from tilewise.cpu.simd.memory import Pointer
@@ -86,13 +94,16 @@ class Launches:
             report.first_launch = launch.following
 
     def _add_slices(self, launch: Launch, items: Items, order: Pointer, cost: Value) -> None:
-        """Cut a long launch into equal ones, between which the host looks for a Ctrl-C."""
+        """Cut a long launch into equal ones, between which the host looks for a Ctrl-C.
+
+        The work that a search leaves is not known here, so such a launch pauses by itself.
+        """
         tasks, threads = launch.stop, launch.threads
         slices = ceil_div(maximum(cost, 1), SLICE_COST * threads)
         stop = Variable(0)
         with repeat_while(lambda: stop.value < tasks):
             start, spent = stop.value, Variable(0)
-            stop.value = where(slices == 1, tasks, start)
+            stop.value = where((slices == 1) | items.searches, tasks, start)
 
             def has_room() -> Value:
                 ragged = (stop.value - start) % threads != 0
@@ -103,7 +114,7 @@ class Launches:
                 spent.value += items[order[stop.value // items.heads]].cost
                 stop.value += 1
             place = self._workspace.reserve(COUNTERS + words(Launch))
-            write((start, 0), place)
+            write((start, 0, 0), place)
             write(launch._replace(stop=stop.value, sliced=(slices > 1).to(I64)), place + COUNTERS)
             Pointer.at(self._link.value, I64)[0] = self._workspace.offset(place)
             self._link.value = (

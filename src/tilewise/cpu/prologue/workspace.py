@@ -57,7 +57,7 @@ class Settings(NamedTuple):
     few_rows: Field
     decode_rows: Field
     partial_bytes: Field
-    pyramid_chunk: Field  # the keys of an entry in the lowest level of a sequence's pyramid
+    search_chunk: Field  # the keys of a lowest entry of a pyramid; 0 without a mask_mod
     pyramid_words: Field  # of an entry; 0 if the rules need no pyramid
     columns: Field  # of a key and a value together
 

@@ -1,7 +1,8 @@
 """Operations across the lanes of a vector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from tilewise.cpu.simd.control import Variable, repeat_while
 from tilewise.cpu.simd.values import (
     I64,
     U64,
@@ -77,12 +78,21 @@ def every_lane(flags: Value) -> Value:
     return ~any_lane(~flags)
 
 
-def with_lane(x: Value, lane: Value, scalar: Value) -> Value:
-    return compute(x.type, f"insertelement {x}, {scalar}, {lane}")
+def with_lane(x: Value, lane: Value | int, scalar: Value) -> Value:
+    return compute(x.type, f"insertelement {x}, {scalar}, {constant(I64, lane)}")
 
 
 def lowest_bit(mask: Value) -> Value:
     return intrinsic("cttz.i64", I64, mask, "i1 false")
+
+
+def set_bits(mask: Value) -> Iterator[Value]:
+    """A loop over the places of the bits that are set, from the lowest."""
+    left = Variable(mask)
+    with repeat_while(lambda: left.value != 0):
+        place = lowest_bit(left.value)
+        left.value &= left.value - 1
+        yield place
 
 
 def bit_length(mask: Value) -> Value:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilewise.cpu.simd.control import call, repeat_while
-from tilewise.cpu.simd.lanes import lane_numbers, resize
+from tilewise.cpu.simd.lanes import lane_numbers, resize, with_lane
 from tilewise.cpu.simd.program import program
 from tilewise.cpu.simd.values import (
     I32,
@@ -49,7 +49,7 @@ class Pointer:
         lanes = number.type.lanes if isinstance(number, Value) else 0
         (self + index).store(constant(self.element.times(lanes), number))
 
-    def load(self, lanes: int = 0, count: Index | None = None) -> Value:
+    def load(self, lanes: int = 0, count: Index | None = None, volatile: bool = False) -> Value:
         """A scalar or a vector. With `count`, only so many lanes are read and the rest are 0."""
         type = self.element.times(lanes)
         if isinstance(count, Value):
@@ -60,7 +60,7 @@ class Pointer:
             )
         if count is not None and count < lanes:
             return resize(self.load(count), lanes)
-        return compute(type, f"load {type}, ptr {self.name}, align 1")
+        return compute(type, f"load {'volatile ' * volatile}{type}, ptr {self.name}, align 1")
 
     def load_constant(self) -> Value:
         """A scalar that does not change while the kernel runs."""
@@ -108,6 +108,16 @@ def gather(addresses: Value, element: Type, count: Index | None = None) -> Value
     type = element.times(addresses.type.lanes)
     name = f"masked.gather.{type.suffix}.v{type.lanes}p0"
     return intrinsic(name, type, _places(addresses, count), constant(type, 0))
+
+
+def gather_from(address: Value, offsets: Value, element: Type) -> Value:
+    """A lane from each of some int32 offsets, in bytes. Before AVX-512, plain loads are faster."""
+    if program().target.has("avx512f"):
+        return gather(address + offsets.to(I64), element)
+    x = constant(element.times(offsets.type.lanes), 0)
+    for lane in range(offsets.type.lanes):
+        x = with_lane(x, lane, Pointer.at(address + offsets[lane].to(I64), element).load())
+    return x
 
 
 def scatter(addresses: Value, x: Value, count: Index | None = None) -> None:
