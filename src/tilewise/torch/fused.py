@@ -43,15 +43,13 @@ def is_fused(
         dropout or (mask is not None and (mask.requires_grad or mask.ndim == 3 < axes))
     ):
         return False
-    return not (
-        holds(q_shape[-1] != v_shape[-1])
-        or (axes == 4 and (holds(q_shape[0] != k_shape[0]) or holds(q_shape[0] != v_shape[0])))
-        or (not (enable_gqa or _FUSES_MORE) and holds(q_shape[-3] != k_shape[-3]))
-        or holds(q.stride(-1) != 1)
-        or holds(k.stride(-1) != 1)
-        or holds(v.stride(-1) != 1)
-        or known(q_shape[-2] * k_shape[-2] == 0)
-    )
+    unfit = (q_shape[-1] != v_shape[-1]) | (q_shape[-2] == 0) | (k_shape[-2] == 0)
+    unfit = unfit | (q.stride()[-1] != 1) | (k.stride()[-1] != 1) | (v.stride()[-1] != 1)
+    if axes == 4:
+        unfit = unfit | (q_shape[0] != k_shape[0]) | (q_shape[0] != v_shape[0])
+    if not (enable_gqa or _FUSES_MORE):
+        unfit = unfit | (q_shape[-3] != k_shape[-3])
+    return not holds(unfit)
 
 
 def keeps_inputs(query: Tensor, shapes: Shapes, mask: Tensor | None) -> bool:

@@ -25,7 +25,15 @@ from tilewise.arrays.torch.watchers import (
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 from tilewise.torch.checkpoint import enclosing_frames
 from tilewise.torch.devices import why_unserved
-from tilewise.torch.fused import CONTIGUOUS, Order, holds, is_fused, keeps_inputs, memory_order
+from tilewise.torch.fused import (
+    CONTIGUOUS,
+    Order,
+    Shapes,
+    holds,
+    is_fused,
+    keeps_inputs,
+    memory_order,
+)
 
 # tilewise raises these before it does any work, so torch can still answer the call or reject it.
 REFUSALS = (TypeError, ValueError)
@@ -101,40 +109,56 @@ def serve(
     if (reason := why_unserved(query)) is not None:
         raise ValueError(reason)
     q_shape, k_shape = (query.shape, key.shape) if plain else (_sizes(query), _sizes(key))
-    if len(q_shape) < 2 or len(k_shape) < 2:
-        raise ValueError("query and key must have 2 or more axes")
-    if not enable_gqa and len(q_shape) > 2 and len(k_shape) > 2:
+    if len(q_shape) < 3 or len(k_shape) < 3:
+        if len(q_shape) < 2 or len(k_shape) < 2:
+            raise ValueError("query and key must have 2 or more axes")
+    elif not enable_gqa:
         differ = q_shape[-3] != k_shape[-3]
         if (differ if plain else holds(differ)) and holds(k_shape[-3] != 1):
             raise ValueError("query and key differ in their heads, and enable_gqa is off")
 
     # A trace by `torch.jit` must serve every later use: any lengths, with or without a gradient.
     any_use = not plain and jit_tracing()
-    options: dict[str, Any] = {"scale": scale, "dropout": dropout_p, "causal": is_causal}
-    if is_causal and (any_use or not known(q_shape[-2] == k_shape[-2])):
-        options["q_offset"] = 0
-    if attn_mask is not None:
-        options |= _mask_options(attn_mask, is_causal, q_shape[-2], k_shape[-2])
+    q_offset = 0 if is_causal and (any_use or not known(q_shape[-2] == k_shape[-2])) else None
     training = any_use or (
         torch.is_grad_enabled()
         and (
             query.requires_grad
             or key.requires_grad
             or value.requires_grad
-            or ("bias" in options and options["bias"].requires_grad)
+            or getattr(attn_mask, "requires_grad", False)
         )
     )
     contiguous = plain and query.is_contiguous()
-    if contiguous and not training:
-        out: Tensor = tilewise.attention(query, key, value, **options)
+    if contiguous and attn_mask is None and not training:  # a decode step: keep its way short
+        out: Tensor = tilewise.attention(
+            query, key, value, causal=is_causal, q_offset=q_offset, scale=scale, dropout=dropout_p
+        )
         return out
 
-    qkv, mask = (query, key, value), options.get("mask", options.get("bias"))
+    options = {"causal": is_causal, "q_offset": q_offset, "scale": scale, "dropout": dropout_p}
+    if attn_mask is not None:
+        options |= _mask_options(attn_mask, is_causal, q_shape[-2], k_shape[-2])
+    if contiguous and not training:
+        return _attend((query, key, value), CONTIGUOUS, options)
     shapes = q_shape, k_shape, value.shape if plain else _sizes(value)
-    fused = is_fused(qkv, shapes, mask, dropout_p, enable_gqa)
-    order = memory_order(q_shape, query.stride()) if fused and not contiguous else CONTIGUOUS
+    return _imitate((query, key, value), shapes, options, enable_gqa, training, contiguous)
+
+
+def _imitate(
+    qkv: Sequence[Tensor],
+    shapes: Shapes,
+    options: dict[str, Any],
+    enable_gqa: bool,
+    training: bool,
+    contiguous: bool,
+) -> Tensor:
+    """Attention with the layout and the saved tensors of the kernel that torch would choose."""
+    mask = options.get("mask", options.get("bias"))
+    fused = is_fused(qkv, shapes, mask, options["dropout"], enable_gqa)
+    order = memory_order(shapes[0], qkv[0].stride()) if fused and not contiguous else CONTIGUOUS
     if training:
-        out = _train(qkv, order, options, fused and keeps_inputs(query, shapes, mask))
+        out = _train(qkv, order, options, fused and keeps_inputs(qkv[0], shapes, mask))
     else:
         out = _attend(qkv, order, options)
     return out if order == CONTIGUOUS else _editable(out)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tilewise.arrays import passes
@@ -21,7 +22,6 @@ from tilewise.arrays.torch.watchers import eager_when_reached, watched
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.rules.trace import Rule
 
-_any_autocast = torch._C._is_any_autocast_enabled
 _AUTOCAST_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -48,7 +48,7 @@ class Torch(Tensors):
 
     @eager_when_reached
     def attend(self, call: Call, keep: Keep) -> Arrays:
-        if is_dynamo_compiling() or _any_autocast():
+        if is_dynamo_compiling() or is_autocast_enabled("cpu") or is_autocast_enabled("cuda"):
             call = Call(call.options, autocast(call.inputs, call.options.kind), call.indices)
         inputs = call.inputs.values()
         if watched((*inputs, *call.indices.values())):
@@ -61,7 +61,7 @@ class Torch(Tensors):
 def autocast(inputs: Arrays, kind: str) -> Arrays:
     """Cast the operands of the two products, as torch's own attention does."""
     device = inputs["q"].device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+    if device not in ("cpu", "cuda") or not is_autocast_enabled(device):
         return inputs
     dtype, names = torch.get_autocast_dtype(device), ("q", "k", "v")
     if kind == "cached":  # a cache is used in place, so the rest follow it
