@@ -110,6 +110,17 @@ def test_the_decode_products_stay_in_registers(target, dtype):
         assert not [line for loop in loops for line in matching(STACK, loop)]
 
 
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e4m3fn])
+def test_unrolled_products_over_a_quantised_cache_keep_their_sums_in_registers(dtype):
+    q, cache = np.zeros((1, 4, 1, 128), np.float32), np.zeros((1, 1, 16, 128), dtype)
+    launches = dry_run(tilewise.cached_attention, q, cache, cache, 16, k_scale=1.0, v_scale=1.0)
+    code = Listing.of_kernel(launches["decode"], TARGETS["avx2"], triple("avx2"))
+    for function in "multiply_keys", "add_values":
+        loops = [x for x in code.inner_loops(function) if matching(MULTIPLY_ADD["avx2"], x)]
+        assert len(loops) >= 3  # for groups of four rows, of two and of one
+        assert not [line for loop in loops for line in matching("ymm", matching(STACK, loop))]
+
+
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
 def test_neon_multiplies_by_an_element_and_never_duplicates_it(kernel):
     for loop in listing(kernel, np.float32, "neon").inner_loops("_run"):
