@@ -92,12 +92,12 @@ def attention(
     inputs = {"q": q, "k": k, "v": v}
     if not mask is bias is sinks is alibi_slopes is None:
         inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
-    framework, call = _accept(options, inputs, _offsets(q_offset, k_offset), seed)
+    framework, call = accept_call(options, inputs, _offsets(q_offset, k_offset), seed)
     if q_range is not None or k_range is not None:
         add_ranges(call, present(q_range=q_range, k_range=k_range))
     if mask_mod is not None or score_mod is not None:
         call = framework.with_rules(call, mask_mod, score_mod, causal or q_offset is not None)
-    return _attend(framework, call, return_lse, lse_base)
+    return run_call(framework, call, return_lse, lse_base)
 
 
 def varlen_attention(
@@ -153,10 +153,10 @@ def varlen_attention(
     inputs = {"q": q, "k": k, "v": v} | present(sinks=sinks, alibi_slopes=alibi_slopes)
     indices = _offsets(q_offset, k_offset)
     indices |= present(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    framework, call = _accept(options, inputs, indices, seed)
+    framework, call = accept_call(options, inputs, indices, seed)
     if mask_mod is not None or score_mod is not None:
         call = framework.with_rules(call, mask_mod, score_mod, causal or q_offset is not None)
-    return _attend(framework, call, return_lse, lse_base)
+    return run_call(framework, call, return_lse, lse_base)
 
 
 def cached_attention(
@@ -245,12 +245,12 @@ def cached_attention(
         indices["cu_seqlens_q"] = cu_seqlens_q
     if block_table is not None:
         indices["block_table"] = block_table
-    framework, call = _accept(options, inputs, indices, None)
+    framework, call = accept_call(options, inputs, indices, None)
     if k_range is not None:
         add_ranges(call, {"k_range": k_range})
     if mask_mod is not None or score_mod is not None:
         call = framework.with_rules(call, mask_mod, score_mod, aligned=True)
-    return _attend(framework, call, return_lse, lse_base)
+    return run_call(framework, call, return_lse, lse_base)
 
 
 def merge(
@@ -288,7 +288,9 @@ def _offsets(q_offset: Any, k_offset: Any) -> Arrays:
     return offsets
 
 
-def _accept(options: Options, inputs: Arrays, indices: Arrays, seed: Any) -> tuple[Framework, Call]:
+def accept_call(
+    options: Options, inputs: Arrays, indices: Arrays, seed: Any
+) -> tuple[Framework, Call]:
     framework = framework_of(inputs["q"])
     if not framework.owns_all(inputs.values()):
         inputs = accept_inputs(framework, inputs, options.kind)
@@ -297,7 +299,7 @@ def _accept(options: Options, inputs: Arrays, indices: Arrays, seed: Any) -> tup
     return framework, Call(options, inputs, indices)
 
 
-def _attend(framework: Framework, call: Call, return_lse: Any, lse_base: Any) -> Any:
+def run_call(framework: Framework, call: Call, return_lse: Any, lse_base: Any) -> Any:
     if return_lse is False and lse_base is math.e and not call.options.return_max:
         return framework.attend(call, "out")["out"]
     unit, return_lse = lse_unit(lse_base), flag("return_lse", return_lse)

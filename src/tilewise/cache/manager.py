@@ -64,11 +64,12 @@ class Lease:
     Attributes:
         owner: a weak reference to something that lives as long as the step's `with` block.
         names: the sequences, which nothing else may change meanwhile.
-        tables: theirs, as they are with the step's tokens.
+        before, tables: theirs, without and with the step's tokens.
         taken: the pages that only those tables list.
         replaced: the shared pages that were copied.
     """
 
+    before: Tables
     tables: Tables
 
     def __init__(self, owner: Callable[[], object], names: Collection[Hashable]) -> None:
@@ -156,23 +157,23 @@ class PageManager:
             counts.release(pages)
 
     def fits(self, names: Collection[Hashable], counts: Integers) -> bool:
-        needed, _ = self._demand(self.idle_tables(names), counts)
+        _, needed, _ = self._demand(self.idle_tables(names), counts)
         return self.used + needed <= self.pool.max_pages
 
     def begin(self, lease: Lease, counts: Integers) -> None:
         """Lock the lease's sequences, and give it pages for `counts` more tokens."""
-        tables = self.idle_tables(lease.names)
-        needed, copied = self._demand(tables, counts)
+        lease.before = before = self.idle_tables(lease.names)
+        lease.tables, needed, copied = self._demand(before, counts)
         if needed:
             self._make_room(needed)
         self._leases.append(lease)
         if needed:
             with self._counting() as references:
                 lease.taken = references.take(needed, self.pool.capacity)
+            lease.tables = lease.tables.with_pages(before, copied, lease.taken)
         if len(copied):
-            lease.replaced = tables.pages[copied]
+            lease.replaced = before.pages[copied]
             self.pool.copy(lease.replaced, lease.taken[: len(copied)])
-        lease.tables = tables.extend(counts, copied, lease.taken)
 
     def commit(self, lease: Lease, lengths: Integers | None = None) -> None:
         """Make a step count, or only up to `lengths`, and release the pages left behind."""
@@ -207,11 +208,11 @@ class PageManager:
         manager._records = records
         return manager
 
-    def _demand(self, tables: Tables, counts: Integers) -> tuple[int, Integers]:
-        """(the free pages that a step needs, the entries of `tables` that it must copy)."""
-        references = self._recover()
-        copied = tables.must_copy(counts, references.holders) if references.any_shared else NO_PAGES
-        return sum(tables.added(counts).tolist()) * len(self.layout.windows) + len(copied), copied
+    def _demand(self, before: Tables, counts: Integers) -> tuple[Tables, int, Integers]:
+        """(the longer tables, the free pages that they need, the entries that must be copied)."""
+        references, after = self._recover(), before.longer(counts)
+        copied = before.must_copy(counts, references.holders) if references.any_shared else NO_PAGES
+        return after, sum(after.widths.ravel().tolist()) - len(before.pages) + len(copied), copied
 
     def _make_room(self, needed: int) -> None:
         pool, used = self.pool, self.used

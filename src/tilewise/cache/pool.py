@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.cache.tables import Integers
-from tilewise.problem.call import Array
+from tilewise.problem.call import Array, Arrays
 from tilewise.problem.dtypes import FLOATS, QUANTISED
 
 _COPY_BYTES = 2**22  # the most temporary memory that copying pages takes
@@ -56,10 +56,10 @@ class Pool:
             wide = np.dtype(np.float32) if self.xp is np else self.xp.float32
             self.parts += [Part(f"{name}_scale", (shape.kv_heads,), wide) for name in sizes]
         self._slabs = [
-            [
-                self._allocate((0, heads, shape.tokens, *size), dtype)
-                for _, (heads, *size), dtype in self.parts
-            ]
+            {
+                name: self._allocate((0, heads, shape.tokens, *size), dtype)
+                for name, (heads, *size), dtype in self.parts
+            }
             for _ in range(shape.layers)
         ]
         self.capacity = 0  # in pages
@@ -72,15 +72,15 @@ class Pool:
     def bytes_allocated(self) -> int:
         return sum(x.nbytes for x in self._arrays())
 
-    def slab(self, index: int) -> Sequence[Array]:
-        """`k_cache`, `v_cache`, `k_scale` and `v_scale`, as `cached_attention` takes them."""
+    def slab(self, index: int) -> Arrays:
+        """The cache arrays of a `Call`."""
         arrays = self._slabs[index]
         if self._uneven:
-            arrays = [x[: self.capacity] for x in arrays]
+            arrays = {name: x[: self.capacity] for name, x in arrays.items()}
         if self.shape.latent:
-            k, scale, *_ = *arrays, None
-            return k, k[..., : self.shape.value_size], scale, scale
-        return arrays if len(arrays) == 4 else (*arrays, None, None)
+            scale = {"v_scale": arrays["k_scale"]} if "k_scale" in arrays else {}
+            return {**arrays, "v": arrays["k"][..., : self.shape.value_size], **scale}
+        return arrays
 
     def grow(self, least: int, wanted: int) -> None:
         """Have `least` pages, and `wanted` if the memory is there."""
@@ -108,12 +108,12 @@ class Pool:
     def gather(self, slab: int, pages: Integers, rows: Integers) -> list[Array]:
         """Single tokens: a `(tokens, *part.shape)` array of bits for each of `parts`."""
         pages, rows = self.index(pages), self.index(rows)
-        return [self.bits(x)[pages, :, rows] for x in self._slabs[slab]]
+        return [self.bits(x)[pages, :, rows] for x in self._slabs[slab].values()]
 
     def scatter(self, slab: int, pages: Integers, rows: Integers, tokens: Sequence[Array]) -> None:
         """Write what `gather` returns."""
         pages, rows = self.index(pages), self.index(rows)
-        for x, values in zip(self._slabs[slab], tokens, strict=True):
+        for x, values in zip(self._slabs[slab].values(), tokens, strict=True):
             self.bits(x)[pages, :, rows] = values
 
     def clear(self, pages: Integers) -> None:
@@ -152,7 +152,7 @@ class Pool:
         return x.view(getattr(self.xp, f"int{8 * x.itemsize}"))
 
     def _arrays(self) -> Iterator[Array]:
-        return (x for slab in self._slabs for x in slab)
+        return (x for slab in self._slabs for x in slab.values())
 
     def _try_resize(self, capacity: int) -> bool:
         """The extra memory is first asked for at once, so as not to stop half way and keep it."""
@@ -169,11 +169,11 @@ class Pool:
         """One array at a time, to keep the peak low. It may be interrupted anywhere."""
         self._uneven = True
         for slab in self._slabs:
-            for i, old in enumerate(slab):
+            for name, old in slab.items():
                 if len(old) < capacity:
                     new = self._allocate((capacity, *old.shape[1:]), old.dtype)
                     self.bits(new)[: self.capacity] = self.bits(old)[: self.capacity]
-                    slab[i] = new
+                    slab[name] = new
         self.capacity = capacity
         self._uneven = any(len(x) != capacity for x in self._arrays())
 

@@ -4,16 +4,17 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from tilewise.api import cached_attention
+from tilewise.api import accept_call, run_call
 from tilewise.cache.manager import Lease, PageManager
 from tilewise.cache.numbering import Numbering, Rule, Scoring
 from tilewise.cache.tables import Integers, enumerate_runs
 from tilewise.cache.tree import Forest
-from tilewise.problem.call import Array, flag, integer, within
+from tilewise.problem.call import Array, check_options, flag, integer, present, within
 from tilewise.problem.shapes import MAX_LENGTH
 
 
@@ -29,19 +30,24 @@ class Step:
         self._irregular = forest is not None or manager.layout.keep_first > 0
         self._numberings: dict[int, Numbering] = {}
 
-        tables, index = lease.tables, self._pool.index
-        self._offsets = np.zeros(len(counts) + 1, np.int64)
-        counts.cumsum(out=self._offsets[1:])
-        self._tokens, self._cu_seqlens = int(self._offsets[-1]), index(self._offsets)
-        self._starts = tables.lengths - counts
+        before, index = lease.before, self._pool.index
+        self._offsets = [0, *accumulate(counts.tolist())]
+        self._tokens, self._starts = self._offsets[-1], before.lengths
+        cu_seqlens = index(np.array(self._offsets, np.int64))
         # The kernels count only the slots of pages that are still held.
-        cache_lens = self._starts - tables.released.T * manager.layout.page_size
-        self._cache_lens, self._block_tables = [*index(cache_lens)], [*index(tables.block_tables())]
+        stored = self._starts[None]
+        if manager.layout.windowed:
+            stored = stored - before.released.T * manager.layout.page_size
+        stored, tables = index(stored), index(lease.tables.block_tables())
+        self._indices = [  # for each group
+            {"cache_lens": stored[i], "cu_seqlens_q": cu_seqlens, "block_table": tables[i]}
+            for i in range(len(stored))
+        ]
 
     @functools.cached_property
     def rows(self) -> dict[Hashable, slice]:
         """For each sequence, the slice of the packed arrays that holds its new tokens."""
-        bounds = self._offsets.tolist()
+        bounds = self._offsets
         return dict(zip(self._lease.names, map(slice, bounds, bounds[1:]), strict=True))
 
     @functools.cached_property
@@ -94,50 +100,36 @@ class Step:
         ...     step.attend(0, x, x, x).shape
         (3, 1, 8)
         """
-        layer = self._check_layer(layer, appending=k is not None or v is not None)
-        self._check_arrays(q, k, v)
+        if type(layer) is not int:
+            layer = integer("layer", layer)
+        self._check(layer, q, k, v)
         group, slab, widest = self._places[layer]
-        if window is None:
-            window = widest
-        elif (window := within("window", window, 1)) > (widest or math.inf):
-            raise ValueError(f"window={window} is wider than the {widest} of layer {layer}")
-        if window is not None and not flag("causal", causal):
-            raise ValueError(f"layer {layer} has a window of {window}, so it needs causal=True")
+        if window is not None or widest is not None:
+            window = _check_window(layer, window, widest, causal)
         if self._irregular or mask_mod is not None or score_mod is not None:
             if self._forest is not None and not flag("causal", causal):
                 raise ValueError("a step with a tree needs causal=True")
             scoring = Scoring(window, alibi_slopes, mask_mod, score_mod)
             window, alibi_slopes, mask_mod, score_mod = self._numbering(group).translate(scoring, q)
-        k_cache, v_cache, k_scale, v_scale = self._pool.slab(slab)
-        cache_lens = self._cache_lens[group]
+
+        # This is `cached_attention`, with the part that all layers share built once. It need not
+        # check the slots, since a page that is written to has one holder.
+        scalars = causal, window, scale, softcap, 0.0, check_finite, backend, return_max
+        options = check_options("cached", "bhsd", *scalars, False)
+        inputs, indices = {"q": q, **self._pool.slab(slab)}, self._indices[group]
         if k is None:
-            cache_lens = cache_lens + self._cu_seqlens[1:] - self._cu_seqlens[:-1]
-        result = cached_attention(
-            q,
-            k_cache,
-            v_cache,
-            cache_lens,
-            k_new=k,
-            v_new=v,
-            block_table=self._block_tables[group],
-            cu_seqlens_q=self._cu_seqlens,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            causal=causal,
-            window=window,
-            scale=scale,
-            softcap=softcap,
-            alibi_slopes=alibi_slopes,
-            sinks=sinks,
-            mask_mod=mask_mod,
-            score_mod=score_mod,
-            return_lse=return_lse,
-            return_max=return_max,
-            lse_base=lse_base,
-            check_finite=check_finite,
-            check_slots=False,  # a page that is written to has one holder
-            backend=backend,
-        )
+            offsets = indices["cu_seqlens_q"]
+            indices = indices | {"cache_lens": indices["cache_lens"] + offsets[1:] - offsets[:-1]}
+        else:
+            inputs["k_new"] = k
+        if v is not None:
+            inputs["v_new"] = v
+        if sinks is not None or alibi_slopes is not None:
+            inputs |= present(sinks=sinks, alibi_slopes=alibi_slopes)
+        framework, call = accept_call(options, inputs, indices, None)
+        if mask_mod is not None or score_mod is not None:
+            call = framework.with_rules(call, mask_mod, score_mod, aligned=True)
+        result = run_call(framework, call, return_lse, lse_base)
         self._pending.discard(layer)
         return result
 
@@ -191,32 +183,45 @@ class Step:
         if not self._lease.is_open():
             raise RuntimeError("this step has ended; use it only inside its `with` block")
 
-    def _check_layer(self, layer: Any, appending: bool) -> int:
+    def _check(self, layer: int, q: Array, k: Array, v: Array) -> None:
         self._check_open()
-        index = layer if type(layer) is int else integer("layer", layer)
-        if not 0 <= index < len(self._places):
-            raise ValueError(f"layer must be from 0 to {len(self._places) - 1}, got {index}")
-        if appending and index not in self._pending:
-            raise ValueError(f"layer {index} has already had its k and v in this step")
-        if not appending and index in self._pending:
-            raise ValueError(f"layer {index} needs k and v, which it has not had in this step")
-        return index
-
-    def _check_arrays(self, q: Array, k: Array, v: Array) -> None:
-        if self._pool.shape.latent:
-            if v is not None:
-                raise ValueError("a latent cache takes k alone, whose first columns are the values")
-        elif (k is None) != (v is None):
-            raise ValueError("k and v must be given together, unless the cache has latent=True")
-        if not isinstance(q, self._pool.array_type):
-            raise TypeError(
-                f"q must be a {self._pool.xp.__name__} array like the cache, got {type(q).__name__}"
+        pool = self._pool
+        if k is None or layer not in self._pending:
+            if not 0 <= layer < len(self._places):
+                raise ValueError(f"layer must be from 0 to {len(self._places) - 1}, got {layer}")
+            if k is not None:
+                raise ValueError(f"layer {layer} has already had its k and v in this step")
+            if layer in self._pending:
+                raise ValueError(f"layer {layer} needs k and v, which it has not had in this step")
+        if (v is None) is not (k is None or pool.shape.latent):
+            raise ValueError(
+                "a latent cache takes k alone, whose first columns are the values"
+                if pool.shape.latent
+                else "k and v must be given together, unless the cache has latent=True"
             )
-        if q.ndim != 3 or q.shape[0] != self._tokens:
+        if not isinstance(q, pool.array_type):
+            raise TypeError(
+                f"q must be a {pool.xp.__name__} array like the cache, got {type(q).__name__}"
+            )
+        if len(shape := q.shape) != 3 or shape[0] != self._tokens:
             raise ValueError(
                 f"q must be ({self._tokens}, heads, head size), with a row for each new token, "
-                f"got shape {tuple(q.shape)}"
+                f"got shape {tuple(shape)}"
             )
+
+
+def _check_window(layer: int, window: Any, widest: int | None, causal: Any) -> int | None:
+    """The window in force, where the call or the layer has one."""
+    if causal is not True and not flag("causal", causal):
+        raise ValueError(
+            f"layer {layer} has a window of {window or widest}, so it needs causal=True"
+        )
+    if window is None:
+        return widest
+    size = within("window", window, 1)
+    if widest is not None and size > widest:
+        raise ValueError(f"window={size} is wider than the {widest} of layer {layer}")
+    return size
 
 
 class _WatchedExit:

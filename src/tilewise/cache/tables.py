@@ -58,8 +58,10 @@ class Layout:
     def has_window(self, group: int) -> bool:
         return bool(self.windows[group] < _NEVER)
 
-    def pages(self, tokens: Integers) -> Integers:
-        return (tokens + (self.page_size - 1)) // self.page_size
+    def widths(self, lengths: Integers, released: Integers) -> Integers:
+        """`(sequences, groups)`: the pages that each table lists."""
+        pages = (lengths[:, None] + (self.page_size - 1)) // self.page_size
+        return pages - released if self.windowed else pages
 
     def released(self, floors: Integers) -> Integers:
         """`(sequences, groups)`: the pages that a window has left behind, after the kept ones."""
@@ -89,13 +91,21 @@ class Tables(NamedTuple):
     released: Integers  # (sequences, groups): the pages that each table has lost
     widths: Integers  # (sequences, groups): the pages that it lists
     pages: Integers  # every table's entries end to end, by sequence and then by group
-    serialised: Sequence[bytes] | None = None  # `pages` as in the records, if that is at hand
+    serialised: Sequence[bytes] | None  # `pages` as in the records, if that is at hand
 
     @classmethod
-    def build(cls, layout: Layout, lengths: Integers, floors: Integers, pages: Integers) -> Self:
+    def build(
+        cls,
+        layout: Layout,
+        lengths: Integers,
+        floors: Integers,
+        pages: Integers,
+        serialised: Sequence[bytes] | None = None,
+    ) -> Self:
         released = layout.released(floors)
-        widths = layout.pages(lengths)[:, None] - released
-        return cls(layout, lengths, floors, released, widths, pages)
+        return cls(
+            layout, lengths, floors, released, layout.widths(lengths, released), pages, serialised
+        )
 
     @classmethod
     def of(cls, layout: Layout, records: Iterable[Record]) -> Self:
@@ -103,7 +113,7 @@ class Tables(NamedTuple):
         lengths, floors = np.array(fields[0::3], np.int64), np.array(fields[1::3], np.int64)
         serialised = fields[2::3]
         pages = np.frombuffer(bytearray().join(serialised), np.int64)
-        return cls(*cls.build(layout, lengths, floors, pages)[:-1], serialised)
+        return cls.build(layout, lengths, floors, pages, serialised)
 
     def records(self) -> Iterator[Record]:
         serialised = self.serialised
@@ -111,10 +121,6 @@ class Tables(NamedTuple):
             data, bounds = self.pages.tobytes(), [0, *(8 * self._ends()[:, -1]).tolist()]
             serialised = [data[start:stop] for start, stop in pairwise(bounds)]
         return zip(self.lengths.tolist(), self.floors.tolist(), serialised, strict=True)
-
-    def added(self, counts: Integers) -> Integers:
-        """The pages that each table of a sequence gains with `counts` more tokens."""
-        return self.layout.pages(self.lengths + counts) - self.layout.pages(self.lengths)
 
     def must_copy(self, counts: Integers, holders: Integers) -> Integers:
         """The entries of `pages` that more tokens would be written to, and that are shared."""
@@ -132,26 +138,29 @@ class Tables(NamedTuple):
         )
         return np.delete(entries, longest[writers == holders[pages]])
 
-    def extend(self, counts: Integers, copied: Integers, fresh: Integers) -> "Tables":
-        """With `counts` more tokens. `fresh` pages replace the entries `copied`, then are added."""
-        if not len(fresh):
-            return Tables(self.layout, self.lengths + counts, *self[2:])
-        places = self._ends().ravel().repeat(self.added(counts).repeat(self.widths.shape[1]))
-        pages = self.pages.copy()
+    def longer(self, counts: Integers) -> "Tables":
+        """With `counts` more tokens. If that makes it wider, `with_pages` must complete it."""
+        layout, lengths = self.layout, self.lengths + counts
+        widths = layout.widths(lengths, self.released)
+        return Tables(layout, lengths, self.floors, self.released, widths, *self[5:])
+
+    def with_pages(self, old: "Tables", copied: Integers, fresh: Integers) -> "Tables":
+        """`fresh` pages replace the entries `copied` of the `old` tables, then lengthen them."""
+        places = old._ends().ravel().repeat((self.widths - old.widths).ravel())
+        pages = old.pages.copy()
         pages[copied] = fresh[: len(copied)]
-        pages = np.insert(pages, places, fresh[len(copied) :])
-        return Tables.build(self.layout, self.lengths + counts, self.floors, pages)
+        return self._replace(pages=np.insert(pages, places, fresh[len(copied) :]), serialised=None)
 
     def trim(self, lengths: Integers, floors: Integers) -> tuple["Tables", Integers]:
         """The tables for lengths that are no longer and floors no lower, and the pages lost."""
-        trimmed = Tables.build(self.layout, lengths, floors, self.pages)
+        trimmed = Tables.build(self.layout, lengths, floors, self.pages, self.serialised)
         if trimmed.widths.tobytes() == self.widths.tobytes():
-            return Tables(*trimmed[:-1], self.serialised), NO_PAGES
+            return trimmed, NO_PAGES
         table, number = self._numbers()
         released, width = trimmed.released.ravel()[table], trimmed.widths.ravel()[table]
         after_first = number - self.layout.kept_pages
         kept = ((after_first < 0) | (after_first >= released)) & (number < released + width)
-        return trimmed._replace(pages=self.pages[kept]), self.pages[~kept]
+        return trimmed._replace(pages=self.pages[kept], serialised=None), self.pages[~kept]
 
     def filled(self) -> Integers:
         """For each entry of `pages`, how many of its slots hold the sequence's tokens."""

@@ -105,11 +105,10 @@ def check_options(
         dropout = _finite("dropout", dropout)
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must lie in [0, 1), got {dropout}")
-    if check_finite is not False or return_max is not False or check_slots is not True:
-        check_finite, return_max = (
-            flag("check_finite", check_finite),
-            flag("return_max", return_max),
-        )
+    if check_finite is not False or return_max is not False:
+        check_finite = flag("check_finite", check_finite)
+        return_max = flag("return_max", return_max)
+    if check_slots is not True and check_slots is not False:
         check_slots = flag("check_slots", check_slots)
     right, checks = 0 if causal else right, (check_finite, backend, check_slots)
     return Options(kind, layout, left, right, scale, softcap, dropout, *checks, return_max)
