@@ -25,6 +25,7 @@ def assert_eagers(models, **given):
     with spy() as calls:
         assert_same(*(model(**given)[0] for model in models))
     assert calls
+    return calls
 
 
 @pytest.mark.parametrize("patches", [4, 9])
@@ -36,6 +37,19 @@ def test_a_vision_tower_ignores_the_offsets_of_the_text(patches, before):
     models = pair_of(hf.AutoModelForImageTextToText, "llava", settings)
     batch = flat([8, *before], [IMAGE] * patches)  # the tower has the patches and a class token
     assert_eagers(models, **batch, pixel_values=torch.randn(1, 3, side, side))
+
+
+def test_the_image_blocks_of_a_packed_batch_are_a_rule():
+    settings = {"text_config": HYBRID, "vision_config": VISION | {"image_size": 8}}
+    settings |= {"mm_tokens_per_image": 4, "image_token_index": IMAGE}
+    models = pair_of(hf.AutoModelForImageTextToText, "gemma3", settings)
+    batch = flat([5, 6, 7], [8, *[IMAGE] * 4, 9]) | {"pixel_values": torch.randn(1, 3, 8, 8)}
+    batch["token_type_ids"] = (batch["input_ids"] == IMAGE).long()
+    for model in models:
+        model.model.multi_modal_projector.mm_input_projection_weight.data.copy_(torch.eye(64))
+    calls = assert_eagers(models, **batch)
+    assert ["mask_mod" in call for call in calls] == [False, True, True]
+    assert not any("mask" in call or "bias" in call for call in calls)
 
 
 def test_a_vision_tower_with_offsets_of_its_own_ignores_those_of_the_text():
