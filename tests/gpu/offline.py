@@ -59,11 +59,11 @@ def decode(size, queries=1, storage=torch.bfloat16, page_size=None, scale=None):
     return call
 
 
-def ruled(size, dtype=torch.bfloat16, queries=1024, train=True):
+def ruled(size, queries=1024, train=True):
     """Documents, a relative table and a learned scale."""
 
     def call():
-        q, k = (torch.empty(2, 4, n, size, dtype=dtype) for n in (queries, 1024))
+        q, k = (torch.empty(2, 4, n, size).bfloat16() for n in (queries, 1024))
         table, gain, document = torch.empty(4, 255), torch.empty(()), torch.arange(1024) // 200
         for x in q, k, table, gain:
             x.requires_grad_(train)
@@ -104,8 +104,6 @@ CALLS = {
     "float32": dense(128, torch.float32, train=True),
     "float32-forward": dense(128, torch.float32),
     "rules": ruled(64),
-    "rules-128": ruled(128),
-    "rules-float32": ruled(64, torch.float32),
     "rules-decode": ruled(128, queries=1, train=False),
     "wide": dense(576, value_size=512, train=True),
 }

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tilewise.gpu import launch
+from tilewise.gpu import launch, plan
 
 
 def random(*shape):
@@ -34,6 +34,34 @@ def test_float64_is_refused(triton_backend):
     x = triton_backend.tensor(torch.ones(2, 16), torch.float64)
     with pytest.raises(TypeError, match="float64"):
         triton_backend.attention(x, x, x)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The arrays of each launch, none of which runs."""
+    arrays = []
+    monkeypatch.setattr(launch.Launch, "__call__", lambda self, *given: arrays.append(given))
+    return arrays
+
+
+@pytest.mark.usefixtures("launched")
+def test_ever_new_lengths_share_one_back_end_whose_memory_is_bounded(triton_backend, monkeypatch):
+    monkeypatch.setattr("tilewise.arrays.plans._plans", plans := {})
+    x = triton_backend.tensor(torch.ones(1, 1, 400, 16))
+    for length in range(100, 400):
+        triton_backend.attention(x[:, :, :1], x[:, :, :length], x[:, :, :length], scale=1 / length)
+    (only,) = plans.values()
+    assert len(only.backend._bindings) <= plan.MAX_BINDINGS
+
+
+def test_only_the_columns_in_use_of_a_page_table_are_uploaded(triton_backend, launched):
+    q, cache = (triton_backend.tensor(torch.ones(2, 1, n, 16)) for n in (1, 4))
+    table, widths = torch.zeros(2, 8192, dtype=torch.int32), []
+    for length in 5, 1000:
+        launched.clear()
+        triton_backend.cached_attention(q, cache, cache, [1, length], block_table=table)
+        widths.append(launched[0][0].block_table.shape[1])
+    assert widths == [64, 256]
 
 
 def test_a_graph_of_a_decoding_step_follows_the_lengths(gpu):

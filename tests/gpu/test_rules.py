@@ -10,12 +10,14 @@ import triton.language as tl
 from torch.testing import assert_close
 
 from tests.rules import graphs
+from tilewise.gpu.chip import chip_of
 from tilewise.gpu.kernels import rows
 from tilewise.gpu.kernels.arguments import Captured
 from tilewise.gpu.kernels.render import render
-from tilewise.gpu.rules import strided
+from tilewise.gpu.rules import build_table, strided
 from tilewise.rules import graph
 from tilewise.rules.graph import KV_IDX, Q_IDX, B, H
+from tilewise.rules.tables import Table, level_start
 
 
 def random(backend, *shape, dtype=torch.float32):
@@ -73,6 +75,30 @@ def test_rendered_graphs_mean_what_the_evaluator_says(triton_backend, type):
         out = torch.empty_like(expected, device=triton_backend.device).contiguous()
         tabulate[(1,)](out, captured, render([root], (B, H, Q_IDX, KV_IDX), list(graphs.ARRAYS)))
         assert_close(out.cpu(), expected, equal_nan=True, rtol=2e-5, atol=1e-6, msg=repr(root))
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [
+        (1, torch.bool),
+        (77, torch.bool),
+        (1024, torch.uint8),
+        (1025, torch.int32),
+        (2500, torch.half),
+    ],
+)
+@pytest.mark.parametrize("greatest", [False, True])
+def test_tables_hold_what_the_host_would_build(triton_backend, length, dtype, greatest):
+    array = triton_backend.tensor(
+        torch.randint(2 if dtype == torch.bool else 250, (length, 2)), dtype
+    )
+    if dtype.is_floating_point:
+        array[700, 1] = torch.nan
+    table = Table("captured0", 0, greatest)
+    found, expected = build_table(table, array, chip_of(array.device)), table.build(array, torch)
+    for level in range(length.bit_length() + 1):
+        runs = slice(start := level_start(length, level), start - (-length >> level))
+        assert_close(found[runs].double(), expected[runs].double(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_every_operator_is_rendered():

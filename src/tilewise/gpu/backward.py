@@ -7,23 +7,23 @@ from typing import Any
 import torch
 
 from tilewise.gpu import hopper
+from tilewise.gpu.captured import CapturedGradients
 from tilewise.gpu.geometry import Geometry
-from tilewise.gpu.kernels import captured, terms
+from tilewise.gpu.kernels import terms
 from tilewise.gpu.kernels.arguments import Gradients, Outputs, Sources
 from tilewise.gpu.kernels.backward import key_gradients, query_gradients
 from tilewise.gpu.kernels.bias import Broadcast, bias_gradient
 from tilewise.gpu.kernels.terms import UpstreamArrays, UpstreamParams
 from tilewise.gpu.launch import ALIGNMENT, Launch, LaunchSpec, Long, multiple
 from tilewise.gpu.masks import MaskExtents
-from tilewise.gpu.rules import scored_arrays, with_array_gradients
 from tilewise.gpu.tiled import TiledKernel
 from tilewise.gpu.tiles import Kernel, Tiles, cdiv
 from tilewise.problem.call import Arrays, is_captured
 
-WAVES = 4  # programs for each multiprocessor, which shares of the bias's gradient make up
+WAVES = 4  # The bias's gradient is split until each multiprocessor has this many programs.
 TOGETHER = 256  # bytes of the widest head whose dk and dv both fit in the registers
 VECTOR = ALIGNMENT // 4  # of float32
-SHARED_BIAS = 2**20  # elements, whose tiles give most multiprocessors one without any shares
+SHARED_BIAS = 2**20  # A bias of this many elements has tiles enough without a split.
 
 
 class Backward:
@@ -44,13 +44,12 @@ class Backward:
         self._terms: Launch | None = None
         self._heads: Launch | None = None
         self._tiled: dict[tuple[Kernel, bool], TiledKernel] = {}
-        self._captured: TiledKernel | None = None
+        self._captured: CapturedGradients | None = None
 
     def __call__(
         self, sources: Sources, saved: Outputs, d_out: torch.Tensor, d_lse: Any, named: Arrays
     ) -> None:
         wanted = Gradients._make(map(named.get, Gradients._fields))
-        captured_gradients = {name: x for name, x in named.items() if is_captured(name)}
         shape = self._batch_heads, terms.PLANES.value, self._up.pitch
         upstream = UpstreamArrays(d_out, d_out.new_empty(shape, dtype=torch.float32))
         self._row_terms(upstream, saved, d_lse)
@@ -71,8 +70,12 @@ class Backward:
             self._head_gradients(sources, upstream, gradients)
         if wanted.bias is not None:
             self._bias_gradient(sources, upstream, wanted.bias, signals)
-        if captured_gradients:
-            self._captured_gradients(sources, upstream, captured_gradients)
+        if sources.captured is not None:
+            captured = {name: x for name, x in named.items() if is_captured(name)}
+            if self._captured is None:
+                self._captured = CapturedGradients(self._geometry, self._query_spec, captured)
+            if captured:
+                self._captured(self._extents["dq"](sources), upstream, captured)
 
     def _or_scratch(self, wanted: Gradients, name: str, like: torch.Tensor) -> torch.Tensor:
         gradient: torch.Tensor | None = getattr(wanted, name)
@@ -106,10 +109,8 @@ class Backward:
         gradients: Gradients,
         signals: Any,
     ) -> None:
-        arrays, key = (
-            (self._extents[side](sources), upstream, gradients),
-            (side, gradients.k is None),
-        )
+        arrays = self._extents[side](sources), upstream, gradients
+        key = side, gradients.k is None
         if key not in self._tiled:
             spec = self._query_spec if side == "dq" else self._key_spec
             may_specialise = gradients.alibi_slopes is None
@@ -126,10 +127,10 @@ class Backward:
         if (tiled := self._tiled.get(("dbias", False))) is None:
             # The Hopper kernel sums over the batch and nothing else, where all sequences are alike.
             matrices = problem.q_heads, problem.q_len, problem.k_len
-            may_specialise = gradient.shape[-3:] == matrices and gradient.numel() == math.prod(
-                matrices
+            shared = gradient.shape[-3:] == matrices and gradient.numel() == math.prod(matrices)
+            may_specialise = (
+                shared and sources.sequences is None and gradient.numel() >= SHARED_BIAS
             )
-            may_specialise &= sources.sequences is None and gradient.numel() >= SHARED_BIAS
             spec = partial(self._bias_spec, divided=not may_specialise)
             tiled = self._tiled["dbias", False] = TiledKernel(
                 "dbias", self._geometry, arrays, spec, may_specialise
@@ -140,42 +141,6 @@ class Backward:
             shares = gradient.new_empty(tiled.shares, *gradient.shape)
             tiled((sources, upstream, shares), None)
             torch.sum(shares, 0, out=gradient)
-
-    def _captured_gradients(
-        self, sources: Sources, upstream: UpstreamArrays, wanted: Arrays
-    ) -> None:
-        rules, geometry = self._problem.options.rules, self._geometry
-        assert rules is not None
-        scored = {name: x for name, x in wanted.items() if name in scored_arrays(rules)}
-        for name in wanted.keys() - scored.keys():
-            wanted[name].zero_()
-        if not scored:
-            return
-        size, zeros = sum(x.numel() for x in scored.values()), upstream.terms.new_zeros
-        totals = zeros(size + 1, dtype=torch.int64)
-        sums = captured.Sums(zeros(size, dtype=torch.int32), totals, totals[size:], 0)
-        sources = self._extents["dq"](sources)
-        if self._captured is None:
-            config = geometry.config.safe()._replace(rules=with_array_gradients(rules, (*scored,)))
-
-            def spec(tiles: Tiles) -> LaunchSpec:
-                _, grid, fixed, warps, aligned = self._query_spec(tiles)
-                fixed = *fixed[:-1], config
-                return LaunchSpec(
-                    captured.captured_gradients, (grid[0], 1, 1), fixed, warps, aligned
-                )
-
-            self._captured = TiledKernel(
-                "captured", geometry, (sources, upstream, sums), spec, False
-            )
-        for adding in 0, 1:
-            self._captured((sources, upstream, sums._replace(adding=adding)), None)
-        start = 0
-        for gradient in scored.values():
-            grid = cdiv(gradient.numel(), captured.BLOCK.value), 1, 1
-            reading = LaunchSpec(captured.read_sums, grid, (Long(start), Long(gradient.numel())))
-            Launch(reading, (sums, gradient), geometry.chip)(sums, gradient)
-            start += gradient.numel()
 
     def _query_spec(self, tiles: Tiles) -> LaunchSpec:
         geometry, problem = self._geometry, self._problem

@@ -14,11 +14,11 @@ from tilewise.gpu.masks import MaskExtents
 from tilewise.gpu.tiled import TiledKernel
 from tilewise.gpu.tiles import DECODE_ROWS, Kernel, Tiles, cdiv
 
-SPLIT_KEYS = 256  # the fewest keys that repay a split's start and its partial result
-ENOUGH_WARPS = 3.6  # on each multiprocessor, to take the whole bandwidth without splits
-WARPS = 8  # on each multiprocessor, which splits make up otherwise
-MAX_SPLITS = 128  # one on each multiprocessor already takes the whole bandwidth
-APPENDED = 16  # tokens for a program
+SPLIT_KEYS = 256  # the fewest in a split, which has to repay its start and its partial result
+ENOUGH_WARPS = 3.6  # With this many on each multiprocessor, the keys need no split.
+WARPS = 8  # Otherwise they are split until each has this many.
+MAX_SPLITS = 128  # about one for each multiprocessor, which saturates the memory
+APPENDED = 16  # the tokens that one program appends
 
 NewTokens = tuple[torch.Tensor, ...]  # keys to append, and values unless the cache is latent
 
@@ -91,7 +91,7 @@ class Forward:
     def _splits(self, programs: int, tiles: Tiles) -> int:
         """From the capacity, since the lengths may lie on the device."""
         problem, processors = self._problem, self._geometry.chip.processors
-        # A program that looks up pages has too few loads in flight to go it alone.
+        # A program that looks up pages has too few loads in flight to saturate the memory.
         if programs * tiles.warps >= ENOUGH_WARPS * processors and not problem.page_size:
             return 1
         keys = problem.k_len // (

@@ -16,7 +16,7 @@ from tilewise.problem.shapes import Problem, Strides
 
 UNIT: Any = None  # a stride of 1, known to the compiler; see `schedule.step`
 COMMON_PAGE_SIZES = [2**n for n in range(9)]
-PROMPT = 256  # tokens, beyond one for each sequence, that tell a mixed batch from one that decodes
+PROMPT = 256  # A pack with this many tokens beyond one for each sequence holds a prompt.
 
 _TOGETHER = frozenset(("q", "k", "v", "out", "unrounded", "terms", "shares"))  # aligned, or none is
 _STRIDED = {"q", "k", "v", "mask", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale"}

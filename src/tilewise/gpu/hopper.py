@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewise.gpu import tiles
 from tilewise.gpu.geometry import Geometry
-from tilewise.gpu.kernels.arguments import Grid, Sources
+from tilewise.gpu.kernels.arguments import Config, Grid, Sources
 from tilewise.gpu.kernels.hopper.backward import hopper_key_gradients, hopper_query_gradients
 from tilewise.gpu.kernels.hopper.bias import hopper_bias_gradient
 from tilewise.gpu.kernels.hopper.forward import hopper_forward
@@ -30,7 +30,9 @@ MAX_STRIDE = 2**39  # in elements, for TMA
 _AXES = "q", "k", "v", "bias", "out"  # of the operands
 View = tuple[list[int], list[int]]  # an operand's shape and strides
 
-SIGNALS = torch.empty(0, dtype=torch.int32, device="cpu")  # stands for them when compiling
+SIGNALS = torch.empty(
+    0, dtype=torch.int32, device="cpu"
+)  # stands in for `new_signals` when compiling
 
 
 class HopperKernel:
@@ -69,7 +71,7 @@ def choose(
     views = {name: _view(geometry, name, x) for name, x in operands.items() if x is not None}
     if None in views.values():
         return None
-    blocks = _blocks(kernel, geometry, chosen)
+    blocks = _blocks(kernel, geometry.config, chosen)
     descriptors = [
         _descriptor(x, view, blocks[name]) if (view := views.get(name)) else None
         for name, x in operands.items()
@@ -87,15 +89,24 @@ def choose(
     programs = min(grid.batch_heads * grid.tiles, geometry.chip.processors), 1, 1
     in_registers = cost == "plain" and geometry.width <= NARROWEST  # the registers have room
     for stages in range(chosen.stages, 1, -1):
-        config = geometry.config._replace(
-            queries=chosen.queries, keys=chosen.keys, stages=stages, in_registers=in_registers
+        fixed = (
+            geometry.params,
+            second,
+            grid,
+            _config(geometry.config, chosen, stages, in_registers),
         )
-        fixed = geometry.params, second, grid, config
         own = LaunchSpec(KERNELS[kernel], programs, fixed, aligned=general.aligned)
         launch = Launch(own, (*descriptors, *arrays, SIGNALS), geometry.chip)
         if launch.usable:
             return HopperKernel(launch, descriptors)
     return None
+
+
+@functools.cache
+def _config(config: Config, chosen: Tiles, stages: int, in_registers: bool) -> Config:
+    return config._replace(
+        queries=chosen.queries, keys=chosen.keys, stages=stages, in_registers=in_registers
+    )
 
 
 def _applies(geometry: Geometry, sources: Sources) -> bool:
@@ -119,10 +130,11 @@ def _operands(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*operands, second.d_out) if type(second) is UpstreamArrays else operands
 
 
-def _blocks(kernel: Kernel, geometry: Geometry, chosen: Tiles) -> dict[str, tuple[int, int]]:
+@functools.cache
+def _blocks(kernel: Kernel, config: Config, chosen: Tiles) -> dict[str, tuple[int, int]]:
     queries = chosen.queries if kernel == "dkv" else ROWS.value
     keys = chosen.keys if kernel in ("forward", "dq") else ROWS.value
-    sizes = geometry.problem.head_size, geometry.problem.value_size
+    sizes = config.head_size, config.value_size
     head, value = (max(next_power_of_2(size), NARROWEST) for size in sizes)
     blocks = {"q": (queries, head), "k": (keys, head), "v": (keys, value)}
     return blocks | {"bias": (queries, keys), "out": (queries, value)}

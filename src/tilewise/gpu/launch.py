@@ -1,4 +1,4 @@
-"""A kernel that is compiled and bound to its fixed arguments, so that a call only launches it.
+"""A compiled kernel bound to the numbers of one problem, so that a call only launches it.
 
 Triton's own launcher compiles anew whenever an integer becomes 1 or a multiple of 16, and looks at
 every argument on every call. Here the compiler is told only what the host marks: `Long` and
@@ -39,7 +39,7 @@ class Long(int):
 
 @functools.cache
 def multiple(kind: type[int], divisor: int) -> type[int]:
-    """The type of the integers of this kind that the compiler may take for multiples."""
+    """A kind of integer that the compiler may assume to be a multiple of `divisor`."""
     return type("Multiple", (kind,), {"divisor": divisor})
 
 
@@ -50,8 +50,11 @@ class Descriptor(TensorDescriptor):  # type: ignore[misc]
         pass
 
 
+_SCALARS = frozenset((type(None), int, Long, float))
+
+
 class LaunchSpec(NamedTuple):
-    """A launch but for its arrays, which are the kernel's first arguments."""
+    """A launch without its arrays, which are the kernel's first arguments."""
 
     kernel: Any
     grid: tuple[int, int, int]
@@ -115,8 +118,10 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
     kinds: list[Hashable] = []
     for x in arguments:
         kind = type(x)
-        if x is None or kind is int:
+        if kind in _SCALARS:
             kinds.append(kind)
+        elif kind is torch.Tensor:
+            kinds.append(x.dtype)
         elif kind is Params:  # Only its rank and the types of its strides vary, and a row's tells.
             kinds.append((len(x.batch), *[strides and type(strides.row) for strides in x.strides]))
         elif isinstance(x, tuple):

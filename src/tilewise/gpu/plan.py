@@ -50,7 +50,7 @@ class GpuBackend:
 
     def forward(self, call: Call, record: Record, outputs: Arrays) -> None:
         with torch.cuda.device(self._device):
-            self._bind(call, record).forward(call, Outputs(**outputs))
+            self._bind(call, record).forward(call, outputs)
 
     def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
         with torch.cuda.device(self._device):
@@ -92,17 +92,18 @@ class _Binding:
         self._forwards: dict[Hashable, Forward] = {}
         self._backwards: dict[Hashable, Backward] = {}
 
-    def forward(self, call: Call, outputs: Outputs) -> None:
-        sources, inputs = self._sources(call), call.inputs
-        new = tuple([inputs[name] for name in ("k_new", "v_new") if name in inputs]) or None
+    def forward(self, call: Call, named: Arrays) -> None:
+        sources, outputs, inputs = self._sources(call), Outputs(**named), call.inputs
+        new = None
+        if "k_new" in inputs:
+            new = tuple([inputs[name] for name in ("k_new", "v_new") if name in inputs])
         aligned = _alignment(sources, outputs.out, outputs.unrounded)
         pages = None if sources.block_table is None else sources.block_table.stride()
-        key = aligned, pages, *[x is None for x in outputs]
-        if key not in self._forwards:
-            self._forwards[key] = Forward(
-                self._geometry(sources, aligned[0]), sources, new, outputs
-            )
-        self._forwards[key](sources, new, outputs)
+        key = aligned, pages, *named
+        if (launches := self._forwards.get(key)) is None:
+            geometry = self._geometry(sources, aligned[0])
+            launches = self._forwards[key] = Forward(geometry, sources, new, outputs)
+        launches(sources, new, outputs)
 
     def backward(self, call: Call, upstream: Arrays, gradients: Arrays) -> None:
         sources, d_out, d_lse = self._sources(call), upstream["d_out"], upstream.get("d_lse")
@@ -116,9 +117,8 @@ class _Binding:
 
     def _sources(self, call: Call) -> Sources:
         q, k, v, *others = map(call.inputs.get, _READ)
-        return Sources._make(
-            (q, _as_codes(k), _as_codes(v), *others, *self._table(call), None, captured_of(call))
-        )
+        captured = call.options.rules and captured_of(call, self._chip)
+        return Sources(q, _as_codes(k), _as_codes(v), *others, *self._table(call), None, captured)
 
     def _geometry(self, sources: Sources, aligned: bool) -> Geometry:
         return Geometry(self._problem, sources, self._table.common, self._chip, aligned)

@@ -1,21 +1,26 @@
 """A call's `mask_mod` and `score_mod`: their Triton functions, and the arguments of those."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
 
+from tilewise.gpu.chip import Chip
 from tilewise.gpu.kernels.arguments import Captured, RuleFunctions, Strided
 from tilewise.gpu.kernels.render import render
-from tilewise.gpu.launch import Long
+from tilewise.gpu.kernels.tables import BLOCK, LEVELS, table_levels
+from tilewise.gpu.launch import Launch, LaunchSpec, Long
+from tilewise.gpu.tiles import cdiv
 from tilewise.problem.call import Call
 from tilewise.rules import analysis, bounds, derivative, graph
 from tilewise.rules.graph import COTANGENT, KV_IDX, Q_IDX, SCORE, B, H, Node
 from tilewise.rules.rules import Rules
-from tilewise.rules.tables import Table, tables_of
+from tilewise.rules.tables import Table, level_start, table_length, tables_of
 
 _PAIR = B, H, Q_IDX, KV_IDX  # as `scores.rule_indices` gives them
 _TILE = B, H, bounds.Q_FIRST, bounds.Q_LAST, bounds.KV_FIRST, bounds.KV_LAST
+_TABLE_DTYPES = {torch.bool: torch.int8, torch.int8: torch.int8, torch.int32: torch.int32}
 _KEPT = 256  # rules; a program has a few
 
 
@@ -74,18 +79,36 @@ def gathers(rules: Rules) -> bool:
     return any(analysis.level(read) in ("diagonal", "pair") for read in reads)
 
 
-def captured_of(call: Call) -> Captured | None:
+def captured_of(call: Call, chip: Chip) -> Captured | None:
     """What the rules of `call` read. This builds their tables, on the device."""
     rules, inputs = call.options.rules, call.inputs
     if rules is None:
         return None
     arrays = [inputs[array.name] for array in rules.arrays]
-    arrays += [table.build(inputs[table.array].detach(), torch) for table in _tables(rules)]
+    arrays += [build_table(table, inputs[table.array], chip) for table in _tables(rules)]
     numbers = [
         Long(x) if kind == "int" else float(x)
         for x, kind in zip(call.options.numbers, rules.numbers, strict=True)
     ]
     return Captured(tuple(map(strided, arrays)) or None, tuple(numbers) or None)
+
+
+def build_table(table: Table, array: torch.Tensor, chip: Chip) -> torch.Tensor:
+    """What `Table.build` gives, in one or two launches where that would make dozens."""
+    runs = array.detach().movedim(table.axis, -1).contiguous()
+    *others, length = runs.shape
+    dtype = (
+        torch.float32 if runs.is_floating_point() else _TABLE_DTYPES.get(runs.dtype, torch.int64)
+    )
+    built = runs.new_zeros((*others, table_length(length)), dtype=dtype)
+    pitch = length
+    for level in range(0, length.bit_length(), LEVELS.value):
+        programs = math.prod(others) * cdiv(length, BLOCK.value << level)
+        pitches = Long(pitch), Long(built.shape[-1])
+        fixed = pitches, Long(length), Long(level), table.greatest
+        Launch(LaunchSpec(table_levels, (programs, 1, 1), fixed), (runs, built), chip)(runs, built)
+        runs, pitch = built[..., level_start(length, level + LEVELS.value) :], built.shape[-1]
+    return built.movedim(-1, table.axis)
 
 
 def strided(x: torch.Tensor) -> Strided:

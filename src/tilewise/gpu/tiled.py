@@ -12,6 +12,8 @@ from tilewise.gpu.kernels.arguments import Config
 from tilewise.gpu.launch import Launch, LaunchSpec
 from tilewise.gpu.tiles import Kernel, Tiles
 
+SpecFor = Callable[[Tiles], LaunchSpec]
+
 
 class TiledKernel:
     def __init__(
@@ -19,7 +21,7 @@ class TiledKernel:
         kernel: Kernel,
         geometry: Geometry,
         arrays: tuple[Any, ...],
-        spec: Callable[[Tiles], LaunchSpec],
+        spec: SpecFor,
         may_specialise: bool,
     ) -> None:
         """`spec` gives the general kernel's launch, which ends with a `Config` without tiles.

@@ -3,6 +3,7 @@
 Those for Hopper were timed on an H100. The others have only been compiled.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -85,6 +86,7 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+@functools.cache
 def choose(kernel: Kernel, chip: Chip, width: int, itemsize: int) -> Tiles:
     if chip.interpreted:
         return INTERPRETED
@@ -96,6 +98,7 @@ def choose(kernel: Kernel, chip: Chip, width: int, itemsize: int) -> Tiles:
     )
 
 
+@functools.cache
 def choose_hopper(kernel: Kernel, chip: Chip, width: int, cost: ScoreCost) -> Tiles | None:
     entries = next((x for widest, x in WARP_SPECIALISED[kernel].items() if width <= widest), {})
     if chip.capability != 90 or cost not in entries:

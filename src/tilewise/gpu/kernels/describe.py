@@ -91,8 +91,8 @@ def describe(
 
     live = (real & ~bad).to(tl.int64)
     rows = (q_first, k_first, q_len, k_len, appended * live)
-    ranges = [x * live for x in ranges]
-    sequence = Sequence(*rows, q_offset, k_offset, lower, upper, *ranges, real & bad)
+    kept = (ranges[0] * live, ranges[1] * live, ranges[2] * live, ranges[3] * live)
+    sequence = Sequence(*rows, q_offset, k_offset, lower, upper, *kept, real & bad)
     for field in tl.static_range(FIELDS):
         tl.store(table + n.to(tl.int64) * FIELDS + field, sequence[field].to(tl.int64))
 

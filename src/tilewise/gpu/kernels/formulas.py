@@ -1,4 +1,4 @@
-"""The formulas of `problem` as Triton functions, and the operations that they take as arguments."""
+"""The formulas that both back ends share, as Triton functions, and the operations they take."""
 
 # mypy: disable-error-code="untyped-decorator"
 
@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from tilewise.problem import dropout, quantise, softmax, visibility
+from tilewise.rules import tables
 
 LOG2E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
@@ -34,6 +35,7 @@ column_key = _compiled(dropout.column_key)
 keeps = _compiled(dropout.keeps)
 token_scale = _compiled(quantise.token_scale)
 quantised = _compiled(quantise.quantise)
+level_start = _compiled(tables.level_start)
 
 
 @triton.jit

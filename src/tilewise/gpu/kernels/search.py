@@ -5,7 +5,7 @@ pair. So it needs no list of tiles in memory, and passes over a hidden range of 
 tests.
 """
 
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, no-any-return"
 
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from tilewise.gpu.kernels.arguments import Context
 from tilewise.gpu.kernels.schedule import Entry, Sweep, within
 
 WIDTH = tl.constexpr(128)  # a range for each thread of four warps
+FEW = tl.constexpr(2)  # So few tiles are masked without a test, which costs about as much.
 
 
 class Owned(NamedTuple):
@@ -46,6 +47,8 @@ def next_run(
     lane, left = tl.arange(0, WIDTH), sweep.stop - start
     stride = tl.where(left > WIDTH * WIDTH, WIDTH * WIDTH, tl.where(left > WIDTH, WIDTH, 1))
     run = Sweep(sweep.stop, sweep.stop, sweep.stop, sweep.stop)
+    if left <= FEW:
+        run, start = Sweep(start, start, start, sweep.stop), sweep.stop
     while start < sweep.stop:
         firsts = start + lane * stride
         some, every = _test(own, (firsts, tl.minimum(firsts + stride, sweep.stop)), ctx, by_key, C)
