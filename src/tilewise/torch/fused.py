@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilewise.arrays.torch.watchers import known
+from tilewise.arrays.torch.watchers import exporting, known
 
 Shapes = tuple[Sequence[int], Sequence[int], Sequence[int]]  # of query, key and value
 
@@ -81,7 +81,7 @@ def holds(condition: Any) -> bool:
     """
     if type(condition) is bool and not is_dynamo_compiling():
         return condition
-    if torch.compiler.is_exporting():
+    if exporting():
         return known(condition)
     # Here, because this import loads SymPy.
     from torch.fx.experimental.symbolic_shapes import guard_or_false

@@ -15,6 +15,7 @@ from torch.jit import TracerWarning, is_scripting  # type: ignore[attr-defined]
 import tilewise
 from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.arrays.torch.watchers import (
+    exporting,
     flop_counters,
     forward_mode,
     jit_tracing,
@@ -197,7 +198,7 @@ def _attend(qkv: Sequence[Tensor], order: Order, options: dict[str, Any]) -> Ten
 
 def _editable(view: Tensor) -> Tensor:
     """A view made under `no_grad` could not be edited in place once gradients are on again."""
-    if jit_tracing() or torch.compiler.is_exporting():  # the program may run in either mode
+    if jit_tracing() or exporting():  # the program may run in either mode
         return view.clone()
     return view if torch.is_grad_enabled() or operators_watched() else view.detach()
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewise.arrays.torch.operators import LIBRARY
-from tilewise.arrays.torch.watchers import jit_tracing, watched
+from tilewise.arrays.torch.watchers import exporting, jit_tracing, watched
 
 # A compiler drops a `clone`, or puts it off until the backward pass. It cannot do so with this.
 LIBRARY.define("snapshot(Tensor x) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
@@ -14,7 +14,7 @@ SNAPSHOT = torch.ops.tilewise.snapshot.default
 def snapshot(x: Tensor) -> Tensor:
     """A differentiable copy of `x`. A broadcast mask stays as small as it is."""
     # A saved program gets no further operator, and may be given inputs with other strides.
-    if jit_tracing() or torch.compiler.is_exporting():
+    if jit_tracing() or exporting():
         return x.clone()
     if watched((x,)):
         copy: Tensor = SNAPSHOT(x)

@@ -56,6 +56,11 @@ def forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting` is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def operators_watched() -> bool:
     """Whether a compiler or a dispatch mode sees each operator, and so may record it."""
     return is_dynamo_compiling() or _dispatch_modes() > 0
