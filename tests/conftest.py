@@ -16,7 +16,7 @@ def seeded():
     np.random.seed(0)
 
 
-@pytest.fixture(params=["cpu", "triton"])
+@pytest.fixture(params=["cpu", "triton", "composite"])
 def backend(request):
     """Each back end in turn. Triton runs on the GPU, or in its interpreter where there is none."""
     on_gpu = request.param == "triton" and torch.cuda.is_available()

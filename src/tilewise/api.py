@@ -76,7 +76,7 @@ def attention(
         return_max: also return each row's largest visible score, last, in the shape of `lse`.
         lse_base: `math.e` or 2.
         check_finite: raise ValueError for non-finite q, k or v, or scores that overflow.
-        backend: "cpu" or "triton"; by default it follows the device.
+        backend: "cpu", "triton" or "composite"; by default it follows the device.
 
     Returns:
         `out` of shape `(..., Hq, Sq, Dv)`, or `(out, lse)` with `lse` of shape `(..., Hq, Sq)`.

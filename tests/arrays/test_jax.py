@@ -1,6 +1,7 @@
 """JAX arrays, against the same call on torch tensors."""
 
 import functools
+import re
 import types
 
 import jax
@@ -184,17 +185,42 @@ def test_empty_arrays_give_zeros(x64, stage, queries, keys):
     assert_same(stage(differentiated(tilewise.attention, 3))(*to_jax(inputs)), expected)
 
 
-def test_derivatives_that_do_not_exist_raise(x64):
-    q, k, v = to_jax(qkv())
+def test_derivatives_in_both_modes_match_finite_differences(x64):
+    inputs = to_jax([*qkv(queries=2, keys=3), *learned(2, 3)])
+    check_grads(jax.jit(everything), inputs, order=1)
+    check_grads(jax.jit(lambda q: tilewise.attention(q, q, q)), inputs[:1], order=2, eps=1e-5)
 
-    def total(q):
-        return tilewise.attention(q, k, v).sum()
 
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(total, (q,), (q,))
-    for second in (jax.hessian(total), jax.grad(lambda q: jax.grad(total)(q).sum())):
-        with pytest.raises(NotImplementedError, match="second derivative"):
-            second(q)
+def test_a_third_derivative_equals_torch_s(x64):
+    q, k, v = qkv(queries=1)
+    hessian = torch.func.hessian(lambda q: tilewise.attention(q, k, v).sin().sum())
+    expected = torch.func.jacrev(hessian)(q)
+    q, k, v = to_jax([q, k, v])
+    hessian = jax.hessian(lambda q: jnp.sin(tilewise.attention(q, k, v)).sum())
+    assert_same(jax.jit(jax.jacrev(hessian))(q), expected)
+
+
+def test_a_gradient_takes_the_kernels_alone(x64, caplog):
+    with caplog.at_level("DEBUG", "tilewise"):
+        jax.jit(jax.vmap(differentiated(tilewise.attention, 3)))(*to_jax(qkv(3)))
+    assert "composite" not in caplog.text
+
+
+def test_the_composite_back_end_has_the_kernels_dropout_pattern(x64):
+    options = {"dropout": 0.4, "seed": jax.random.key(3), "causal": True, "k_range": (0, 2**70)}
+    inputs, attend = to_jax(qkv(2)), functools.partial(tilewise.attention, **options)
+    assert_same(jax.jit(functools.partial(attend, backend="composite"))(*inputs), attend(*inputs))
+
+
+def test_an_exported_function_has_dynamic_sizes_and_no_callback():
+    def attend(x):
+        return tilewise.attention(x, x, x, causal=True, window=3, sinks=0.5)
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, 2, n, {D}"), jnp.float32)
+    exported = jax.export.export(jax.jit(attend))(spec)
+    (x,) = to_jax([randn(3, 2, 6, D).float()])
+    assert set(re.findall(r"custom_call @(\w+)", exported.mlir_module())) == {"shape_assertion"}
+    assert_same(exported.call(x), attend(x), tolerance=1e-5)
 
 
 def test_shard_map_sums_the_gradient_of_a_shared_input(x64):
@@ -218,11 +244,14 @@ def test_vmap_without_jit_compiles_once_for_equal_calls_only(x64, caplog):
     assert_same(mapped(2), tilewise.attention(*inputs, k_range=(0, 2)))
 
 
-def test_an_array_on_a_gpu_is_refused(monkeypatch):
+def test_an_array_on_a_gpu_goes_to_the_composite_back_end(monkeypatch, caplog):
     q = jnp.ones((4, D))
     monkeypatch.setattr(type(q), "devices", lambda _: [types.SimpleNamespace(platform="gpu")])
-    with pytest.raises(ValueError, match="on the CPU only, but q is on"):
-        tilewise.attention(q, q, q)
+    with caplog.at_level("DEBUG", "tilewise"):
+        out = tilewise.attention(q, q, q)
+    monkeypatch.undo()
+    assert "composite" in caplog.text
+    assert_same(out, q, tolerance=1e-6)
 
 
 def test_a_float64_bias_that_is_finite_hides_no_key_without_x64():

@@ -8,7 +8,6 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import (
     checkpoint,
@@ -78,24 +77,6 @@ def test_saved_tensors_may_come_back_in_another_layout():
     expected = with_gradients(tilewise.attention, *inputs)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous(), lambda x: x.mT):
         assert_close(with_gradients(tilewise.attention, *inputs), expected)
-
-
-def test_a_second_derivative_raises_even_when_the_upstream_gradient_is_constant():
-    q, k, v = qkv(grad=True)
-    (dq,) = torch.autograd.grad(tilewise.attention(q, k, v).sum(), q, create_graph=True)
-    assert_close(dq, torch.autograd.grad(tilewise.attention(q, k, v).sum(), q)[0])
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        (dq.square().sum() + k.sum()).backward()
-
-
-@pytest.mark.parametrize("grad", [False, True])
-def test_a_forward_mode_derivative_raises(grad):
-    q, k, v = qkv(grad=grad)
-    expected = tilewise.attention(q, k, v)
-    with forward_ad.dual_level():
-        assert_close(tilewise.attention(q, k, v), expected)  # no tangent comes near it
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            tilewise.attention(q, k, forward_ad.make_dual(v, torch.ones_like(v)))
 
 
 def test_cached_attention_refuses_gradients_before_it_writes():

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilewise
 from tests.arrays.samples import D, everything, learned, loss, qkv, randn, with_gradients
+from tilewise import api
 from tilewise.arrays import passes
 
 
@@ -174,15 +175,17 @@ def test_a_compiler_that_gives_up_on_the_caller_stays_out_of_the_passes(monkeypa
         traced.append(torch.compiler.is_dynamo_compiling())
         return torch.compiler.disable(original)(*arguments)
 
-    def tangent(q):
-        return torch.func.jvp(lambda q: tilewise.attention(q, q, q), (q,), (q,))[1]
+    def record(graph, _):
+        graphs.append(graph.code)
+        return graph
 
-    traced = []
+    traced, graphs = [], []
     monkeypatch.setattr(passes, "forward", forward)
+    monkeypatch.setattr(api, "run_call", torch.compiler.disable(api.run_call, recursive=False))
     torch.compiler.reset()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.compile(tangent, backend="eager")(randn(5, D))
+    torch.compile(tilewise.attention, backend=record)(*qkv())
     assert traced == [False]
+    assert not any("tilewise" in code for code in graphs)
 
 
 def test_an_append_with_a_list_of_scales_compiles():

@@ -137,19 +137,3 @@ def test_the_value_of_an_inner_grad_stays_differentiable():
 
     expected = torch.func.grad(lambda k: loss(tilewise.attention(q, k, v)))(k)
     assert_close(torch.func.grad(outer)(k), expected)
-
-
-@pytest.mark.parametrize(
-    "derive",
-    [
-        torch.func.jacfwd,
-        torch.func.hessian,
-        lambda function: torch.func.jacrev(torch.func.grad(function)),
-        lambda function: lambda q: torch.func.jvp(torch.vmap(function), (q,), (q,)),
-    ],
-    ids=["jacfwd", "hessian", "jacrev of grad", "jvp of vmap"],
-)
-def test_derivatives_that_do_not_exist_raise(derive):
-    q, k, v = qkv()
-    with pytest.raises(NotImplementedError, match="tilewise has no"):
-        derive(lambda q: tilewise.attention(q, k, v).sum())(q)

@@ -173,7 +173,7 @@ def test_a_nan_does_not_vanish_into_a_quantised_cache(backend, storage, scales, 
     given = dict(zip(("k_new", "v_new"), new, strict=True))
     given |= {f"{x}_scale": backend.tensor(torch.ones(shape)) for x in "kv"}
     given[name][1, 0, 0, 5] = torch.nan
-    if backend.name == "cpu" and storage == torch.int8 and scales != "token":
+    if backend.name != "triton" and storage == torch.int8 and scales != "token":
         with pytest.raises(ValueError, match=f"{name} holds a NaN"):
             backend.cached_attention(q, *caches, 0, **given)
         assert not any(cache.any() for cache in caches)

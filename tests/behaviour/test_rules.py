@@ -227,7 +227,7 @@ def test_the_largest_score_is_taken_after_the_rules(backend, queries):
 
 def expect_failure(backend, case, error, line, rows, **rules):
     """The CPU raises. A GPU cannot, so it fills `rows` with NaN."""
-    if backend.name == "cpu":
+    if backend.name != "triton":
         with pytest.raises(error, match=line):
             attend(backend, case, **rules)
     else:

@@ -8,8 +8,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.spy import spy
-from tilewise.torch import devices, patch, scaled_dot_product_attention
-from tilewise.torch.devices import why_unserved
+from tilewise.arrays.torch import devices
+from tilewise.arrays.torch.devices import why_unserved
+from tilewise.torch import patch, scaled_dot_product_attention
 
 
 @pytest.fixture

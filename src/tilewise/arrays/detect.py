@@ -15,7 +15,7 @@ def framework_of(x: Array) -> Framework:
 
         return tilewise.arrays.torch.framework.TORCH
     if isinstance(x, getattr(sys.modules.get("jax"), "Array", ())):
-        import tilewise.arrays.jax
+        import tilewise.arrays.jax.framework
 
-        return tilewise.arrays.jax.JAX
+        return tilewise.arrays.jax.framework.JAX
     return NUMPY

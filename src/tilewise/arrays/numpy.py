@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from tilewise.arrays import passes
-from tilewise.arrays.accept import accept_inputs, seed_bits
+from tilewise.arrays.accept import accept_indices, accept_inputs, seed_bits
 from tilewise.arrays.framework import Eager, Keep
+from tilewise.arrays.plans import admit_append, announce, describe
+from tilewise.composite import route
+from tilewise.composite.toolkit import Toolkit
 from tilewise.problem.call import Array, Arrays, Call
+from tilewise.problem.dtypes import accumulator
 from tilewise.problem.shapes import Shape, Spec, argument
+from tilewise.rules.evaluate import numpy_operations
 from tilewise.rules.trace import Rule
 
 
@@ -44,7 +49,24 @@ class NumPy(Eager):
         return Call(options, accept_inputs(self, inputs, options.kind), indices)
 
     def attend(self, call: Call, keep: Keep) -> Arrays:
+        if call.options.backend == "composite":
+            return self._compose(call)
         return passes.forward(self, call, keep)
+
+    def _compose(self, call: Call) -> Arrays:
+        call = call._replace(indices=accept_indices(self, call.indices))
+        problem = describe(self, call)
+        announce("composite", "a call that names it")
+        toolkit = Toolkit(
+            numpy_operations(accumulator(problem.dtype)),
+            *(np.arange, np.swapaxes, np.matmul),
+            adopt=lambda x: np.asarray(x, np.int64),
+            contents=np.asarray,
+        )
+        call = admit_append(self, call) if "k_new" in call.inputs else call
+        with np.errstate(all="ignore"):
+            outputs = route.run(toolkit, problem, call)
+        return {name: np.ascontiguousarray(x) for name, x in outputs.items()}
 
     def address(self, x: Array) -> int:
         return int(x.ctypes.data)

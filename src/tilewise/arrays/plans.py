@@ -4,6 +4,7 @@ The structure is the dtypes, ranks, head sizes and devices, which arrays are pre
 are contiguous, and which axes broadcast. No length, stride, scale, window or index is part of it.
 """
 
+import logging
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -59,6 +60,19 @@ def find_plan(framework: Eager, call: Call) -> tuple[Plan, Call, Record]:
     return plan, call, record
 
 
+def admit_append(framework: Eager, call: Call) -> Call:
+    """Check the memory of an append that no plan serves; see `AppendChecks.admit`."""
+    call = call._replace(indices=accept_indices(framework, call.indices))
+    signature = _trace(framework, call, record := EMPTY[:])
+    inputs = AppendChecks(framework, signature, record).admit(call.inputs, record)
+    return call._replace(inputs=inputs or call.inputs)
+
+
+def announce(backend: str, reason: str) -> None:
+    """This log is how a user sees which back end serves a call."""
+    logging.getLogger("tilewise").debug("the %s back end serves %s", backend, reason)
+
+
 def forget_plans() -> None:
     _plans.clear()
 
@@ -83,7 +97,7 @@ def check_devices(framework: Eager, call: Call) -> str:
     return device
 
 
-def _build(framework: Eager, call: Call, record: Record) -> Plan:
+def _trace(framework: Eager, call: Call, record: Record) -> Signature:
     """Also writes the call's record."""
     arrays = call.inputs | call.indices
     if framework.write(record, arrays) is None:
@@ -91,8 +105,12 @@ def _build(framework: Eager, call: Call, record: Record) -> Plan:
         raise ValueError(
             f"tilewise cannot read arrays on {check_devices(framework, call)}, or with over 64 axes"
         )
-    signature = trace_signature(call.options, locate(record, framework, arrays), record)
-    append_checks = AppendChecks(framework, signature, record) if "k_new" in arrays else None
+    return trace_signature(call.options, locate(record, framework, arrays), record)
+
+
+def _build(framework: Eager, call: Call, record: Record) -> Plan:
+    signature = _trace(framework, call, record)
+    append_checks = AppendChecks(framework, signature, record) if "k_new" in call.inputs else None
     device, chosen = check_devices(framework, call), call.options.backend
     name = chosen or {"cpu": "cpu", "cuda": "triton"}.get(device.split(":")[0])
     backend: Backend
@@ -110,6 +128,7 @@ def _build(framework: Eager, call: Call, record: Record) -> Plan:
             "'cpu' takes arrays on the CPU, and 'triton' takes torch tensors on a CUDA device"
         )
     q, dtype = call.inputs["q"], signature.first.dtype
+    announce(name, f"calls like this one on {', '.join(signature.entries)} in {dtype}")
     wide = accumulator(dtype)
     empty = {x: framework.allocator(x, q) for x in (dtype, wide)}
     return Plan(signature, backend, append_checks, empty[dtype], empty[wide], {})

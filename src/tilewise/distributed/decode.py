@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tilewise.arrays.plans import find_plan
+from tilewise.arrays.plans import admit_append
 from tilewise.arrays.torch.autograd import needs_gradient, refuse_gradients
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import shards
@@ -32,9 +32,7 @@ def admit(local: Local, prompt_len: int | None, generated: int, group: Any) -> t
     if needed > (capacity := inputs["k"].shape[local.axis]):
         raise ValueError(f"k_cache must have room for {needed} tokens, got {capacity}")
     if rank == 0 and "k_new" in inputs:
-        plan, _, record = find_plan(TENSORS, Call(local.options, inputs, {"cache_lens": 0}))
-        assert plan.append_checks is not None
-        local = local._replace(inputs=plan.append_checks.admit(inputs, record) or inputs)
+        local = local._replace(inputs=admit_append(TENSORS, Call(*local, {})).inputs)
     return local, generated + new
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Array = Any  # NumPy, torch or JAX
 Arrays = dict[str, Array]
 Kind = Literal["dense", "packed", "cached"]
+BACKENDS = ("cpu", "triton", "composite")
 _LARGEST = sys.float_info.max
 
 
@@ -89,8 +90,8 @@ def check_options(
 ) -> Options:
     if type(layout) is not str or layout not in ("bhsd", "bshd"):
         raise ValueError(f"layout must be 'bhsd' or 'bshd', got {layout!r}")
-    if backend is not None and (type(backend) is not str or backend not in ("cpu", "triton")):
-        raise ValueError(f"backend must be None, 'cpu' or 'triton', got {backend!r}")
+    if backend is not None and (type(backend) is not str or backend not in BACKENDS):
+        raise ValueError(f"backend must be None, 'cpu', 'triton' or 'composite', got {backend!r}")
     # Each test for the usual value saves a call, and together those are a tenth of a small one.
     if causal is not False and causal is not True:
         causal = flag("causal", causal)

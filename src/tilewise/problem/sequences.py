@@ -1,17 +1,18 @@
 """Dense, packed and cached inputs as one list of sequences, and the errors for bad indices.
 
-Each back end resolves and checks the sequences in its own code, by the rules in `visibility`. This
-NumPy form serves indices that a GPU call has on the host, and words every error.
+The kernels resolve and check the sequences in their own code, by the rules in `visibility`. This
+form serves the composite back end and a GPU call's indices on the host, and it words every error.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewise.problem import visibility
-from tilewise.problem.call import Arrays
+from tilewise.problem.call import PER_SEQUENCE, Arrays
 from tilewise.problem.shapes import Problem
 
 Integers = NDArray[np.int64]
@@ -41,46 +42,62 @@ class Sequences(NamedTuple):
         return sequence, (self.k_len - self.appended)[sequence] + rank
 
 
+def resolve_sequences(
+    problem: Problem, indices: Arrays, reach: tuple[int, int], each: Callable[[Any], Any], xp: Any
+) -> Sequences:
+    """The sequences, in the integer arrays of the namespace `xp`, which `indices` also holds.
+
+    `each` makes such an array of a number. `reach` is the window's (left, right).
+    """
+    zeros = q_first = k_first = appended = each(0)
+    q_len, k_len = each(problem.q_len), each(problem.k_len)
+    if problem.packed:
+        offsets = indices["cu_seqlens_q"]
+        q_first, q_len = offsets[:-1], offsets[1:] - offsets[:-1]
+    if problem.options.kind == "packed":
+        offsets = indices.get("cu_seqlens_k", offsets)
+        k_first, k_len = offsets[:-1], offsets[1:] - offsets[:-1]
+    if problem.options.kind == "cached":
+        if "k_new" in problem.specs:
+            appended = q_len if problem.packed else each(problem.new_len)
+        k_len = indices.get("cache_lens", zeros) + appended
+
+    q_offset, k_offset = indices.get("q_offset", k_len - q_len), indices.get("k_offset", zeros)
+    extremes = xp.minimum, xp.maximum
+    band = visibility.band(q_offset - k_offset, *reach, q_len, k_len, *extremes)
+    queries, keys = (
+        (xp.maximum(indices.get(start, zeros), zeros), xp.minimum(indices.get(stop, rows), rows))
+        for start, stop, rows in (("q_start", "q_stop", q_len), ("k_start", "k_stop", k_len))
+    )
+    live = visibility.live_ranges(*band, queries, keys, *extremes, xp.where)
+    return Sequences(q_first, k_first, q_len, k_len, appended, q_offset, k_offset, *band, *live)
+
+
 def check_sequences(problem: Problem, indices: Arrays) -> Sequences:
     """Check the contents of `indices`: ints and int64 arrays whose shapes `problem` has passed."""
-    count = math.prod(problem.batch)
+    options, count = problem.options, math.prod(problem.batch)
 
     def each(value: Any) -> Integers:
         column = np.empty(problem.batch, np.int64)
         column[...] = value
         return column.reshape(count)
 
-    def index(name: str, default: Integers) -> Integers:
-        return each(indices[name]) if name in indices else default
-
-    zeros = q_first = k_first = appended = each(0)
-    q_len, k_len = each(problem.q_len), each(problem.k_len)
     if problem.packed:
-        q_first, q_len = check_offsets("cu_seqlens_q", indices["cu_seqlens_q"], "q", problem.q_len)
-    if problem.options.kind == "packed":
+        check_offsets("cu_seqlens_q", indices["cu_seqlens_q"], "q", problem.q_len)
+    if options.kind == "packed":
         name = "cu_seqlens_k" if "cu_seqlens_k" in indices else "cu_seqlens_q"
-        k_first, k_len = check_offsets(name, indices[name], "k", problem.k_len)
-    if problem.options.kind == "cached":
-        if "k_new" in problem.specs:
-            appended = q_len if problem.packed else each(problem.new_len)
-        k_len = _cache_lengths(index("cache_lens", zeros), appended, problem.k_len)
-
-    k_offset = index("k_offset", zeros)
-    if "q_offset" not in indices and k_offset.any():
+        check_offsets(name, indices[name], "k", problem.k_len)
+    indices = {name: each(x) if name in PER_SEQUENCE else x for name, x in indices.items()}
+    sequences = resolve_sequences(problem, indices, (options.left, options.right), each, np)
+    if options.kind == "cached":
+        _check_cache_lengths(
+            sequences.k_len - sequences.appended, sequences.appended, problem.k_len
+        )
+    if "q_offset" not in indices and sequences.k_offset.any():
         raise ValueError("k_offset needs q_offset, without which it would change nothing")
-    if problem.options.equal_lengths and (q_len != k_len).any():
-        i = (q_len != k_len).argmax()
-        check_equal_lengths(q_len[i], k_len[i])
-    q_offset = index("q_offset", k_len - q_len)
-    left, right = problem.options.left, problem.options.right
-    extremes = np.minimum, np.maximum
-    band = visibility.band(q_offset - k_offset, left, right, q_len, k_len, *extremes)
-    queries, keys = (
-        (np.maximum(index(f"{x}_start", zeros), 0), np.minimum(index(f"{x}_stop", length), length))
-        for x, length in (("q", q_len), ("k", k_len))
-    )
-    live = visibility.live_ranges(*band, queries, keys, *extremes, np.where)
-    return Sequences(q_first, k_first, q_len, k_len, appended, q_offset, k_offset, *band, *live)
+    if options.equal_lengths and (differ := sequences.q_len != sequences.k_len).any():
+        check_equal_lengths(sequences.q_len[differ][0], sequences.k_len[differ][0])
+    return sequences
 
 
 def check_equal_lengths(q_len: int, k_len: int) -> None:
@@ -139,8 +156,8 @@ def enumerate_runs(counts: Integers) -> tuple[Integers, Integers]:
     return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
 
 
-def check_offsets(name: str, offsets: Integers, array: str, rows: int) -> tuple[Integers, Integers]:
-    """(first rows, lengths) of the sequences that `offsets` packs into the `rows` of `array`."""
+def check_offsets(name: str, offsets: Integers, array: str, rows: int) -> None:
+    """Check the offsets that pack sequences into the `rows` of `array`."""
     lengths = offsets[1:] - offsets[:-1]
     if offsets[0] != 0:
         raise ValueError(f"{name} must start at 0, got {offsets[0]}")
@@ -149,10 +166,9 @@ def check_offsets(name: str, offsets: Integers, array: str, rows: int) -> tuple[
         raise ValueError(f"{name} must not fall, got {offsets[i]} and then {offsets[i + 1]}")
     if offsets[-1] > rows:
         raise ValueError(f"{name} ends at {offsets[-1]}, but {array} has {rows} rows")
-    return offsets[:-1], lengths
 
 
-def _cache_lengths(stored: Integers, appended: Integers, capacity: int) -> Integers:
+def _check_cache_lengths(stored: Integers, appended: Integers, capacity: int) -> None:
     bad = (stored < 0) | (stored + appended > capacity)
     if bad.any():
         i = bad.argmax()
@@ -160,4 +176,3 @@ def _cache_lengths(stored: Integers, appended: Integers, capacity: int) -> Integ
             f"cache_lens must be 0 or more and, with the new tokens, fit the capacity {capacity}; "
             f"sequence {i} has {stored[i]} and appends {appended[i]}"
         )
-    return stored + appended

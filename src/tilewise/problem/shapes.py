@@ -183,7 +183,9 @@ class _Checker:
             page_size, k_len = k.length, k.length * specs["block_table"].shape[1]
         if options.kind == "cached":
             axes |= self._scale_axes(k, v) | self._append_axes(batch, q, k, v)
-        if self.known(q.length > MAX_LENGTH) or self.known(k_len > MAX_LENGTH):
+        # A symbol of `jax.export` raises when it is compared with a number that it may exceed.
+        lengths = (n for n in (q.length, k_len) if not hasattr(n, "dimension_as_value"))
+        if any(self.known(n > MAX_LENGTH) for n in lengths):
             raise ValueError(f"q and k may have 2**30 rows at most, got {q.length} and {k_len}")
 
         for name in ("mask", "bias"):

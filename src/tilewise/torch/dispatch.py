@@ -125,7 +125,7 @@ def _check_trace(tensors: Sequence[Any]) -> None:
     if compiling and not torch.is_inference_mode_enabled():
         for x in tensors:
             if x is not None and forward_ad.unpack_dual(x, level=0).tangent is not None:  # type: ignore[no-untyped-call]
-                raise ValueError("tilewise has no forward-mode derivative")
+                raise ValueError("tilewise has no kernel for a forward-mode derivative")
 
 
 def _served(result: Any) -> Any:

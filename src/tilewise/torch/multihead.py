@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import tilewise
+from tilewise.arrays.torch.devices import why_unserved
 from tilewise.arrays.torch.snapshots import distinct
-from tilewise.torch.devices import why_unserved
 
 # torch's values for `mask_type`.
 _PADDING = 1  # (batch, keys)

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.jit import TracerWarning, is_scripting  # type: ignore[attr-defined]
 
 import tilewise
+from tilewise.arrays.torch.devices import why_unserved
 from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.arrays.torch.watchers import (
     exporting,
@@ -25,7 +26,6 @@ from tilewise.arrays.torch.watchers import (
 )
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 from tilewise.torch.checkpoint import enclosing_frames
-from tilewise.torch.devices import why_unserved
 from tilewise.torch.fused import (
     CONTIGUOUS,
     Order,
@@ -211,7 +211,7 @@ def _check_watched(*qkv: Any) -> None:
             raise TypeError(_NESTED)
     _check_sizes(*[_sizes(x) for x in qkv])
     if forward_mode():
-        raise ValueError("tilewise has no forward-mode derivative")
+        raise ValueError("tilewise has no kernel for a forward-mode derivative")
     # A checkpoint may replay a call outside the counter, or inside it, and needs the same kernel.
     if flop_counters() and not enclosing_frames():
         raise ValueError("a FlopCounterMode is counting torch's operations")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import tilewise
+from tilewise.arrays.torch.devices import why_unserved
 from tilewise.problem.shapes import MAX_HEAD_SIZE
-from tilewise.torch.devices import why_unserved
 from tilewise.transformers.fallback import Visibility, fall_back
 from tilewise.transformers.keywords import UNRELATED_KEYWORDS, code_of
 from tilewise.transformers.mask import LazyMask, plain

@@ -12,31 +12,27 @@ from torch.autograd.function import _SingleLevelFunction
 
 from tilewise.arrays.accept import host_index
 from tilewise.arrays.framework import Keep
-from tilewise.arrays.torch import operators, schema
-from tilewise.arrays.torch.operators import BACKWARDS, LIBRARY, OPERATORS
+from tilewise.arrays.torch import composite, operators, schema
+from tilewise.arrays.torch.operators import BACKWARDS, LIBRARY, OPERATORS, UPSTREAM
 from tilewise.arrays.torch.snapshots import SNAPSHOT, snapshot
-from tilewise.arrays.torch.watchers import eager_when_reached, watched
-from tilewise.problem.call import Arrays, Call, is_captured
+from tilewise.arrays.torch.watchers import eager_when_reached, forward_mode, watched
+from tilewise.problem.call import Arrays, Call, is_captured, present
 from tilewise.problem.shapes import argument
 
 Run = Callable[[Call, Keep], Arrays]
 
 
-class _FirstOrder(_SingleLevelFunction):
-    """A node that refuses forward mode, where torch would take a missing tangent for zero.
+class _Node(_SingleLevelFunction):
+    """`torch.autograd.Function` is slower to apply, and refuses to work within `torch.func`.
 
-    `torch.autograd.Function` is slower to apply, and refuses to work within a `torch.func` level.
+    No node is made in forward mode, where the composite back end serves the whole call.
     """
 
     apply: Callable[..., Any]
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise NotImplementedError("tilewise has no forward-mode derivative; use reverse mode")
 
-
-class Attention(_FirstOrder):
+class Attention(_Node):
     @staticmethod
     def forward(ctx: Any, run: Run, call: Call, keep: Keep, *inputs: Tensor) -> Any:
         outputs, saved, host_indices = (
@@ -90,19 +86,42 @@ def _for_backward(call: Call) -> tuple[Arrays, Arrays]:
     return tensors, host_indices
 
 
-class _Final(_FirstOrder):
-    """Ties results to their inputs, so that a derivative of them raises and is not taken for 0."""
+class _Backward(_Node):
+    """A backward pass, whose own gradient is the composite back end's."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], *arguments: Any) -> Any:
+    def forward(ctx: Any, run: Callable[[], Any], call: Call, own: Arrays, *tensors: Tensor) -> Any:
+        ctx.call, ctx.names, ctx.wanted = (
+            call._replace(inputs={}),
+            [*call.inputs],
+            own["wanted"].split(),
+        )
+        ctx.results, ctx.upstream = operators.gradient_names(call), [*_cotangents(own)]
+        ctx.save_for_backward(*tensors)
         return tuple(run())
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise NotImplementedError("tilewise has no second derivative of attention")
+    @eager_when_reached
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        tensors = dict(zip(ctx.names + ctx.upstream, ctx.saved_tensors, strict=True))
+
+        def gradients(leaves: Arrays) -> Arrays:
+            given = tensors | leaves
+            call = ctx.call._replace(inputs={name: given[name] for name in ctx.names})
+            return composite.gradients(call, given, ctx.wanted, "a derivative of a gradient")
+
+        pull = torch.func.vjp(gradients, dict(compress(tensors.items(), ctx.needs_input_grad[3:])))[
+            1
+        ]
+        upstream = dict(zip(ctx.results, cotangents, strict=True))
+        return None, None, None, *map(pull({x: upstream[x] for x in ctx.wanted})[0].get, tensors)
 
 
-class _Snapshot(_FirstOrder):
+def _cotangents(own: Arrays) -> Arrays:
+    return present(d_out=own["d_out"], d_lse=own["d_lse"])
+
+
+class _Snapshot(_Node):
     """The gradient of a copy is that of its original."""
 
     @staticmethod
@@ -168,16 +187,23 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
 
         flat = (x for each in arguments for x in (each if isinstance(each, list) else [each]))
         tensors = [x for x in flat if isinstance(x, Tensor)]
-        reverse = needs_gradient(tensors)
-        if not reverse and forward_ad._current_level < 0:
+        if forward_mode():
+            if operator is SNAPSHOT:
+                return arguments[0].clone()
+            return operators.compose(operator, arguments, "a forward-mode derivative")
+        if not needs_gradient(tensors):
             return below(*arguments)
         with enable_single_level_autograd_function():
             if operator is SNAPSHOT:
                 return _Snapshot.apply(lambda: from_node(*arguments), *tensors)
-            if reverse and operator not in BACKWARDS:
-                call, own = operators.unflatten(operator, arguments)
+            call, own = operators.unflatten(operator, arguments)
+            if call.options.kind != "cached" and (reason := composite.why_needed(call)):
+                return operators.compose(operator, arguments, reason)
+            if operator not in BACKWARDS:
                 return [*record(run, _with_own_indices(call), own[0] if own else "lse").values()]
-            results = _Final.apply(lambda: from_node(*arguments), *tensors)
+            named = dict(zip((*UPSTREAM, "wanted"), own, strict=True))
+            tensors = [*call.inputs.values(), *_cotangents(named).values()]
+            results = _Backward.apply(lambda: from_node(*arguments), call, named, *tensors)
             return operators.as_results(operator, results)
 
     return kernel

@@ -1,7 +1,8 @@
 """A call on torch tensors takes the cheapest of three routes that is right.
 
 Plain tensors go straight to the passes, or through one autograd node if they need a gradient.
-All else (`torch.compile`, `torch.func`, modes, subclasses) goes through custom operators.
+All else (`torch.compile`, `torch.func`, modes, subclasses) goes through custom operators. What no
+kernel can serve goes to the composite back end.
 """
 
 from collections.abc import Collection
@@ -14,8 +15,8 @@ from torch.compiler import is_dynamo_compiling
 
 from tilewise.arrays import passes
 from tilewise.arrays.framework import Keep
-from tilewise.arrays.torch import operators
-from tilewise.arrays.torch.autograd import needs_gradient, record
+from tilewise.arrays.torch import composite, operators
+from tilewise.arrays.torch.autograd import needs_gradient, record, refuse_gradients
 from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.arrays.torch.tensors import Tensors
 from tilewise.arrays.torch.watchers import eager_when_reached, watched
@@ -51,11 +52,22 @@ class Torch(Tensors):
         if is_dynamo_compiling() or is_autocast_enabled("cpu") or is_autocast_enabled("cuda"):
             call = Call(call.options, autocast(call.inputs, call.options.kind), call.indices)
         inputs = call.inputs.values()
+        unusual = call.options.backend or not call.inputs["q"].is_cpu
+        if unusual and not is_dynamo_compiling() and (reason := composite.why_needed(call)):
+            return _compose(call, reason)
         if watched((*inputs, *call.indices.values())):
+            if not is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
+                return _compose(call, "a call that is exported to ONNX")
             return operators.forward(call, keep)
         if needs_gradient(inputs):
             return record(operators.run_forward, call, keep)
         return passes.forward(self, call, keep)
+
+
+def _compose(call: Call, reason: str) -> Arrays:
+    if call.options.kind == "cached" and needs_gradient(call.inputs.values()):
+        refuse_gradients(call.inputs)
+    return composite.attend(call, reason)
 
 
 def autocast(inputs: Arrays, kind: str) -> Arrays:

@@ -15,7 +15,7 @@ from torch import Tensor
 from tilewise.arrays import passes
 from tilewise.arrays.framework import Keep
 from tilewise.arrays.plans import check_devices, describe
-from tilewise.arrays.torch import schema
+from tilewise.arrays.torch import composite, schema
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.arrays.torch.watchers import flop_counters, known
 from tilewise.problem.call import DIFFERENTIABLE, Arrays, Call, is_captured, present
@@ -109,8 +109,21 @@ def as_results(operator: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return list(tensors) if operator in (ATTENTION, BACKWARD_WITH_CAPTURED) else tuple(tensors)
 
 
+def compose(operator: Any, arguments: Sequence[Any], reason: str) -> Sequence[Tensor]:
+    """An operator's results from torch's own operations, which have every derivative."""
+    call, own = unflatten(operator, arguments)
+    if operator in BACKWARDS:
+        upstream = present(**dict(zip(UPSTREAM, own, strict=False)))
+        gradients = composite.gradients(call, upstream, own[-1].split(), reason)
+        return _list_gradients(operator, call, gradients)
+    outputs = composite.attend(call, reason)
+    return as_results(operator, [outputs[x] for x in output_names(call, own[0] if own else "lse")])
+
+
 def _run(operator: Any, *arguments: Any) -> Sequence[Tensor]:
     call, own = unflatten(operator, arguments)
+    if reason := composite.why_needed(call):
+        return compose(operator, arguments, reason)
     for name, x in (call.inputs | call.indices).items():
         if isinstance(x, Tensor) and x.numel() and not x.untyped_storage().nbytes():
             raise ValueError(f"{argument(name)} has no contents: its storage has been freed")

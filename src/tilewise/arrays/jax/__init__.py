@@ -1,0 +1,1 @@
+"""JAX arrays. `framework` is where a call arrives."""

@@ -1,0 +1,86 @@
+"""A call on JAX arrays: the kernels where they can run, and else the composite back end."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tilewise.arrays import passes
+from tilewise.arrays.accept import host_index, seed_bits
+from tilewise.arrays.framework import Framework, Keep
+from tilewise.arrays.jax import bridge as bridges
+from tilewise.arrays.jax.bridge import Bridge
+from tilewise.arrays.jax.derivatives import compose, differentiable
+from tilewise.arrays.plans import describe
+from tilewise.problem.call import Array, Arrays, Call
+from tilewise.problem.shapes import Spec
+
+
+class Jax(Framework):
+    name = "JAX"
+    namespace = jnp
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, jax.Array)
+
+    def adopt(self, x: np.ndarray[Any, Any], like: Array) -> Array:
+        if x.dtype == np.float64 and jnp.result_type(x) == np.float32:
+            largest = np.finfo(np.float32).max  # a finite bias must not become one that hides
+            x = np.where(np.isinf(x), x, x.clip(-largest, largest))
+        return jnp.asarray(x)
+
+    def spec(self, x: Array) -> Spec:
+        return Spec(x.shape, x.dtype.name)
+
+    def cast(self, x: Array, dtype: str) -> Array:
+        return x.astype(dtype)
+
+    def seed(self, seed: Any, like: Array) -> Array:
+        """The int64 as two uint32, low half first, since JAX has no wider type by default."""
+        if seed is None:
+            raise ValueError("with JAX arrays, dropout needs seed: an int or a PRNG key")
+        if not self.owns(seed):
+            return jnp.asarray(np.array([seed_bits(seed)], "<i8").view("<u4"))
+        if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+            is_key = seed.ndim == 0
+        elif seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer):
+            seed = seed.astype(jnp.int32) if seed.itemsize < 4 else seed
+            return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)
+        else:
+            is_key = seed.ndim == 1 and seed.dtype == jnp.uint32
+        if not is_key:
+            raise TypeError(f"seed must be an int or one PRNG key, got {seed.dtype}{seed.shape}")
+        return jax.random.bits(seed, (2,), jnp.uint32)
+
+    def detach(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def attend(self, call: Call, keep: Keep) -> Arrays:
+        if "k_new" in call.inputs or "v_new" in call.inputs:
+            raise ValueError(
+                "JAX arrays cannot be written in place, so k_new and v_new cannot be appended; "
+                "update the caches with .at[].set() and count the new tokens in cache_lens"
+            )
+        arrays, on_host = {}, {}
+        for name, x in (call.inputs | call.indices).items():
+            if self.owns(x):
+                arrays[name] = x
+            else:
+                on_host[name] = host_index(name, x)
+        problem = describe(self, call._replace(indices=call.indices | on_host))
+        contents = (np.asarray(x).tobytes() for x in on_host.values())
+        bridge = Bridge(
+            problem, on_host, (call.options, *problem.specs.items(), *on_host, *contents)
+        )
+        if call.options.backend == "composite":
+            return compose(bridge, arrays, "a call that names it")
+        if bridges.traced(arrays):
+            outputs: Arrays = differentiable(bridge, keep, bridges.varying(arrays, arrays))
+            return outputs
+        if any(device.platform != "cpu" for x in arrays.values() for device in x.devices()):
+            return compose(bridge, arrays, "a call on JAX arrays that are not on the CPU")
+        return bridges.run(Bridge.forward, bridge, arrays, passes.output_specs(problem, keep))
+
+
+JAX = Jax()

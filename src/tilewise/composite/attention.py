@@ -1,0 +1,173 @@
+"""The formula of attention, for one block of queries after another."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilewise.composite.dropout import keep_mask
+from tilewise.composite.rows import Rows
+from tilewise.composite.toolkit import Toolkit
+from tilewise.problem import softmax, visibility
+from tilewise.problem.call import Array, Arrays, Call
+from tilewise.problem.shapes import Problem
+from tilewise.rules import builtin, derivative, graph
+from tilewise.rules.evaluate import evaluate
+
+BLOCK_PAIRS = 2**23  # of queries and keys; a block has a few arrays of that size at a time
+PER_ROW = ("lse", "row_max", "row_sum", "max")
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def attend(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
+    """Every output of a call that has been checked, and whose append has been made."""
+    operations, rows = toolkit.operations, Rows(toolkit, problem, call.inputs, call.indices)
+    bounds = [(0, problem.q_len)]
+    if not toolkit.one_block and problem.q_len:
+        pairs = (
+            math.prod(() if problem.packed else problem.batch) * problem.q_heads * rows.k.shape[-2]
+        )
+        size = max(BLOCK_PAIRS // max(pairs, 1), 1)
+        bounds = [(i, min(i + size, problem.q_len)) for i in range(0, problem.q_len, size)]
+    blocks = [_Block(toolkit, problem, call, rows, *x).attend() for x in bounds]
+    out, *numbers = (operations.xp.concatenate(x, -2) for x in zip(*blocks, strict=True))
+
+    def as_output(x: Array) -> Array:
+        axes = problem.axes["out"]
+        return x[0] if axes == "sd" else toolkit.swap(x, -3, -2) if axes == "shd" else x
+
+    outputs = {"out": operations.cast(as_output(out), problem.dtype), "unrounded": as_output(out)}
+    return outputs | {name: as_output(x)[..., 0] for name, x in zip(PER_ROW, numbers, strict=True)}
+
+
+class _Block:
+    """Some queries against the keys that they may see. Arrays are `(..., heads, queries, keys)`."""
+
+    def __init__(
+        self, toolkit: Toolkit, problem: Problem, call: Call, rows: Rows, start: Any, stop: Any
+    ) -> None:
+        self._toolkit, self._problem, self._call = toolkit, problem, call
+        self._operations, xp = toolkit.operations, toolkit.operations.xp
+        self._b, self._i, sequence = rows.locate(start, stop)
+        band, keys = (sequence.lower, sequence.upper), (sequence.k_start, sequence.k_stop)
+        first, last = visibility.span(self._i, *band, *keys, xp.minimum, xp.maximum)
+        last = xp.where(visibility.visible(self._i, sequence.q_start, sequence.q_stop), last, first)
+
+        span = self._span(first + sequence.k_first, last + sequence.k_first, rows.k.shape[-2])
+        self._queries, self._keys = slice(start, stop), slice(*span)
+        self._q = rows.q[..., self._queries, :]
+        self._k, self._v = rows.k[..., self._keys, :], rows.v[..., self._keys, :]
+        self._j = toolkit.arange(*span) - sequence.k_first
+        self._h = toolkit.arange(0, problem.q_heads)[:, None, None]
+        self._p, self._t = self._i + sequence.q_offset, self._j + sequence.k_offset
+        self._in_band = visibility.visible(self._j, first, last)
+        self._in_sequence = self._i < sequence.q_len
+
+    def attend(self) -> tuple[Array, ...]:
+        """The output, and then those of `PER_ROW`, which have a last axis of size 1."""
+        operations, xp, options = self._operations, self._operations.xp, self._call.options
+        scores = self._scores()
+        sink = self._per_head("sinks", absent=-math.inf)
+        nothing = xp.zeros_like(scores.sum(-1)[..., None]) - math.inf  # for a block with no keys
+        largest = xp.amax(xp.concatenate([operations.detach(scores), nothing], -1), -1)[..., None]
+        row_max, base, _ = softmax.advance(
+            largest, operations.detach(sink), xp.maximum, xp.where, xp.exp
+        )
+        weights = xp.exp(scores - base)
+        row_sum = weights.sum(-1)[..., None] + xp.exp(sink - base)
+        factor, lse = softmax.normalise(row_max, row_sum, xp.where, xp.log)
+        if options.dropout:
+            places = self._b, self._h, self._p, self._t
+            kept = keep_mask(operations, options.dropout, self._call.inputs["seed"], *places)
+            weights, factor = xp.where(kept, weights, 0.0), factor / (1 - options.dropout)
+        values = self._only_seen(self._v, scores != -math.inf)
+        return self._product(weights, values) * factor, lse, row_max, row_sum, largest
+
+    def _scores(self) -> Array:
+        """-inf for a hidden pair. Whatever is computed for such a pair reaches no gradient."""
+        operations, xp, (options, inputs, _) = self._operations, self._operations.xp, self._call
+        rules = builtin.compose(options.rules, bool(options.softcap), inputs)
+        known = {graph.B: self._b, graph.H: self._h, graph.Q_IDX: self._p, graph.KV_IDX: self._t}
+        known[graph.SOFTCAP] = operations.array(options.softcap or 0.0, operations.real)
+        known[builtin.SLOPE] = self._per_head("alibi_slopes", absent=0.0)
+        if "mask" in inputs:
+            known[builtin.MASK] = self._per_pair(inputs["mask"])
+        if "bias" in inputs:
+            known[builtin.BIAS] = _widen(self._toolkit, self._per_pair(inputs["bias"]))
+
+        def value(root: graph.Node) -> Array:
+            return evaluate([root], known, inputs, options.numbers, operations)[0]
+
+        visible = self._in_band & value(graph.all_of(rules.mask, rules.unhidden)) & (self._h >= 0)
+        q = xp.where(visible.any(-1)[..., None], self._q, 0.0)
+        k = self._toolkit.swap(self._only_seen(self._k, visible), -2, -1)
+        known[graph.SCORE] = self._product(q, k) * self._problem.scale
+        for place, fault in enumerate(rules.faults):
+            failed = self._toolkit.contents((self._in_band & value(fault)).any())
+            if failed and options.rules is not None:
+                raise options.rules.error(place)
+        if rules.score is not graph.SCORE:
+            if options.rules is not None and options.rules.score is not None:
+                visible = visible & (operations.detach(value(rules.score)) != -math.inf)
+            for leaf in derivative.leaves(rules.score):
+                x = value(leaf)
+                known[leaf] = xp.where(visible, x, operations.detach(x))
+        scores = xp.where(visible, value(rules.score), -math.inf)
+        if rules.faults:  # where no error could be raised, the row is NaN
+            scores = xp.where(self._in_band & value(graph.any_of(*rules.faults)), math.nan, scores)
+        return scores + xp.zeros_like(known[graph.SCORE])
+
+    def _span(self, first: Array, last: Array, keys: Any) -> tuple[Any, Any]:
+        """The rows of k that hold every key in sight; all of them, if that is not known."""
+        starts, stops = map(self._toolkit.contents, (first + 0 * last, last + 0 * first))
+        if starts is None or stops is None:
+            return 0, keys
+        some = starts < stops
+        return (int(starts[some].min()), int(stops[some].max())) if some.any() else (0, 0)
+
+    def _product(self, x: Array, y: Array) -> Array:
+        """`x @ y`, where the heads of x are the query heads and those of y the KV heads."""
+        heads, group, queries = self._problem.kv_heads, self._problem.group, x.shape[-2]
+        grouped = x.reshape((*x.shape[:-3], heads, group * queries, x.shape[-1]))
+        product = self._toolkit.matmul(grouped, y)
+        return product.reshape((*product.shape[:-3], heads * group, queries, product.shape[-1]))
+
+    def _only_seen(self, rows: Array, visible: Array) -> Array:
+        """Zeros for the keys or values that no query sees, since 0 * NaN is NaN."""
+        seen, problem = visible.any(-2), self._problem
+        seen = seen.reshape((*seen.shape[:-2], problem.kv_heads, problem.group, seen.shape[-1]))
+        return self._operations.xp.where(seen.any(-2)[..., None], rows, 0.0)
+
+    def _per_head(self, name: str, absent: float) -> Array:
+        """An input that broadcasts to `(..., Hq)`."""
+        operations, x = self._operations, self._call.inputs.get(name)
+        if x is None:
+            return operations.array(absent, operations.real)
+        x = _widen(self._toolkit, x)
+        if not self._problem.packed:
+            return x[..., None, None]
+        return operations.xp.where(self._in_sequence, self._gather(x, self._b, self._h), absent)
+
+    def _per_pair(self, x: Array) -> Array:
+        """A mask or a bias."""
+        if self._problem.packed:
+            return self._gather(x, self._b, self._h, 0 * self._i, self._j)
+        if self._toolkit.one_block:
+            return x
+        parts = zip(x.shape[::-1], (self._keys, self._queries), strict=False)
+        return x[(..., *[slice(None) if size == 1 else part for size, part in parts][::-1])]
+
+    def _gather(self, x: Array, *indices: Array) -> Array:
+        """`x[indices]`, as if x had been broadcast. An index past its end belongs to no pair."""
+        if 0 in x.shape:
+            return x.sum().reshape(()) != 0 if "bool" in str(x.dtype) else x.sum()
+        own = zip(indices[len(indices) - x.ndim :], x.shape, strict=True)
+        return x[tuple(index.clip(0, size - 1) for index, size in own)]
+
+
+def _widen(toolkit: Toolkit, x: Array) -> Array:
+    """In the accumulator type. A finite float64 stays finite, so that it hides no key."""
+    operations = toolkit.operations
+    if x.itemsize == 8 and operations.real == "float32":
+        x = operations.xp.where(abs(x) == math.inf, x, x.clip(-FLOAT32_MAX, FLOAT32_MAX))
+    return operations.cast(x, operations.real)
