@@ -141,7 +141,8 @@ def create_block_mask(
     full = (pairs == block[0] * block[1]) & separate_full_blocks
     partial_lists = _as_lists((pairs > 0) & ~full)
     full_lists = _as_lists(full) if separate_full_blocks else (None, None)
-    return BlockMask.from_kv_blocks(*partial_lists, *full_lists, block, mask_mod, lengths)
+    arguments: Any = *partial_lists, *full_lists, block, mask_mod, lengths
+    return BlockMask.from_kv_blocks(*arguments)
 
 
 def _as_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:

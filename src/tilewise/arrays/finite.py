@@ -33,7 +33,7 @@ def check_scores(call: Call, out: Array, lse_of: Callable[[Call], Array]) -> Non
         bare = options._replace(scale=signed, softcap=None, check_finite=False)
         finite = finite and _all_below_infinity(lse_of(Call(bare, inputs, indices)))
     if not finite:
-        others = [name for name in ("bias", "sinks", "alibi_slopes") if name in inputs]
+        others: list[str] = [name for name in ("bias", "sinks", "alibi_slopes") if name in inputs]
         others += ["the cache"] * (options.kind == "cached")
         others += ["the result of score_mod"] * (options.rules is not call.options.rules)
         causes = "".join(f", or {name} is not finite" for name in others)

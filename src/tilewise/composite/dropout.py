@@ -17,8 +17,9 @@ def keep_mask(operations: Operations, rate: float, seed: Array, *places: Array) 
         words = [operations.cast(x, "uint32") for x in (*seed, *places)]
     else:
         words = [_Word(x) for x in (seed, seed // WORD, *places)]
-    key = dropout.row_key(*words[:5], dropout.mix)
-    return dropout.keeps(*key, dropout.column_key(words[5], dropout.mix), dropout.threshold(rate))
+    low, high, sequence, head, p, t = words
+    key = dropout.row_key(low, high, sequence, head, p, dropout.mix)
+    return dropout.keeps(*key, dropout.column_key(t, dropout.mix), dropout.threshold(rate))
 
 
 def _wrapping(function: Callable[[Any, Any], Any]) -> Callable[["_Word", Any], "_Word"]:

@@ -22,7 +22,7 @@ def run(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
     While a graph is being traced, the arrays have no contents to check. A wrong index then gives a
     wrong result, and nothing is read out of bounds.
     """
-    indices = {name: toolkit.contents(x) for name, x in call.indices.items()}
+    indices: Arrays = {name: toolkit.contents(x) for name, x in call.indices.items()}
     sequences = None
     if not toolkit.one_block and all(x is not None for x in indices.values()):
         indices = {name: host_index(name, x) for name, x in indices.items()}
@@ -49,9 +49,8 @@ def run(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
 def _append(toolkit: Toolkit, problem: Problem, call: Call, sequences: Sequences) -> None:
     operations, inputs, xp = toolkit.operations, call.inputs, toolkit.operations.xp
     for name in problem.without_nan:
-        refuse_nan(
-            problem, sequences, name, toolkit.contents(operations.cast(inputs[name], "float32"))
-        )
+        new: Array = toolkit.contents(operations.cast(inputs[name], "float32"))
+        refuse_nan(problem, sequences, name, new)
     sequence, key = sequences.new_keys()
     if problem.page_size is not None:
         column, key = np.divmod(key, problem.page_size)
@@ -70,7 +69,9 @@ def _append(toolkit: Toolkit, problem: Problem, call: Call, sequences: Sequences
         dtype, scales = problem.specs[name].dtype, f"{name}_scale"
         if dtype in QUANTISED:
             tokens, limit = operations.cast(tokens, operations.real), QUANTISED[dtype]
-            scale = inputs.get(scales, operations.array(1.0, operations.real))[..., None]
+            scale = (
+                inputs[scales][..., None] if scales in inputs else operations.array(1.0, "float32")
+            )
             if scales in problem.written:
                 scale = quantise.token_scale(xp.amax(abs(tokens), -1)[..., None], limit)
                 write(scales, scale := operations.cast(scale, problem.specs[scales].dtype))

@@ -114,7 +114,7 @@ class CpuBackend:
     def _structure(self, call: Call, entries: dict[str, Entry], record: Record) -> Structure:
         first = self._signature.first
         # The kernel that summarises a mask takes the first two arrays, and so suits any structure.
-        names = [name for name in ("mask", "summary") if name in entries]
+        names: list[str] = [name for name in ("mask", "summary") if name in entries]
         names += sorted(entries.keys() - {*names, *INDICES, *OUTPUTS})
         arrays = [storage(first, name, entries[name], record) for name in names]
         # One kernel serves whichever of the outputs a call wants.

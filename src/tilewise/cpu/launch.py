@@ -76,7 +76,9 @@ class Launcher:
         """`kernels` go by their numbers in `records`. `entries` has every array of `record`."""
         # All are compiled now, even if this call needs only one, so that no other length waits.
         code = {number: compiled(*kernel) for number, kernel in kernels.items()}
-        self._functions = [code[n].function if n in code else None for n in records.KERNELS]
+        self._functions: list[Any] = [
+            code[n].function if n in code else None for n in records.KERNELS
+        ]
         self._prologue = compiled_routine(prologue, prologue)
         addresses = [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in self._functions]
         scratch = max(x.scratch_bytes for x in code.values())

@@ -90,7 +90,8 @@ def _team(chosen: int | None, torch_threads: int | None) -> Team:
     size = chosen or torch_threads or _default_threads()
     if torch_threads and size <= torch_threads and not _forked():
         runtime = ctypes.CDLL(sys.modules["torch"]._C.__file__)
-        if entry := ctypes.cast(getattr(runtime, "GOMP_parallel", None), ctypes.c_void_p).value:
+        if hasattr(runtime, "GOMP_parallel"):
+            entry = ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
             return Team(size, OPENMP_HANDOVER_COST, entry, torch_threads)
     return Team(size, POOL_HANDOVER_COST)
 

@@ -96,7 +96,7 @@ class Local(NamedTuple):
     def forward(self, piece: Piece, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Partial:
         outputs = passes.forward(TENSORS, self._call(piece, k, v, sinks), "all")
         rows = (outputs[name][..., None] for name in ("row_max", "row_sum", "max"))
-        return Partial(outputs.get("unrounded", outputs["out"]), *rows)
+        return Partial(outputs["unrounded" if "unrounded" in outputs else "out"], *rows)
 
     @property
     def fallible(self) -> bool:

@@ -86,8 +86,8 @@ class Pattern:
     def piece(self, queries: Rows, keys: Rows) -> Piece:
         """Offsets keep every row at its position, so the rules apply as in a single call."""
         if self.cu_seqlens is None:
-            q_offset, k_offset = queries.positions.start, keys.positions.start
-            return Piece(queries, keys, self._offsets(q_offset, k_offset))
+            offsets = self._offsets(queries.positions.start, keys.positions.start)
+            return Piece(queries, keys, offsets)
         # Every document takes part, if only with no rows, so that each keeps its number.
         cu, runs = self.cu_seqlens, (queries.positions, keys.positions)
         cu_q, cu_k = (np.clip(cu - run.start, 0, len(run)) for run in runs)

@@ -75,7 +75,9 @@ class Forward:
 
     def _complete(self, outputs: Outputs) -> Outputs:
         """With an array for each of `Writes`, wanted or not."""
-        return Outputs(*[self._unused if x is None else x for x in outputs[:-1]], outputs.max)
+        return Outputs._make(
+            [*(self._unused if x is None else x for x in outputs[:-1]), outputs.max]
+        )
 
     def _spec(self, tiles: Tiles) -> LaunchSpec:
         geometry, problem = self._geometry, self._problem

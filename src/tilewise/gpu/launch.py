@@ -115,7 +115,7 @@ def _run_time_count(kernel: Any) -> int:
 
 def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
     """Equal only for arguments that have the same types in a kernel's signature."""
-    kinds: list[Hashable] = []
+    kinds: list[Any] = []
     for x in arguments:
         kind = type(x)
         if kind in _SCALARS:

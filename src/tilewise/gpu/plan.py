@@ -118,7 +118,8 @@ class _Binding:
     def _sources(self, call: Call) -> Sources:
         q, k, v, *others = map(call.inputs.get, _READ)
         captured = call.options.rules and captured_of(call, self._chip)
-        return Sources(q, _as_codes(k), _as_codes(v), *others, *self._table(call), None, captured)
+        k, v = _as_codes(k), _as_codes(v)
+        return Sources._make((q, k, v, *others, *self._table(call), None, captured))
 
     def _geometry(self, sources: Sources, aligned: bool) -> Geometry:
         return Geometry(self._problem, sources, self._table.common, self._chip, aligned)

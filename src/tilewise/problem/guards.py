@@ -82,7 +82,8 @@ class GuardTracer:
         """A function that completes another record, and says if it compares as this one did."""
         appended, derived = self.record[self._length :], tuple(self._derived)
         functions = [function for function, _, _ in self._outcomes]
-        lefts, rights = (_getter([key[side] for key in self._outcomes]) for side in (1, 2))
+        lefts = _getter([left for _, left, _ in self._outcomes])
+        rights = _getter([right for _, _, right in self._outcomes])
         outcomes = list(self._outcomes.values())
 
         def hold(record: Record) -> bool:

@@ -55,7 +55,7 @@ def resolve_sequences(
         offsets = indices["cu_seqlens_q"]
         q_first, q_len = offsets[:-1], offsets[1:] - offsets[:-1]
     if problem.options.kind == "packed":
-        offsets = indices.get("cu_seqlens_k", offsets)
+        offsets = indices["cu_seqlens_k" if "cu_seqlens_k" in indices else "cu_seqlens_q"]
         k_first, k_len = offsets[:-1], offsets[1:] - offsets[:-1]
     if problem.options.kind == "cached":
         if "k_new" in problem.specs:

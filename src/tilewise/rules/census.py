@@ -36,7 +36,7 @@ class Mask:
         self._rules, self._numbers = traced.rules, traced.numbers
         self._lengths, self._q_offset = lengths, q_offset
         self._allowed = graph.KV_IDX <= graph.Q_IDX if causal else None
-        self.root = graph.all_of(self._allowed, traced.rules and traced.rules.mask)
+        self.root = graph.all_of(self._allowed, traced.rules.mask if traced.rules else None)
         names = (array.name for array in traced.rules.arrays) if traced.rules else ()
         self._arrays = dict(zip(names, map(_on_host, traced.arrays), strict=True))
         self._test = bounds.tile_test(self.root)

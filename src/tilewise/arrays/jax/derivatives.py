@@ -29,7 +29,7 @@ def compose(bridge: Bridge, arrays: Arrays, reason: str) -> Arrays:
     announce("composite", reason)
     problem, given = bridge.problem, arrays | bridge.on_host
     operations = jax_operations(accumulator(problem.dtype))
-    limits = jnp.iinfo(operations.integer)
+    limits = np.iinfo(operations.integer)
 
     def adopt(x: Any) -> Array:
         """A range's bound may be far past int32."""
@@ -69,7 +69,7 @@ def differentiable(bridge: Bridge, keep: Keep, arrays: Arrays) -> Arrays:
             shape,
             jnp.dtype(dtype),
             manual_axis_type=q.manual_axis_type,
-            sharding=q.sharding.update(spec=jax.P(*[None] * len(shape))),
+            sharding=q.sharding.update(spec=jax.P(*[None] * len(shape))),  # type: ignore[no-untyped-call]
         )
         for shape, dtype in specs.values()
     ]

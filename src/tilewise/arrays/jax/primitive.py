@@ -3,6 +3,8 @@
 `custom_vjp` allows no forward mode, and `custom_jvp` has no way to name a tangent's transpose.
 """
 
+# mypy: disable-error-code="no-untyped-call"
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

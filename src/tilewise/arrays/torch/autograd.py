@@ -35,11 +35,8 @@ class _Node(_SingleLevelFunction):
 class Attention(_Node):
     @staticmethod
     def forward(ctx: Any, run: Run, call: Call, keep: Keep, *inputs: Tensor) -> Any:
-        outputs, saved, host_indices = (
-            run(call, "saved" if keep == "out" else "all"),
-            call.inputs,
-            {},
-        )
+        outputs, saved = run(call, "saved" if keep == "out" else "all"), call.inputs
+        host_indices: Arrays = {}
         if call.indices or call.options.rules or any(map(Tensor.is_inference, inputs)):
             saved, host_indices = _for_backward(call)
         ctx.call = call.options, [*saved], host_indices, keep

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ def attend(call: Call, reason: str) -> Arrays:
 
     def adopt(x: Any) -> Tensor:
         if isinstance(x, (int, torch.SymInt)):
-            return torch.full((), x, dtype=torch.int64, device=q.device)
+            return torch.full((), cast(int, x), dtype=torch.int64, device=q.device)
         return torch.as_tensor(x).to(q.device, torch.int64)
 
     toolkit = Toolkit(

@@ -28,7 +28,7 @@ _OPTIONS = (
     *("float dropout", "bool check_finite", "str? backend"),
 )
 # These follow an operator's own arguments. The dispatcher leaves out those at their defaults.
-_LATER = {
+_LATER: dict[str, Any] = {
     "bool check_slots=True": True,
     "bool return_max=False": False,
     "bool equal_lengths=False": False,

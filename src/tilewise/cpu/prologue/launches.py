@@ -63,11 +63,19 @@ class Launches:
         bias_order = Variable(0)
         with when(items.backward & (settings.d_bias != 0)):
             bias_order.value = order_bias_sums(workspace, items, order).address
-        tables = (x.address for x in (workspace.tables, items.table, order, partials, progress))
-        launch = Launch(
-            kernel, threads, 0, tasks, items.heads, run, small.to(I64), *tables, bias_order.value
+        tables = [x.address for x in (workspace.tables, items.table, order, partials, progress)]
+        fields = (
+            kernel,
+            threads,
+            0,
+            tasks,
+            items.heads,
+            run,
+            small.to(I64),
+            *tables,
+            bias_order.value,
         )
-        self._add_slices(launch, items, order, cost)
+        self._add_slices(Launch(*fields), items, order, cost)
 
     def run_short_ones(self) -> None:
         """Run launches until one needs the host, which runs the rest.

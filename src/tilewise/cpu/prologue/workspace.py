@@ -99,7 +99,8 @@ class Workspace:
 
     def starts(self, sequence: Index) -> Pointer:
         """Where a sequence starts in each operand."""
-        return Pointer.at(self.constants.starts, I64) + sequence * self.constants.operand_count
+        row: Value = sequence * self.constants.operand_count
+        return Pointer.at(self.constants.starts, I64) + row
 
     def reserve(self, count: Index, fill: int | None = None) -> Pointer:
         """Room for so many words, from the start of a cache line."""

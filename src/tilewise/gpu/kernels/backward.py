@@ -266,4 +266,4 @@ def derivatives(
     lse2, base, factor, delta = [_spread(x, by_key) for x in queries.terms]
     scores = score(products, bias, pairs, ctx, edge, by_key, C)
     weights = softmax.rebuild(scores, lse2, base, factor, C)
-    return softmax.derivatives(weights, d_kept, delta, scores, pairs, ctx, C)
+    return softmax.derivatives(weights, d_kept, delta, scores, pairs, ctx, C)  # type: ignore[no-any-return]

@@ -204,7 +204,7 @@ def _stream_queries(
     shared, terms, q, d_out, bias, arrays, up = own
     _, entry, kv_head, start = job
     sweep = pipeline.job_sweep(entry, start, True, C)
-    upstream = Upstream(*arrays, up.strides, up.pitch + pipeline.opaque_zero(n))
+    upstream = Upstream(*arrays, up.strides, up.pitch + pipeline.opaque_zero(n))  # type: ignore[call-arg]
     for head in range(kv_head * params.group, (kv_head + 1) * params.group):
         planes = terms_of(upstream, params, entry, head, C.packed)
         for tile in range(sweep.start, sweep.stop):
