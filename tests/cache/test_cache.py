@@ -225,7 +225,11 @@ MISUSES = [
     (ValueError, "causal=True$", within(lambda _, s, *x: s.attend(1, *x, causal=False))),
     (ValueError, r"q must be \(3,", within(lambda _, s, *x: s.attend(1, *draw(4)))),
     (ValueError, "3 tokens", within(lambda _, s, q, k, v: s.attend(1, q, k[:2], v[:2]))),
-    (ValueError, "heads", within(lambda _, s, q, k, v: s.attend(1, q, q, q))),
+    (
+        ValueError,
+        r"^k \(3, 4, 16\) .* the cache \(2 heads of size 16\)",
+        within(lambda _, s, q, k, v: s.attend(1, q, q, q)),
+    ),
     (TypeError, "float16", within(lambda _, s, *x: s.attend(1, *draw(3, 0, torch.float16)))),
     (TypeError, "like the cache", within(lambda _, s, *x: s.attend(1, *np.ones((3, 3, 2, SIZE))))),
 ]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cache.model import assert_near, dense, draw, run, with_prompt
+from tests.cache.model import assert_near, dense, draw, make, run, with_prompt
 
 PARENTS = [-1, 0, -1, 0, 2, 3, 4, 3, 7]
 PATHS = [[0], [0, 1], [2], [0, 3], [2, 4], [0, 3, 5], [2, 4, 6], [0, 3, 7], [0, 3, 7, 8]]
@@ -16,11 +16,14 @@ def verify(cache, arrays, node=None, layers=2, **options):
     return outs
 
 
-def test_each_node_gets_what_its_path_would_get_as_a_chain():
+def test_each_node_gets_what_its_path_would_get_as_a_chain(backend):
     options = {"alibi_slopes": [0.5, 0.25, 0.125, 0], "sinks": [0.5, -1, 2, 0], "softcap": 2.0}
     options["mask_mod"] = lambda b, h, q_idx, kv_idx: (q_idx + kv_idx) % 4 != 1
-    cache, prompt, nodes = with_prompt(13, layers=1, window=3), draw(13), draw(9, seed=1)
-    (out,) = verify(cache, nodes, layers=1, **options)
+    cache = make(layers=1, window=3, device=backend.device)
+    prompt, nodes = ([x.to(backend.device) for x in draw(count)] for count in (13, 9))
+    cache.add("a")
+    run(cache, {"a": 13}, prompt, layers=1, backend=backend.name)
+    (out,) = verify(cache, nodes, layers=1, backend=backend.name, **options)
     for node, path in enumerate(PATHS):
         chain = [torch.cat([old, new[path]]) for old, new in zip(prompt, nodes, strict=True)]
         assert_near(out[node], dense(*chain, window=3, **options)[0][-1])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from itertools import accumulate
@@ -16,6 +17,8 @@ from tilewise.cache.tables import Integers, enumerate_runs
 from tilewise.cache.tree import Forest
 from tilewise.problem.call import Array, check_options, flag, integer, present, within
 from tilewise.problem.shapes import MAX_LENGTH
+
+_ENDED = "this step has ended; use it only inside its `with` block"
 
 
 class Step:
@@ -102,6 +105,8 @@ class Step:
         """
         if type(layer) is not int:
             layer = integer("layer", layer)
+        if not self._lease.is_open():
+            raise RuntimeError(_ENDED)
         self._check(layer, q, k, v)
         group, slab, widest = self._places[layer]
         if window is not None or widest is not None:
@@ -126,10 +131,14 @@ class Step:
             inputs["v_new"] = v
         if sinks is not None or alibi_slopes is not None:
             inputs |= present(sinks=sinks, alibi_slopes=alibi_slopes)
-        framework, call = accept_call(options, inputs, indices, None)
-        if mask_mod is not None or score_mod is not None:
-            call = framework.with_rules(call, mask_mod, score_mod, aligned=True)
-        result = run_call(framework, call, return_lse, lse_base)
+        try:
+            framework, call = accept_call(options, inputs, indices, None)
+            if mask_mod is not None or score_mod is not None:
+                call = framework.with_rules(call, mask_mod, score_mod, aligned=True)
+            result = run_call(framework, call, return_lse, lse_base)
+        except (TypeError, ValueError) as error:
+            error.args = tuple(_reword(x) if isinstance(x, str) else x for x in error.args)
+            raise
         self._pending.discard(layer)
         return result
 
@@ -147,7 +156,8 @@ class Step:
         >>> step.positions, cache.length("a")
         (array([0, 1, 1, 2]), 3)
         """
-        self._check_open()
+        if not self._lease.is_open():
+            raise RuntimeError(_ENDED)
         if self._forest is None or not self._forest.accept(sequence, node):
             raise ValueError(f"this step's parents has no tree for the sequence {sequence!r}")
 
@@ -158,7 +168,8 @@ class Step:
         return self._numberings[group]
 
     def _commit(self) -> None:
-        self._check_open()
+        if not self._lease.is_open():
+            raise RuntimeError(_ENDED)
         if self._pending and self._tokens:
             raise RuntimeError(
                 f"the step was undone, since the layers {sorted(self._pending)} had no k and v"
@@ -179,12 +190,7 @@ class Step:
             for slab in range(layout.depth):
                 self._pool.scatter(slab, *targets, self._pool.gather(slab, *sources))
 
-    def _check_open(self) -> None:
-        if not self._lease.is_open():
-            raise RuntimeError("this step has ended; use it only inside its `with` block")
-
     def _check(self, layer: int, q: Array, k: Array, v: Array) -> None:
-        self._check_open()
         pool = self._pool
         if k is None or layer not in self._pending:
             if not 0 <= layer < len(self._places):
@@ -208,6 +214,13 @@ class Step:
                 f"q must be ({self._tokens}, heads, head size), with a row for each new token, "
                 f"got shape {tuple(shape)}"
             )
+
+
+def _reword(message: str) -> str:
+    """An error of `cached_attention`, in terms of the arguments that `attend` was given."""
+    pages = r"\b[kv]_cache \(\d+, (\d+), \d+, (\d+)\)"
+    message = re.sub(pages, r"the cache (\1 heads of size \2)", message)
+    return re.sub(r"\b([kv])_new\b", r"\1", re.sub(r"\b[kv]_cache\b", "the cache", message))
 
 
 def _check_window(layer: int, window: Any, widest: int | None, causal: Any) -> int | None:
