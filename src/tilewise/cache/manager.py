@@ -22,6 +22,8 @@ class ReferenceCounts:
     def __init__(self, held: Integers) -> None:
         self.holders: Integers = np.bincount(held)
         self._total = len(held)
+        # The latest step's sequences and tables, until anything else changes. Most steps repeat it.
+        self.latest: tuple[list[Hashable], Tables] | None = None
         self._free: list[int] = np.flatnonzero(self.holders == 0)[::-1].tolist()  # the next is last
 
     @property
@@ -118,10 +120,12 @@ class PageManager:
 
     def idle_tables(self, names: Collection[Hashable]) -> Tables:
         """The tables of sequences that are about to be changed or shared."""
-        self._recover()
+        latest = self._recover().latest
         for lease in self._leases:
             for name in filter(lease.names.__contains__, names):
                 raise RuntimeError(f"sequence {name!r} is part of a step that has not ended")
+        if latest is not None and latest[0] == list(names):
+            return latest[1]
         try:
             return Tables.of(self.layout, map(self._records.__getitem__, names))
         except KeyError as error:
@@ -182,12 +186,14 @@ class PageManager:
             lengths = tables.lengths if lengths is None else lengths
             tables, behind = tables.trim(lengths, self.layout.raise_floors(tables.floors, lengths))
             lost = np.concatenate([lost, behind]) if len(behind) else lost
+        tables = tables.serialise()
         records = dict(zip(lease.names, tables.records(), strict=True))
         with self._counting() as counts:
             self._journal = records  # the commit: from here on, the step counts
             self._leases.remove(lease)
             self._apply_journal()
             counts.release(lost)
+            counts.latest = list(records), tables
 
     def snapshot(self) -> Snapshot:
         records, pool = {**self._records, **self._journal}, self.pool
@@ -227,6 +233,7 @@ class PageManager:
     def _counting(self) -> Iterator[ReferenceCounts]:
         """Lends the counts, and takes them back only if the block reaches its end."""
         counts, self._counts = self._recover(), None
+        counts.latest = None
         yield counts
         # A finaliser that freed a sequence meanwhile has counted for itself. Both are then stale.
         self._counts = counts if self._counts is None else None

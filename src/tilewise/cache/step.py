@@ -31,6 +31,7 @@ class Step:
         self._pool, self._places = manager.pool, manager.layout.places
         self._pending = set(range(len(self._places)))  # the layers that have had no k and v
         self._irregular = forest is not None or manager.layout.keep_first > 0
+        self._scalars: tuple[Any, ...] = ()  # those of the latest call, which `_options` came from
         self._numberings: dict[int, Numbering] = {}
 
         before, index = lease.before, self._pool.index
@@ -120,7 +121,9 @@ class Step:
         # This is `cached_attention`, with the part that all layers share built once. It need not
         # check the slots, since a page that is written to has one holder.
         scalars = causal, window, scale, softcap, 0.0, check_finite, backend, return_max
-        options = check_options("cached", "bhsd", *scalars, False)
+        if scalars != self._scalars:
+            self._options = check_options("cached", "bhsd", *scalars, False)
+            self._scalars = scalars
         inputs, indices = {"q": q, **self._pool.slab(slab)}, self._indices[group]
         if k is None:
             offsets = indices["cu_seqlens_q"]
@@ -132,7 +135,7 @@ class Step:
         if sinks is not None or alibi_slopes is not None:
             inputs |= present(sinks=sinks, alibi_slopes=alibi_slopes)
         try:
-            framework, call = accept_call(options, inputs, indices, None)
+            framework, call = accept_call(self._options, inputs, indices, None)
             if mask_mod is not None or score_mod is not None:
                 call = framework.with_rules(call, mask_mod, score_mod, aligned=True)
             result = run_call(framework, call, return_lse, lse_base)

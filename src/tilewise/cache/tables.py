@@ -115,11 +115,14 @@ class Tables(NamedTuple):
         pages = np.frombuffer(bytearray().join(serialised), np.int64)
         return cls.build(layout, lengths, floors, pages, serialised)
 
+    def serialise(self) -> Self:
+        if self.serialised is not None:
+            return self
+        data, bounds = self.pages.tobytes(), [0, *(8 * self._ends()[:, -1]).tolist()]
+        return self._replace(serialised=[data[start:stop] for start, stop in pairwise(bounds)])
+
     def records(self) -> Iterator[Record]:
-        serialised = self.serialised
-        if serialised is None:
-            data, bounds = self.pages.tobytes(), [0, *(8 * self._ends()[:, -1]).tolist()]
-            serialised = [data[start:stop] for start, stop in pairwise(bounds)]
+        serialised = self.serialise().serialised or ()
         return zip(self.lengths.tolist(), self.floors.tolist(), serialised, strict=True)
 
     def must_copy(self, counts: Integers, holders: Integers) -> Integers:
