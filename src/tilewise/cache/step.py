@@ -13,9 +13,10 @@ import numpy as np
 from tilewise.api import accept_call, run_call
 from tilewise.cache.manager import Lease, PageManager
 from tilewise.cache.numbering import Numbering, Rule, Scoring
-from tilewise.cache.tables import Integers, enumerate_runs
+from tilewise.cache.tables import Integers
 from tilewise.cache.tree import Forest
 from tilewise.problem.call import Array, check_options, flag, integer, present, within
+from tilewise.problem.sequences import enumerate_runs
 from tilewise.problem.shapes import MAX_LENGTH
 
 _ENDED = "this step has ended; use it only inside its `with` block"

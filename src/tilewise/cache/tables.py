@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewise.problem.sequences import enumerate_runs
+
 Integers = NDArray[np.int64]
 
 # One sequence: its length, its floor, and its tables end to end as int64. The floor is the least
@@ -197,12 +199,6 @@ class Tables(NamedTuple):
         """For each entry of `pages`: its table, and which page of its sequence it is."""
         table, column = enumerate_runs(self.widths.ravel())
         return table, column + self.released.ravel()[table] * (column >= self.layout.kept_pages)
-
-
-def enumerate_runs(counts: Integers) -> tuple[Integers, Integers]:
-    """For runs of these lengths laid end to end: each element's run, and its rank in the run."""
-    run = np.arange(len(counts)).repeat(counts)
-    return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
 
 
 def _untouched(size: int) -> Integers:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.cache.tables import Integers, enumerate_runs
+from tilewise.cache.tables import Integers
 from tilewise.problem.call import within
+from tilewise.problem.sequences import enumerate_runs
 
 
 class Forest:
