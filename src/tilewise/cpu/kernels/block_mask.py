@@ -18,7 +18,14 @@ from tilewise.cpu.kernels.rule_inputs import (
 from tilewise.cpu.kernels.tile_search import GRANULE, TileSearch
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
 from tilewise.cpu.simd.integers import shift_left
-from tilewise.cpu.simd.lanes import bit_length, bitmask, lane_numbers, lowest_bit, set_bits
+from tilewise.cpu.simd.lanes import (
+    bit_count,
+    bit_length,
+    bitmask,
+    lane_numbers,
+    lowest_bit,
+    set_bits,
+)
 from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import (
     I32,
@@ -71,6 +78,18 @@ class BlockMask:
                 self._classify(block, origin, self.panel.seen_by_any(block).clip(keys))
             ends[0], ends[1] = self._join_blocks(origin)
         return Range(ends[0], ends[1])
+
+    def score_vectors(self, keys: Range) -> Value:
+        """About how many vectors of scores the chunk has whose `keys` `enter` has returned."""
+        panel, structure = self.panel, self.panel.structure
+        if self._graph is None:
+            middle = panel.rows.stop // 2
+            seen = panel.seen_by_any(Range(middle, middle + 1)).clip(keys).count
+            return panel.strip_count(panel.rows) * maximum(seen, 0)
+        granules = Variable(0)
+        for index in loop(0, where(keys.some, ceil_div(panel.rows.stop, structure.block), 0)):
+            granules.value += bit_count(self._granules[index])
+        return granules.value * (GRANULE * structure.block_strips)
 
     def runs(
         self, block: Range, origin: Value, keys: Range

@@ -7,9 +7,10 @@ a prefetcher fills a queue with the cache lines that will soon be needed, and th
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from tilewise.cpu.kernels.matmul import TRIP
-from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.rows import KeyRows, page_runs, row_address
 from tilewise.cpu.kernels.sweep import Chunk
 from tilewise.cpu.kernels.task import Task
@@ -77,9 +78,12 @@ class ChunkPrefetcher:
             for name in ("k", "v", *inputs, *self._outputs)
         }
         self.queue = PrefetchQueue(task, sum(self._lines.values()) * max(size, structure.panel))
+        self._first_seen = task.worker.allocate(I64, 1)
+        self._first_seen[0] = panel.keys.stop
 
     def plan(self, chunk: Chunk) -> None:
         self.queue.clear()
+        self._first_seen[0] = minimum(self._first_seen[0], chunk.keys.start)
         with when(self._panel.task.worker.launch.small == 0):
             self._plan(chunk)
 
@@ -87,7 +91,7 @@ class ChunkPrefetcher:
         panel, task, structure = self._panel, self._panel.task, self._panel.structure
         # With a bias, the product with the keys is busy fetching that.
         depth = structure.value_size + (0 if structure.has("bias") else structure.head_size)
-        last = chunk.origin + self._size >= panel.keys.stop
+        last = chunk.following >= panel.keys.stop
         following = Variable(task.number)
         with when(last):
             following.value = task.worker.claim_early(task)
@@ -99,13 +103,18 @@ class ChunkPrefetcher:
                 ahead = Task(task.worker, number)
                 with when(last):
                     self._add_rows(ahead, self._inputs)
-                start = where(last, ahead.item.key_start, chunk.origin + self._size)
+                start = where(last, self._first_key(ahead), chunk.following)
                 stop = minimum((start // self._size + 1) * self._size, ahead.item.key_stop)
                 self._add_keys(ahead, start, stop)
-            middle = panel.rows.stop // 2
-            keys = panel.seen_by_any(Range(middle, middle + 1)).clip(chunk.keys).count
-            work = panel.strip_count(panel.rows) * keys * depth // structure.per_word
-            self.queue.spread(where(keys > 0, work // TRIP, 0))
+            self.queue.spread(chunk.vectors * depth // (structure.per_word * TRIP))
+
+    def _first_key(self, ahead: Task) -> Value:
+        """Under a `mask_mod`, guess that it lies as far from its rows as this task's did."""
+        task, start = self._panel.task, ahead.item.key_start
+        if task.structure.searches:
+            rows = ahead.item.row_start // task.worker.constants.group - self._panel.query.of(0)
+            start = minimum(maximum(self._first_seen[0] + rows, start), ahead.item.key_stop)
+        return cast(Value, start)
 
     def _add_keys(self, task: Task, start: Value, stop: Value) -> None:
         for name in "kv":

@@ -118,6 +118,10 @@ class Progress(NamedTuple):
 # task, the next thread, and whether a thread has paused (see `Worker.spend`).
 NEXT_TASK, NEXT_THREAD, PAUSED = range(3)
 COUNTERS = 8
+
+# Costs are in FMA instructions, of which a core runs 4 to 8 in a nanosecond.
+BACKWARD_WORK = 3  # the cost of a backward task, in forward tasks
+SOFTMAX_COST = 24  # of a vector of scores, beside its products
 SLICE_COST = 250_000_000  # a thread's work between two returns to Python, for Ctrl-C
 
 

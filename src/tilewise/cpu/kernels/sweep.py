@@ -12,8 +12,9 @@ from tilewise.cpu.kernels.panel import Range
 from tilewise.cpu.kernels.structure import TILE_HEIGHT
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
 from tilewise.cpu.simd.memory import Pointer
-from tilewise.cpu.simd.values import Value, ceil_div, minimum, round_up
+from tilewise.cpu.simd.values import Value, ceil_div, minimum, round_up, where
 
+HIDDEN_PAIRS = 32  # that cost about as much as a visible one, if each has to be evaluated
 # From the next chunk's origin and the next candidate's, to an origin between the two.
 Visit = Callable[[Value, Value], Value]
 
@@ -21,9 +22,11 @@ Visit = Callable[[Value, Value], Value]
 @dataclass(frozen=True)
 class Chunk:
     origin: Value  # the key that has slot 0 of the packed buffers
+    following: Value  # the origin of the next chunk that may have a visible pair
     keys: Range  # those that some row of the panel may see; perhaps none
     slots: Range  # the same from the origin, widened to whole words
     seen: Pointer | None  # see `BlockMask.seen`
+    vectors: Value  # of scores, roughly
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,26 @@ class Tile:
 def chunks(mask: BlockMask, visit: Visit = lambda place, candidate: candidate) -> Iterator[Chunk]:
     """The chunks that may have a visible pair, and any empty ones that the caller must `visit`."""
     panel, size, per_word = mask.panel, mask.chunk_size, mask.panel.structure.per_word
-    place, candidate = Variable(panel.keys.start // size * size), Variable(-1)
+    first = panel.keys.start // size * size
+    # The search runs a chunk ahead, for the prefetches. So a first round only searches.
+    place, following = Variable(first - size), Variable(first - size)
     with repeat_while(lambda: place.value < panel.keys.stop):
-        with when(candidate.value < place.value):
-            candidate.value = mask.next_chunk(place.value)
-        origin = visit(place.value, candidate.value) if panel.structure.searches else place.value
-        place.value = origin + size
-        with when(origin < panel.keys.stop):
+        origin, is_candidate = place.value, place.value == following.value
+        with when(is_candidate):
+            following.value = mask.next_chunk(origin + size)
+        place.value = visit(origin + size, following.value)
+        with when(origin >= first):
             start, stop = Variable(origin), Variable(origin)
-            with when(origin == candidate.value):
+            with when(is_candidate):
                 band = Range(origin, origin + size).clip(panel.keys)
                 start.value, stop.value = mask.enter(origin, band)
-                if panel.structure.searches:
-                    panel.task.worker.spend(panel.task.item.cost // panel.keys.count * band.count)
             keys = Range(start.value, stop.value)
-            first, last = keys.start - origin, keys.stop - origin
-            yield Chunk(origin, keys, Range(first & -per_word, round_up(last, per_word)), mask.seen)
+            slots = Range((keys.start - origin) & -per_word, round_up(keys.stop - origin, per_word))
+            vectors = mask.score_vectors(keys)
+            if panel.structure.searches:
+                searched = where(is_candidate, panel.strip_count(panel.rows) * size, 0)
+                panel.task.worker.spend(vectors + searched // HIDDEN_PAIRS)
+            yield Chunk(origin, following.value, keys, slots, mask.seen, vectors)
 
 
 def tiles(mask: BlockMask, chunk: Chunk, largest: int) -> Iterator[Tile]:

@@ -10,10 +10,11 @@ from tilewise.cpu.simd.casts import STORAGE, widen
 from tilewise.cpu.simd.control import Variable, repeat_while, return_if, when
 from tilewise.cpu.simd.float_mode import float_mode, set_float_mode
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer, gather
-from tilewise.cpu.simd.values import F64, I64, U8, Type, Value, round_up, where
+from tilewise.cpu.simd.values import F64, I64, U8, Type, Value, maximum, minimum, round_up, where
 from tilewise.problem.call import INDICES
 
 Kernel = Callable[["Worker"], None]
+SHORT_RUN = 16  # tasks, whose outputs then fill a huge page that no other thread waits for
 
 
 def trace_thread(kernel: Kernel, structure: Structure, argument: Pointer) -> int:
@@ -39,7 +40,7 @@ class Worker:
         return_if(thread >= self.launch.threads)  # torch's team comes whole, needed or not
         start = self.constants.scratch_end - (thread + 1) * self.constants.scratch_bytes
         self._scratch = Pointer.at(start, U8)
-        self._spent = Variable(0)
+        self._spent, self._finished = Variable(0), Variable(0)
 
     def allocate(self, element: Type, count: int) -> Pointer:
         """Scratch memory of this thread's own, laid out while tracing."""
@@ -79,6 +80,7 @@ class Worker:
         with repeat_while(lambda: self._next.value < self.launch.stop):
             task = Task(self, self._next.value)
             yield task
+            self._finished.value += 1
             with when(self._next.value == task.number):
                 self._claim()
 
@@ -91,9 +93,13 @@ class Worker:
             self._claim()
         return where(self._next.value == task.number, -1, self._next.value)
 
-    def spend(self, cost: Value) -> None:
-        """Count work that the schedule could not foresee. After a slice of it, a thread pauses."""
-        self._spent.value += cost
+    def spend(self, vectors: Value) -> None:
+        """Count scores that the schedule could not foresee. After a slice, a thread pauses."""
+        structure = self.structure
+        cost = structure.head_size + structure.value_size + records.SOFTMAX_COST
+        self._spent.value += vectors * (
+            cost * (records.BACKWARD_WORK if structure.has("d_out") else 1)
+        )
 
     def _claim(self) -> None:
         self._next.value += 1
@@ -103,12 +109,20 @@ class Worker:
                 (self._counter + records.PAUSED).publish(1)
                 self._next.value, self._end.value = self.launch.stop, self.launch.stop + 1
         with when(self._next.value >= self._end.value):
-            run = self.launch.run
+            run = self._run()
             count = Variable(run)
             with when(self.launch.small == 0):
                 count.value = where(self._plenty(self._counter.peek(), run), run, 1)
             self._next.value = self._counter.increment(count.value)
             self._end.value = self._next.value + count.value
+
+    def _run(self) -> Value:
+        """How many tasks to take at once. Those that prove short share keys and fresh pages."""
+        run: Value = self.launch.run
+        if not self.structure.searches or self.structure.has("d_out"):
+            return run
+        short = self._finished.value * (records.SLICE_COST // 4) // (self._spent.value + 1)
+        return where(self._spent.value > 0, maximum(run, minimum(short, SHORT_RUN)), run)
 
     def _plenty(self, first: Value, each: Index) -> Value:
         stop: Value = self.launch.stop

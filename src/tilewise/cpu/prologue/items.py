@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 
 from tilewise.cpu.kernels import records
 from tilewise.cpu.kernels.mask_summary import BAND
-from tilewise.cpu.kernels.records import NO_KEY, SLICE_COST, Item, Sequence, edit, words, write
+from tilewise.cpu.kernels.records import (
+    BACKWARD_WORK,
+    NO_KEY,
+    SLICE_COST,
+    SOFTMAX_COST,
+    Item,
+    Sequence,
+    edit,
+    words,
+    write,
+)
 from tilewise.cpu.prologue.sequences import Totals
 from tilewise.cpu.prologue.workspace import Workspace
 from tilewise.cpu.simd.control import Variable, loop, when
@@ -23,10 +33,8 @@ from tilewise.problem.shapes import MAX_LENGTH
 
 TASKS_PER_THREAD = 16  # then the wait for the last task is 3% of the call
 MIN_PANEL = 128  # rows; with fewer, packing the keys costs more than the balance gains
-SPARSE_PANEL = 256  # rows that a mask_mod may have however long the call is, as few keys may show
+SPARSE_PANEL = 512  # rows that a mask_mod may have however long the call is, as few keys may show
 FEW_THREADS = 8  # with more than these, panels may shrink further to give each thread 4 tasks
-BACKWARD_WORK = 3  # the cost of a backward task, in forward tasks
-SOFTMAX_COST = 24  # of a vector of scores, beside its products
 MAX_COST = 2**50  # sums stop here, well before they could overflow
 
 # A sequence with far more keys than rows has its keys split, at fixed positions. Each part:

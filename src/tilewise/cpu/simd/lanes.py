@@ -86,6 +86,10 @@ def lowest_bit(mask: Value) -> Value:
     return intrinsic("cttz.i64", I64, mask, "i1 false")
 
 
+def bit_count(mask: Value) -> Value:
+    return intrinsic("ctpop.i64", I64, mask)
+
+
 def set_bits(mask: Value) -> Iterator[Value]:
     """A loop over the places of the bits that are set, from the lowest."""
     left = Variable(mask)
