@@ -227,3 +227,29 @@ def brief(x):
 def test_a_spoiled_call_gives_the_right_answer_or_a_clear_error(function):
     answered = sum(fuzz(function, seed) for seed in range(CALLS))
     assert 0.2 < answered / CALLS < 0.8
+
+
+def test_a_rule_with_a_spoiled_array_or_number_gives_the_right_answer_or_a_clear_error():
+    """Each dtype makes a kernel of its own, so there are fewer calls."""
+    answered, calls = 0, CALLS // 25
+    for seed in range(calls):
+        rng = np.random.default_rng(seed)
+        q, k = (rng.standard_normal((2, n, D)) for n in (pick(rng, [1, 19]), 21))
+        table = spoil(rng, rng.integers(12, size=(2, 40)), keep_columns=False)
+        shift = pick(rng, [0, 0, 0, 5, -45, 2**31, 2**40, -(2**63)])
+
+        def rule(score, b, h, q_idx, kv_idx, table=table, shift=shift):
+            return score + np.minimum(tilewise.lookup(table, h, q_idx - kv_idx + shift), 9)
+
+        try:
+            out = tilewise.attention(q, k, k, causal=True, score_mod=rule)
+        except IndexError:
+            with pytest.raises(IndexError):
+                dense(q, k, k, causal=True, score_mod=rule)
+        except (TypeError, ValueError) as error:
+            assert re.search("score_mod|test_fuzz.py", str(error)), f"seed {seed}: {error}"
+        else:
+            expected, _ = dense(q, k, k, causal=True, score_mod=rule)
+            assert_allclose(out, expected, atol=1e-9, err_msg=f"seed {seed}")
+            answered += 1
+    assert 0.2 < answered / calls < 0.8

@@ -10,9 +10,14 @@ import pytest
 import tilewise
 from tests.cpu.dry import dry_run
 from tests.cpu.listing import Listing
+from tilewise.arrays import framework
 from tilewise.cpu.simd.program import program
 from tilewise.cpu.simd.targets import TARGETS
 from tilewise.cpu.simd.values import F32, compute
+from tilewise.rules import graph
+from tilewise.rules.graph import KV_IDX, Q_IDX, SCORE, H
+from tilewise.rules.rules import rules_of
+from tilewise.rules.trace import Traced
 
 # On Windows, llvmlite has the JIT emit ELF with that system's conventions.
 SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc-windows-msvc-elf"}
@@ -121,6 +126,12 @@ def test_unrolled_products_over_a_quantised_cache_keep_their_sums_in_registers(d
         assert not [line for loop in loops for line in matching("ymm", matching(STACK, loop))]
 
 
+def test_hiding_a_score_is_no_masked_store():
+    """On AMD's CPUs that instruction takes as long as a sixth of the score's two products."""
+    loops = list(listing("forward", np.float32, "avx2").inner_loops("apply"))
+    assert loops and not [line for loop in loops for line in matching("maskmov", loop)]
+
+
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
 def test_neon_multiplies_by_an_element_and_never_duplicates_it(kernel):
     for loop in listing(kernel, np.float32, "neon").inner_loops("_run"):
@@ -155,6 +166,27 @@ def test_no_kernel_calls_outside_itself(target, system, dtype, cache_dtype, size
     for name, planned in launches.items():
         code = Listing.of_kernel(planned, TARGETS[target], triple(target, system))
         assert not code.outside_symbols(), name
+
+
+@pytest.mark.parametrize(
+    ("target", "system", "dtype"),
+    [
+        ("avx512", "windows", np.float32),
+        ("neon", "macos", np.float64),
+        ("portable", "windows", np.float32),
+    ],
+)
+def test_no_rule_calls_outside_the_kernel(monkeypatch, target, system, dtype):
+    """Every function and every operation on integers, with a look-up in an array of halves."""
+    x = graph.cast(KV_IDX // Q_IDX + (KV_IDX << H) * (Q_IDX >> KV_IDX % H), "float") * SCORE
+    for function in graph.FUNCTIONS:
+        x = graph.apply(function, x)
+    score = x + graph.read("captured0", "float", graph.cast(x, "int"))
+    traced = Traced(rules_of(KV_IDX // 7 * Q_IDX < H, score), (), (np.zeros(9, np.float16),))
+    monkeypatch.setattr(framework, "trace", lambda *arguments: traced)
+    q = np.zeros((1, 2, 64, 16), dtype)
+    planned = dry_run(tilewise.attention, q, q, q, score_mod=print)["forward"]
+    assert not Listing.of_kernel(planned, TARGETS[target], triple(target, system)).outside_symbols()
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

@@ -50,6 +50,52 @@ def test_a_mask_and_a_bias_are_never_expanded():
 
 
 @in_fresh_process
+def test_a_mask_beside_a_window_is_read_only_within_it():
+    x, flags = uniform(2**17, 16), uniform(2**18) < 0.9
+    mask = np.lib.stride_tricks.sliding_window_view(flags, 2**17)[: 2**17]  # 16 GiB, if compact
+    options = {"causal": True, "window": 64}
+    tilewise.attention(x[:99], x[:99], x[:99], mask=mask[:99, :99], **options)
+    out, peak = peak_of(lambda: tilewise.attention(x, x, x, mask=mask, **options))
+    assert peak < out.nbytes + 2 * SCRATCH
+    expected, _ = dense(x[-99:], x[-400:], x[-400:], mask=mask[-99:, -400:], **options)
+    assert_allclose(out[-99:], expected, atol=2e-6)
+
+
+@in_fresh_process
+def test_a_million_tokens_of_documents():
+    """A search that visited every pair would take minutes."""
+    x, document = uniform(2**20, 16), np.arange(2**20) // 100
+
+    def same_document(b, h, q_idx, kv_idx):
+        return tilewise.lookup(document, q_idx) == tilewise.lookup(document, kv_idx)
+
+    tilewise.attention(x[:99], x[:99], x[:99], mask_mod=same_document)
+    out, peak = peak_of(lambda: tilewise.attention(x, x, x, mask_mod=same_document))
+    assert peak < out.nbytes + 2 * SCRATCH
+    for part in np.s_[:100], np.s_[500_000:500_100], np.s_[-76:]:
+        assert_allclose(out[part], dense(x[part], x[part], x[part])[0], atol=2e-6)
+
+
+@in_fresh_process
+def test_a_relative_table_trains_on_32768_tokens_in_linear_memory():
+    import torch
+
+    table = torch.randn(257, requires_grad=True)
+
+    def relative(score, b, h, q_idx, kv_idx):
+        return score + table[(kv_idx - q_idx).clip(-128, 128) + 128]
+
+    def step(x):
+        tilewise.attention(x, x, x, causal=True, score_mod=relative).square().sum().backward()
+
+    short, long = (torch.randn(n, 8, requires_grad=True) for n in (99, 32768))
+    step(short)
+    _, peak = peak_of(lambda: step(long))
+    assert peak < 32 * MIB
+    assert table.grad[:129].all() and not table.grad[129:].any()
+
+
+@in_fresh_process
 def test_a_quantised_cache_is_read_in_place():
     q, cache = uniform(1, 8, 1, 64), np.ones((1, 2, 2**18, 64), np.int8)
     scales = {"k_scale": 0.5, "v_scale": 0.25}

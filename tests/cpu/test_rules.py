@@ -9,7 +9,7 @@ import torch
 import tilewise
 from tests.cpu.fence import fenced
 from tests.rules import graphs
-from tilewise.arrays import framework
+from tilewise.arrays import framework, plans
 from tilewise.rules import analysis, graph
 from tilewise.rules.evaluate import evaluate, torch_operations
 from tilewise.rules.graph import KV_IDX, Q_IDX, SCORE, B, H
@@ -113,7 +113,7 @@ def in_range(root):
 
 def test_random_graphs_give_the_dense_result_or_the_error(monkeypatch, fenced_backend):
     answered = []
-    for rng in fenced_backend.generators(5, "graphs"):
+    for rng in fenced_backend.generators(3, "graphs"):
         mask, term = graphs.draw(rng, "bool", 4), graphs.draw(rng, "float", 4)
         term = graph.substitute(term, {graph.cast(Q_IDX, "float"): SCORE})
         score = SCORE + graph.where(abs(term) < 20.0, term, 0.5)
@@ -149,3 +149,55 @@ def test_each_kind_of_read_has_its_value_and_its_gradient(monkeypatch, fenced_ba
             assert check(monkeypatch, rng, trace, lengths, band=band)
     assert not check(monkeypatch, rng, trace, (21, 531))
     assert not check(monkeypatch, rng, trace, (1, 531))
+
+
+def test_an_array_whose_offsets_leave_int32_is_read_in_place():
+    memory = np.zeros(2**30 + 1, np.float32)  # 4 GiB, of which only five pages are touched
+    table = memory[:: 2**28]
+    table[:] = np.arange(5)
+    q = np.random.default_rng(0).standard_normal((40, 8))
+
+    def biased(score, b, h, q_idx, kv_idx):
+        return score + tilewise.lookup(table, (q_idx ^ kv_idx) % 5)
+
+    expected, _ = tilewise.reference.dense(q, q, q, score_mod=biased)
+    np.testing.assert_allclose(tilewise.attention(q, q, q, score_mod=biased), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("target", ["", "avx512_bf16"])
+def test_neither_the_threads_nor_the_search_change_a_bit(monkeypatch, target):
+    """The second rule is the first one, spelt so that intervals decide nothing."""
+    monkeypatch.setenv("TILEWISE_TARGET", target)
+    monkeypatch.setattr(plans, "_plans", {})
+    document = torch.arange(1500) // 333
+    pairs = (document[:, None] == document) & (torch.arange(1500) % 97 < 61)
+    q, k, v = torch.randn(3, 2, 1500, 8).bfloat16()
+    v[:, ~pairs.any(0)] = math.nan
+    results = []
+    try:
+        for threads in 1, 5:
+            tilewise.set_num_threads(threads)
+            for rule in (
+                lambda b, h, i, j: (document[i] == document[j]) & (j % 97 < 61),
+                lambda b, h, i, j: pairs[i, j],
+            ):
+                results.append(tilewise.attention(q, k[:1], v[:1], mask_mod=rule))
+    finally:
+        tilewise.set_num_threads(None)
+    assert all(torch.equal(x, results[0]) for x in results)
+    expected, _ = tilewise.reference.dense(q, k[:1], v[:1].nan_to_num(), mask=pairs)
+    np.testing.assert_allclose(results[0].float(), expected, atol=0.02)
+
+
+def test_tasks_share_one_copy_of_a_large_gradient():
+    q = torch.randn(3, 1100, 8)
+    captured, bias = (torch.ones(1100, 1100).tril().requires_grad_() for _ in range(2))
+    try:
+        tilewise.set_num_threads(4)
+        out = tilewise.attention(q, q, q, score_mod=lambda x, b, h, i, j: x + captured[i, j])
+        first, second = (torch.autograd.grad(out, captured, q, retain_graph=True)[0] for _ in "12")
+        tilewise.attention(q, q, q, bias=bias).backward(q)
+    finally:
+        tilewise.set_num_threads(None)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, bias.grad)

@@ -8,4 +8,5 @@ A *row* is one query of one head. The rows of a KV head interleave its query hea
     panel   the blocks of one task, which share each packing of the keys
     tile    the keys whose scores against a block stay in L1
     chunk   the keys that are packed at a time, and stay in L2
+    granule the keys that a mask is decided for together
 """

@@ -12,9 +12,7 @@ from tilewise.cpu.kernels import mask_summary
 from tilewise.cpu.kernels.hoisting import OVERHANG, Hoisted
 from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.panel import Range
-from tilewise.cpu.kernels.rule_inputs import (
-    before,
-)
+from tilewise.cpu.kernels.rule_inputs import before
 from tilewise.cpu.kernels.tile_search import GRANULE, TileSearch
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
 from tilewise.cpu.simd.integers import shift_left

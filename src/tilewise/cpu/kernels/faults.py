@@ -9,12 +9,7 @@ from collections.abc import Iterable
 from tilewise.cpu.kernels.hoisting import Hoisted
 from tilewise.cpu.kernels.panel import Range
 from tilewise.cpu.kernels.rule import Renderer
-from tilewise.cpu.kernels.rule_inputs import (
-    INPUTS,
-    before,
-    key_inputs,
-    row_inputs,
-)
+from tilewise.cpu.kernels.rule_inputs import INPUTS, before, key_inputs, row_inputs
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import loop, subroutine, when
@@ -50,10 +45,8 @@ def check(hoisted: Hoisted, keys: Range) -> None:
         with when(hoisted.suspect[0] != 0, rare=True), subroutine():
             renderer = Renderer(panel.task, roots, INPUTS)
             for row in loop(*panel.rows):
-                seen, of_row = (
-                    panel.seen_by_any(Range(row, row + 1)).clip(keys),
-                    row_inputs(panel, row),
-                )
+                seen = panel.seen_by_any(Range(row, row + 1)).clip(keys)
+                of_row = row_inputs(panel, row)
                 for key in loop(*seen, lanes):
                     codes = renderer.evaluate({**of_row, **key_inputs(panel, key, lanes)}, lanes)
                     report(panel.task, codes, before(key, seen.stop, lanes))

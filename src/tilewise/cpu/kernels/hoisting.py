@@ -20,15 +20,7 @@ from tilewise.cpu.kernels.rule_inputs import (
 )
 from tilewise.cpu.simd.control import loop, subroutine
 from tilewise.cpu.simd.memory import Index
-from tilewise.cpu.simd.values import (
-    I32,
-    I64,
-    Type,
-    Value,
-    minimum,
-    round_up,
-    where,
-)
+from tilewise.cpu.simd.values import I32, I64, Type, Value, minimum, round_up, where
 from tilewise.rules import analysis, graph
 from tilewise.rules.graph import Q_IDX, ROW, H, Node
 
@@ -94,12 +86,12 @@ class Diagonals:
 
     def __init__(self, panel: Panel, chunk_size: int, by_head: bool) -> None:
         self._panel, rows = panel, panel.structure.panel
-        self.capacity = (
-            rows * (chunk_size + OVERHANG + 3) if by_head else rows + chunk_size + OVERHANG
-        )
+        width = chunk_size + OVERHANG
+        # At worst each row has a head of its own.
+        self.capacity = rows * (width + 3) if by_head else rows + width
         self._group = panel.task.worker.constants.group if by_head else 1
         self._first, self._last = panel.query.of(0), panel.query.of(panel.rows.stop - 1)
-        self._stride = self._last - self._first + (chunk_size + OVERHANG)
+        self._stride = self._last - self._first + width
         self._by_head = by_head
 
     def place(self, row: Index, slot: Index) -> Value:

@@ -74,9 +74,8 @@ class Renderer:
         """Each evaluation is `given` some nodes' values. An operation that fails sets `suspect`."""
         self.structure, self.suspect, self._roots = task.structure, suspect, roots
         self.nodes = graph.walk(*roots, known=given)
-        captured = (
-            {x.name: x.ndim for x in task.structure.rules.arrays} if task.structure.rules else {}
-        )
+        rules = task.structure.rules
+        captured = {x.name: x.ndim for x in rules.arrays} if rules else {}
         axes = {x.key: len(x.args) for x in self.nodes if x.op == "read"}
         axes |= {x.key[0]: captured[x.key[0]] for x in self.nodes if x.op == "size"}
         self.arrays = {name: RuleArray(task, name, range(ndim)) for name, ndim in axes.items()}

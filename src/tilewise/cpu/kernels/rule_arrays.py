@@ -102,13 +102,11 @@ class RuleArray:
         """The elements that `ramp`, the only vector among the indices, steps through."""
         axis = next(axis for axis, x in enumerate(indices) if x is ramp)
         address, _, inside = self._locate([constant(I64, 0) if x is ramp else x for x in indices])
-        usable = (
-            inside & (self._axes[axis].stride == self._bytes) & is_below(ramp.first + 2**61, 2**62)
-        )
+        usable = inside & (self._axes[axis].stride == self._bytes)
+        usable &= is_below(ramp.first + 2**61, 2**62)  # so that no step wraps
         start = where(usable, -ramp.first, 0)
-        return Run(
-            address + ramp.first * self._bytes, start, where(usable, start + self.size(axis), 0)
-        )
+        stop = where(usable, start + self.size(axis), 0)
+        return Run(address + ramp.first * self._bytes, start, stop)
 
     def add(self, indices: Indices, x: Value, active: Value) -> None:
         """Add the `active` lanes of `x`, in their order."""

@@ -9,18 +9,13 @@ from contextlib import contextmanager
 
 from tilewise.cpu.kernels import ordering
 from tilewise.cpu.kernels.dense_reads import is_dense
-from tilewise.cpu.kernels.hoisting import OVERHANG, Diagonals, is_per_row
+from tilewise.cpu.kernels.hoisting import OVERHANG, Diagonals, is_per_key, is_per_row
 from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.pack import transpose_matrix
 from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.rule import Known, Renderer
 from tilewise.cpu.kernels.rule_arrays import Indices, RuleArray
-from tilewise.cpu.kernels.rule_inputs import (
-    INPUTS,
-    before,
-    key_inputs,
-    row_inputs,
-)
+from tilewise.cpu.kernels.rule_inputs import INPUTS, before, key_inputs, row_inputs
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.lanes import sum_each
@@ -87,7 +82,7 @@ class RuleGradients:
 def _kind(read: Node) -> "type[_Sums]":
     if is_per_row(read):
         return _ByRow
-    if analysis.level(read) == "key" and "h" not in read.inputs:
+    if is_per_key(read):
         return _ByKey
     if analysis.level(read) == "diagonal":
         return _ByDiagonal
@@ -101,11 +96,8 @@ class _Sums:
 
     def __init__(self, panel: Panel, read: Node, chunk_size: int, tile_size: int) -> None:
         self.read, self._panel, self._chunk_size = read, panel, chunk_size
-        self._task, self._structure, self._lanes = (
-            panel.task,
-            panel.structure,
-            panel.structure.lanes,
-        )
+        self._task, self._structure = panel.task, panel.structure
+        self._lanes = panel.structure.lanes
         self._tile_keys = round_up(tile_size + SLACK, self._lanes)
         self._zeros = constant(panel.structure.vector, 0.0)
         if read is not SLOPE:
@@ -143,6 +135,8 @@ class _Sums:
 
 
 class _ByRow(_Sums):
+    """For `slopes[h]`, `x[q_idx]` or a learned scalar."""
+
     def _allocate(self) -> None:
         self.sums = PerRow(self._task, self._structure.real)
         for strip in self._panel.strips(self._panel.rows):
@@ -169,6 +163,8 @@ class _ByRow(_Sums):
 
 
 class _ByKey(_Sums):
+    """For `x[kv_idx]`. Each key has a vector of sums, whose lanes are added after the chunk."""
+
     def _allocate(self) -> None:
         self._sums = Matrix.allocate(
             self._task, self._structure.real, self._chunk_size + OVERHANG, self._lanes
@@ -214,6 +210,8 @@ class _Transposed(_Sums):
 
 
 class _Dense(_Transposed):
+    """For `bias[h, q_idx, kv_idx]`: each row adds whole vectors in place."""
+
     def end(self, strip: Value, tile: Tile) -> None:
         lanes = self._lanes
         with subroutine():
@@ -232,6 +230,8 @@ class _Dense(_Transposed):
 
 
 class _ByDiagonal(_Transposed):
+    """For `table[h, f(kv_idx - q_idx)]`: `f` is then needed once for a diagonal."""
+
     def _allocate(self) -> None:
         super()._allocate()
         self._places = Diagonals(self._panel, self._chunk_size, "h" in self.read.inputs)
@@ -258,6 +258,8 @@ class _ByDiagonal(_Transposed):
 
 
 class _Scattered(_Sums):
+    """For any other read: each pair adds its own term."""
+
     def _allocate(self) -> None:
         self.indices = self.read.args
 

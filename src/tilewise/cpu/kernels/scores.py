@@ -14,10 +14,7 @@ from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.prefetch import PrefetchQueue
 from tilewise.cpu.kernels.rule import Renderer
-from tilewise.cpu.kernels.rule_inputs import (
-    KEY_INPUTS,
-    key_inputs,
-)
+from tilewise.cpu.kernels.rule_inputs import KEY_INPUTS, key_inputs
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.kernels.tile_search import bounded_roots
 from tilewise.cpu.simd.control import loop, subroutine, when

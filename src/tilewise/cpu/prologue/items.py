@@ -219,6 +219,8 @@ class Items:
         band = where(banded, lower.value, -MAX_LENGTH), where(banded, upper.value, MAX_LENGTH)
         width = minimum(keys, maximum(band[1] - band[0], 0) + BAND)
         rows = round_up(ceil_div(SUMMARY_BYTES, width + 1), BAND)
+        # Only the band is written, so the summary's rows may overlap but for that and its ends.
+        summary.row = minimum(summary.row, round_up(width + 3 * CACHE_LINE, CACHE_LINE))  # type: ignore[misc]
         self._workspace.constants.lower, self._workspace.constants.upper = band
         for n in loop(0, where(needed.value, self.totals.sequences, 0)):
             # The summary is contiguous, so a part of it that is new lies after all the others.
