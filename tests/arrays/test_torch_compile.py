@@ -279,3 +279,14 @@ def test_export_takes_lengths_that_depend_on_a_tensor_s_contents(strict):
     program = torch.export.export(Selected(), (x, torch.arange(6) < 4), strict=strict).module()
     for kept in (0, 1, 6):
         assert_close(program(x, torch.arange(6) < kept), Selected()(x, torch.arange(6) < kept))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_window_may_follow_a_dynamic_length(strict):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return tilewise.attention(x, x, x, window=(x.shape[0] // 2, 0))
+
+    shapes = [{0: torch.export.Dim("rows", min=2, max=64)}]
+    program = torch.export.export(Layer(), (randn(6, D),), dynamic_shapes=shapes, strict=strict)
+    assert_close(program.module()(x := randn(11, D)), Layer()(x))

@@ -158,7 +158,7 @@ def _python_number(value: Any) -> Any:
 
 def _window(window: Any, causal: bool) -> tuple[int, int]:
     if not isinstance(window, (tuple, list)):
-        size = integer("window", window, "an int or a pair (left, right)")
+        size = _window_size(window, "an int or a pair (left, right)")
         if size < 1:
             raise ValueError(f"window must be at least 1, got {size}")
         if not causal:
@@ -166,13 +166,23 @@ def _window(window: Any, causal: bool) -> tuple[int, int]:
                 f"window={size} needs causal=True; for a window on both sides of the query, "
                 f"write window=({size - 1}, {size - 1})"
             )
-        return min(size - 1, UNBOUNDED), 0
+        return _bounded(size - 1), 0
     if len(window) != 2:
         raise ValueError(f"window must be an int or a pair (left, right), got {window!r}")
     left, right = (
-        UNBOUNDED if side is None else integer("window", side, "a pair of ints or None")
+        UNBOUNDED if side is None else _window_size(side, "a pair of ints or None")
         for side in window
     )
     if left < 0 or right < 0:
         raise ValueError(f"window's sides must be 0 or more, or None for no bound, got {window!r}")
-    return min(left, UNBOUNDED), min(right, UNBOUNDED)
+    return _bounded(left), _bounded(right)
+
+
+def _window_size(value: Any, expected: str) -> int:
+    """A compiler's symbol for a length stays one, so that the graph serves every length."""
+    is_int = type(value).__name__ in ("int", "SymInt")
+    return value if is_int else integer("window", value, expected)
+
+
+def _bounded(side: int) -> int:
+    return side if type(side).__name__ == "SymInt" else min(side, UNBOUNDED)

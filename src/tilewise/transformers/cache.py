@@ -9,6 +9,8 @@ from torch.utils import _pytree as pytree
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.utils.import_utils import is_jit_tracing
 
+from tilewise.arrays.torch.watchers import exporting
+
 MIN_ROOM = 256  # tokens; a buffer has this much room to grow, or a quarter of what it holds
 
 
@@ -131,7 +133,7 @@ def register_for_export() -> None:
 
 def _flatten(cache: InPlaceCache, method: str) -> Any:
     if DynamicCache not in pytree.SUPPORTED_NODES:
-        if torch.compiler.is_exporting():
+        if exporting():
             raise TypeError(
                 "to export with an InPlaceCache, as with a DynamicCache, first call "
                 "transformers.integrations.executorch.register_dynamic_cache_export_support()"

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import (
     bidirectional_mask_function,
@@ -20,6 +20,7 @@ from transformers.masking_utils import (
 )
 from transformers.utils.import_utils import is_tracing
 
+from tilewise.arrays.torch.watchers import exporting
 from tilewise.transformers.structure import Request, Structure, structure_of
 
 # These take any mask for booleans, so an additive one would hide just the keys that it should show.
@@ -238,6 +239,6 @@ def build_mask(
 def _must_be_dense(attention_mask: Tensor | None, device: torch.device | str) -> bool:
     """Whether a tracer, a transform or a device is at work that cannot follow a `LazyMask`."""
     if is_dynamo_compiling():
-        return is_exporting()
+        return exporting()
     transformed = torch._C._are_functorch_transforms_active()
     return transformed or is_tracing(attention_mask) or torch.device(device).type == "meta"
