@@ -32,10 +32,7 @@ class Stream:
         self._panel, task = panel, panel.task
         structure = self._structure = panel.structure
         self.tile = tile_size(task)
-        # On AVX2, short or narrow rows wait for arithmetic, which unrolling and batching save.
-        # Other rows wait for memory, which plain loops request more evenly.
         self._avx2 = structure.target.name == "avx2"
-        self._unrolled = self._avx2 and (task["k"].element.bits < 32 or structure.head_size <= 64)
         self.height: int = round_up(structure.decode_rows, GROUP)
         self.keys, self.values = (
             KeyRows(task, name, CHUNK + 2 * AHEAD * self.tile) for name in "kv"
@@ -83,7 +80,8 @@ class Stream:
             for first, height in self._groups():
                 width = min(self._width(height), self._structure.lanes)
                 dot = functools.partial(self._dot, prefetcher, first, height, width)
-                score = self._score_in_batches if self._unrolled and height > 1 else self._score
+                batched = height > 1 and self._unrolls(height)
+                score = self._score_in_batches if batched else self._score
                 score(self.scores[first, 0], dot, height, width, count)
 
     def set_weights(self, row: Value, rank: Value, weights: Value) -> None:
@@ -97,11 +95,12 @@ class Stream:
         """out = out * rescale + scores V."""
         lanes, size = self._structure.lanes, self.values.size
         per_word = self._values.structure.per_word
-        keys = UNROLL if self._unrolled else per_word  # weights past `count` are 0 in its vector
         self._values.enter(slot, count)
         with subroutine():
             prefetcher = RowPrefetcher(self.keys, slot + self.tile, self._group_count)
             for first, height in self._groups():
+                # The weights are 0 from `count` to the end of their vector.
+                keys = UNROLL if self._unrolls(height) else per_word
                 for start, width in columns(size, self._width(height) * lanes, unroll=1):
                     out, offsets = self.out[first, start], range(0, width, lanes)
                     zero = constant(self._structure.vector, 0.0)
@@ -115,6 +114,14 @@ class Stream:
                         factor = rescale.at(first + m).load(lanes)
                         for n, total in zip(offsets, totals, strict=True):
                             out.at(m, n).store(fma(out.at(m, n).load(lanes), factor, total.value))
+
+    def _unrolls(self, height: int) -> bool:
+        """Whether a group waits for arithmetic, which unrolling and batching save on AVX2.
+
+        Otherwise it waits for memory, which plain loops request more evenly.
+        """
+        short = height > 1 and self.keys.size <= 64
+        return self._avx2 and (short or self.keys.array.element.bits < 32)
 
     def _width(self, height: int) -> int:
         """The vectors of sums for each row of a group."""
@@ -168,7 +175,7 @@ class Stream:
         sums = [[Variable(constant(products.vector, 0.0)) for _ in keys] for _ in range(height)]
         span = self._keys.span
         for start, length in columns(
-            size, span * UNROLL if self._unrolled else span, unroll=UNROLL
+            size, span * UNROLL if self._unrolls(height) else span, unroll=UNROLL
         ):
             for step in prefetcher.steps(ceil_div(length, span), width * length / size):
                 column, count = start + step * span, min(length - step * span, span)
