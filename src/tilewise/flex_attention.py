@@ -140,9 +140,10 @@ def create_block_mask(
     pairs = pairs.expand(*heads, -1, -1)
     full = (pairs == block[0] * block[1]) & separate_full_blocks
     partial_lists = _as_lists((pairs > 0) & ~full)
-    full_lists = _as_lists(full) if separate_full_blocks else (None, None)
-    arguments: Any = *partial_lists, *full_lists, block, mask_mod, lengths
-    return BlockMask.from_kv_blocks(*arguments)
+    full_counts, full_indices = _as_lists(full) if separate_full_blocks else (None, None)
+    return BlockMask.from_kv_blocks(
+        *partial_lists, full_counts, full_indices, block, mask_mod, lengths
+    )
 
 
 def _as_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -168,13 +169,17 @@ def _as_rule(block_mask: BlockMask, query: Tensor, key: Tensor) -> Rule:
         raise ValueError(
             f"block_mask lists {kinds.shape[2]} rows of {height} queries, but got {lengths[0]}"
         )
+    # The search for tiles sees only one block at a time in `kinds`, but can bound a row's ends.
+    listed = torch.nn.functional.pad(kinds.clamp(max=1), (1, 1))  # so that no row is empty
+    first, stop = listed.argmax(-1) - 1, columns + 1 - listed.flip(-1).argmax(-1)
 
     def visible(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         # As in torch, a mask with fewer sequences or heads than the call repeats.
         sequence = b % kinds.shape[0] if kinds.shape[0] > 1 else 0
         head = h % kinds.shape[1] if kinds.shape[1] > 1 else 0
-        kind = kinds[sequence, head, q_idx // height, kv_idx // width]
-        return (kind >= _FULL) | ((kind >= _PARTIAL) & mask_mod(b, h, q_idx, kv_idx))
+        row, column = (sequence, head, q_idx // height), kv_idx // width
+        kind, near = kinds[(*row, column)], (column >= first[row]) & (column < stop[row])
+        return near & ((kind >= _FULL) | ((kind >= _PARTIAL) & mask_mod(b, h, q_idx, kv_idx)))
 
     return visible
 

@@ -318,9 +318,9 @@ def call_torch(function: Any, args: Any, keywords: Any) -> Any:
         return recorder.index(args[0], args[1])
     if name.startswith("__") or name in _OPERATORS:
         name = name.strip("_")
-        if name not in FUNCTIONS and name.startswith("r"):
+        if name not in FUNCTIONS and name[0] == "r" and name[1:] in FUNCTIONS:
             name, args = name[1:], args[::-1]
-        elif name not in FUNCTIONS and name.startswith("i"):  # x += y makes a new x
+        elif name not in FUNCTIONS and name[0] == "i" and name[1:] in FUNCTIONS:  # x += y
             name = name[1:]
     elif name == "where" and function is not sys.modules["torch"].where:
         args = (args[1], args[0], *args[2:])
