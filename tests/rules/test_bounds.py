@@ -49,18 +49,6 @@ def test_a_decided_tile_is_uniform_and_fails_nowhere(tables):
         assert (~every | (visible & ~fails).all((1, 2))).all(), (seed, mask)
 
 
-def test_int32_is_allowed_only_where_it_holds_every_value():
-    allowed = 0
-    for seed in range(100):
-        rng = np.random.default_rng(seed)
-        root, tiles = draw(rng, "int", 3), (*rng.integers(-30, 90, (2, 20)), 4)
-        (fits,) = over_tiles([bounds.fits_int32([root])], *tiles)
-        for x in over_pairs([node for node in graph.walk(root) if node.type == "int"], *tiles):
-            assert (~fits | (x == x.astype(np.int32)).all((1, 2))).all(), (seed, root)
-        allowed += fits.all()
-    assert allowed > 20
-
-
 SIXTEEN = graph.number(NUMBERS.index(16), "int")
 
 

@@ -1,17 +1,15 @@
 """What each node depends on, so that a back end computes it as seldom as it can."""
 
 import weakref
-from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from tilewise.rules import graph
 from tilewise.rules.graph import Node
 
 Level = Literal["call", "head", "query", "key", "diagonal", "pair"]
-Access = Literal["scalar", "query", "key", "diagonal", "dense", "gather"]
 
 
-class Step(NamedTuple):
+class _Step(NamedTuple):
     """How much an integer grows from one query to the next, and from one key to the next."""
 
     query: int
@@ -20,14 +18,14 @@ class Step(NamedTuple):
 
 class _Facts(NamedTuple):
     level: Level
-    step: Step | None
+    step: _Step | None
 
 
-_STILL = Step(0, 0)
+_STILL = _Step(0, 0)
 _INPUTS = {
     **dict.fromkeys((graph.B, graph.H), _Facts("head", _STILL)),
-    **dict.fromkeys((graph.Q_IDX, graph.ROW), _Facts("query", Step(1, 0))),
-    **dict.fromkeys((graph.KV_IDX, graph.COLUMN), _Facts("key", Step(0, 1))),
+    **dict.fromkeys((graph.Q_IDX, graph.ROW), _Facts("query", _Step(1, 0))),
+    **dict.fromkeys((graph.KV_IDX, graph.COLUMN), _Facts("key", _Step(0, 1))),
     **dict.fromkeys((graph.SCORE, graph.COTANGENT), _Facts("pair", None)),
 }
 _known = weakref.WeakKeyDictionary(_INPUTS)
@@ -40,35 +38,6 @@ def level(node: Node) -> Level:
     depends only on `q_idx - kv_idx`, so any pair with that difference gives it.
     """
     return _facts(node).level
-
-
-def step(node: Node) -> Step | None:
-    """For an integer that is a whole multiple of the query plus one of the key, plus a constant."""
-    return _facts(node).step
-
-
-def access(read: Node) -> Access:
-    """How a `read` moves through its array within a tile.
-
-    "dense" has one axis that follows the query and another that follows the key, each by steps of
-    one. For the other kinds, `step` of each index tells whether the elements are evenly spaced.
-    """
-    if level(read) in ("call", "head"):
-        return "scalar"
-    if (kind := level(read)) in ("query", "key", "diagonal"):
-        return kind
-    moving = [step(index) for index in read.args if step(index) != _STILL]
-    return "dense" if len(moving) == 2 and set(moving) == {(1, 0), (0, 1)} else "gather"
-
-
-def hoisted(roots: Sequence[Node], levels: Collection[Level]) -> list[Node]:
-    """The largest parts of `roots` whose level is among `levels`.
-
-    Compute these outside the loop over pairs, and give them to `graph.fold` as `known`.
-    """
-    outside = [node for node in graph.walk(*roots) if level(node) in levels]
-    wanted = {*roots, *(arg for node in graph.walk(*roots, known=outside) for arg in node.args)}
-    return [node for node in outside if node in wanted]
 
 
 def fails(node: Node) -> Node:
@@ -105,7 +74,7 @@ def _infer(node: Node, *args: _Facts) -> _Facts:
     return _Facts("diagonal" if moves and moves.query == -moves.key else "pair", own)
 
 
-def _step(node: Node, steps: list[Step | None]) -> Step | None:
+def _step(node: Node, steps: list[_Step | None]) -> _Step | None:
     if node.type != "int":
         return None
     if node.op in ("add", "sub", "neg"):
@@ -117,4 +86,4 @@ def _step(node: Node, steps: list[Step | None]) -> Step | None:
     terms = [(sign, step) for sign, step in zip(signs, steps, strict=True) if step is not None]
     if len(terms) < len(steps):
         return None
-    return Step(*(sum(sign * step[axis] for sign, step in terms) for axis in (0, 1)))
+    return _Step(*(sum(sign * step[axis] for sign, step in terms) for axis in (0, 1)))

@@ -15,12 +15,11 @@ from tilewise.rules import graph
 from tilewise.rules.graph import Node, all_of, any_of, apply, where
 from tilewise.rules.tables import Table, level_start
 
-Q_FIRST, Q_LAST, KV_FIRST, KV_LAST, H_FIRST, H_LAST = (
-    graph.input_(f"{name}_{end}") for name in ("q", "kv", "h") for end in ("first", "last")
+Q_FIRST, Q_LAST, KV_FIRST, KV_LAST = (
+    graph.input_(f"{name}_{end}") for name in ("q", "kv") for end in ("first", "last")
 )
 Ranges = Mapping[Node, tuple[Node, Node]]
 TILE: Ranges = {graph.Q_IDX: (Q_FIRST, Q_LAST), graph.KV_IDX: (KV_FIRST, KV_LAST)}
-TILE_OF_HEADS: Ranges = {**TILE, graph.H: (H_FIRST, H_LAST)}
 
 _TRUE, _FALSE = graph.constant(True), graph.constant(False)
 _LEAST, _GREATEST = -(2**63), 2**63 - 1
@@ -63,18 +62,6 @@ def tile_test(mask: Node, ranges: Ranges = TILE, tables: bool = True) -> TileTes
     found = intervals([mask], ranges, tables)
     doubt = _may_fail([mask], found)
     return TileTest(any_of(found[mask].high, doubt), all_of(found[mask].low, ~doubt))
-
-
-def may_fail(roots: Sequence[Node], ranges: Ranges = TILE, tables: bool = True) -> Node:
-    """False only if no operation in `roots` fails anywhere in the tile."""
-    return _may_fail(roots, intervals(roots, ranges, tables))
-
-
-def fits_int32(roots: Sequence[Node], ranges: Ranges = TILE, tables: bool = True) -> Node:
-    """True only if every integer in `roots` fits int32 throughout the tile."""
-    found = intervals(roots, ranges, tables)
-    integers = [found[node] for node in graph.walk(*roots) if node.type == "int"]
-    return all_of(*(all_of(~x.unknown, x.low >= -(2**31), x.high < 2**31) for x in integers))
 
 
 def intervals(

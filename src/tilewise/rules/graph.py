@@ -42,7 +42,7 @@ INPUTS: dict[str, Type] = {
     "softcap": "float",
     "cotangent": "float",  # the gradient of the final score; see `derivative`
     # The ends of a tile, both included; see `bounds`.
-    **dict.fromkeys(("q_first", "q_last", "kv_first", "kv_last", "h_first", "h_last"), "int"),
+    **dict.fromkeys(("q_first", "q_last", "kv_first", "kv_last"), "int"),
 }
 BROADCAST = ("mask", "bias", "alibi_slopes")
 FUNCTIONS = ("floor", "sqrt", "exp", "exp2", "log", "log2", "log1p", "tanh", "sin", "cos", "erf")
