@@ -168,8 +168,9 @@ def progress(result: Result) -> str:
 
 
 def aligned(lines: list[dict[str, str]]) -> str:
-    """A Markdown table of the first line's columns, without those that are empty throughout."""
-    widths = {name: max(len(line.get(name, "")) for line in lines) for name in lines[0]}
+    """A Markdown table of the lines' columns, without those that are empty throughout."""
+    names = dict.fromkeys(name for line in lines for name in line)
+    widths = {name: max(len(line.get(name, "")) for line in lines) for name in names}
     widths = {name: max(width, len(name)) for name, width in widths.items() if width}
     sides = {name: "<" if name in (next(iter(widths)), *TEXT_COLUMNS) else ">" for name in widths}
     rule = {name: "-" * (n - 1) + {"<": "-", ">": ":"}[sides[name]] for name, n in widths.items()}
