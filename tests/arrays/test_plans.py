@@ -40,6 +40,25 @@ def test_new_lengths_strides_scales_and_indices_build_no_plan(put, monkeypatch):
         call()
 
 
+def test_new_lengths_add_no_launcher_for_the_lse_a_mask_or_gradients(monkeypatch):
+    def step(length):
+        x = torch.ones(1, 2, length, 8, dtype=torch.float64, requires_grad=True)
+        mask = torch.ones(length, length, dtype=torch.bool)
+        out, lse = tilewise.attention(x, x, x, mask=mask, return_lse=True)
+        (out.sum() + lse.sum()).backward()
+
+    step(40)
+    monkeypatch.delattr("tilewise.cpu.backend.Launcher")
+    for length in (41, 70, 200):
+        step(length)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_no_query_heads_give_an_empty_result(kv_heads):
+    k = np.ones((1, kv_heads, 5, 8))
+    assert tilewise.attention(k[:, :0], k, k).shape == (1, 0, 5, 8)
+
+
 SHAPES = {
     "dense": {"q": "bHqd", "k": "bhkd", "v": "bhkv", "mask": "bHqk", "sinks": "H", "k_stop": "b"},
     "packed": {"q": "qHd", "k": "khd", "v": "khv", "cu_seqlens_q": "n", "cu_seqlens_k": "n"}

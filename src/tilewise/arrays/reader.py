@@ -23,7 +23,6 @@ MAX_AXES = 64  # NumPy's own limit
 RECORD_WORDS, STRUCTURE_WORDS = HEADER + 2 * MAX_AXES, 7  # the most that one array needs
 DLTENSOR_WORDS, SPARE = 6, 9
 METH_VARARGS = 1
-HEAD_SIZED = 3  # the first arrays, q, k and v, whose last size is part of the structure
 BODY = object.__basicsize__  # where a Python object's own fields start; its type comes just before
 
 
@@ -88,8 +87,8 @@ def _write(tensor_type: type | None, _: Pointer, arguments: Pointer) -> None:
             _python("Py_IncRef", id(None))
             finish_if(True, id(None))
 
-    for name, item, place in _items(arguments.address, parts, spare + DLTENSOR_WORDS):
-        structure.add(_python("PyObject_Hash", name))
+    for key, item in _items(arguments.address, parts, spare + DLTENSOR_WORDS):
+        structure.add(name := _python("PyObject_Hash", key))
         kind = Pointer.at(item + (BODY - 8), I64).load()
         with when(kind == id(int)):
             record.add(_python("PyLong_AsLongLongAndOverflow", item, memory))
@@ -107,7 +106,8 @@ def _write(tensor_type: type | None, _: Pointer, arguments: Pointer) -> None:
                     decline_if(failed)
                     _from_dlpack(memory, header)
             decline_if((header.rank.value < 0) | (header.rank.value > MAX_AXES))
-            for word in _write_array(header, record.end, place < HEAD_SIZED):
+            # Only the head sizes are structural. Another array's last size may be a length.
+            for word in _write_array(header, record.end, (name == hash("q")) | (name == hash("v"))):
                 structure.add(word)
 
     spare[0], spare[1] = _python("PyTuple_GetItem", arguments.address, 0), record.as_bytes()
@@ -133,16 +133,14 @@ class _Words:
         return _python("PyBytes_FromStringAndSize", self._start, self.end.value - self._start)
 
 
-def _items(arguments: Value, parts: Value, spare: Pointer) -> Iterator[tuple[Value, Value, Value]]:
-    """(key, value, place among all items) for the items of the dicts that follow the record."""
+def _items(arguments: Value, parts: Value, spare: Pointer) -> Iterator[tuple[Value, Value]]:
+    """(key, value) for the items of the dicts that follow the record."""
     cursor, key, value = (spare + i for i in range(3))
-    place = Variable(0)
     for part in loop(1, parts):
         items, cursor[0] = _python("PyTuple_GetItem", arguments, part), 0
         for _ in loop(0, _python("PyDict_Size", items)):
             _python("PyDict_Next", items, cursor.address, key.address, value.address)
-            yield key[0], value[0], place.value
-            place.value += 1
+            yield key[0], value[0]
 
 
 def _write_array(header: _Header, record: Variable, head_sized: Value) -> list[Value]:

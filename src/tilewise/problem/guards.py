@@ -32,6 +32,7 @@ class Size:
         return repr(self.tracer.record[self.position])
 
     __sub__, __mod__ = _arithmetic(operator.sub), _arithmetic(operator.mod)
+    __rmod__ = _arithmetic(lambda size, other: other % size)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __gt__ = _comparison(operator.lt), _comparison(operator.gt)
