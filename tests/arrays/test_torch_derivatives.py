@@ -98,6 +98,16 @@ def test_the_log_names_the_back_end(caplog):
     assert "the composite back end serves a derivative of a gradient" in caplog.text
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_forward_mode_within_a_compiled_function_keeps_its_tangents(backend):
+    def tangent(x):
+        return torch.func.jvp(lambda x: x + tilewise.attention(x, x, x), (x,), (x.cos(),))[1]
+
+    torch.compiler.reset()
+    x = randn(2, 4, D)
+    assert_close(torch.compile(tangent, backend=backend, fullgraph=True)(x), tangent(x))
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_the_composite_back_end_compiles(grad):
     def attend(*inputs):

@@ -164,6 +164,15 @@ def _with_own_indices(call: Call) -> Call:
     return call._replace(indices=indices)
 
 
+def _has_tangents(arguments: Iterable[Any], tensors: Iterable[Tensor]) -> bool:
+    """A graph of `torch.compile` enters forward mode in a way that `forward_mode` cannot see.
+
+    Its calls name the composite back end. Only those are asked, since each question makes a view.
+    """
+    named = "composite" in (x for x in arguments if type(x) is str)
+    return named and any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
+
+
 def _autograd_kernel(operator: Any) -> Callable[..., Any]:
     """What `operator` does at the dispatcher's autograd key, once for each `torch.func` level."""
 
@@ -184,7 +193,7 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
 
         flat = (x for each in arguments for x in (each if isinstance(each, list) else [each]))
         tensors = [x for x in flat if isinstance(x, Tensor)]
-        if forward_mode():
+        if forward_mode() or _has_tangents(arguments, tensors):
             if operator is SNAPSHOT:
                 return arguments[0].clone()
             return operators.compose(operator, arguments, "a forward-mode derivative")

@@ -19,7 +19,7 @@ from tilewise.arrays.torch import composite, operators
 from tilewise.arrays.torch.autograd import needs_gradient, record, refuse_gradients
 from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.arrays.torch.tensors import Tensors
-from tilewise.arrays.torch.watchers import eager_when_reached, watched
+from tilewise.arrays.torch.watchers import eager_when_reached, forward_mode, watched
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.rules.trace import Rule
 
@@ -58,6 +58,8 @@ class Torch(Tensors):
         if watched((*inputs, *call.indices.values())):
             if not is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
                 return _compose(call, "a call that is exported to ONNX")
+            if is_dynamo_compiling() and forward_mode():  # see `autograd._has_tangents`
+                call = call._replace(options=call.options._replace(backend="composite"))
             return operators.forward(call, keep)
         if needs_gradient(inputs):
             return record(operators.run_forward, call, keep)
