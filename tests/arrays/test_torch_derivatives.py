@@ -98,6 +98,15 @@ def test_the_log_names_the_back_end(caplog):
     assert "the composite back end serves a derivative of a gradient" in caplog.text
 
 
+def test_a_second_derivative_keeps_the_lengths_of_its_gradient():
+    x, lengths = randn(1, 2, 4, D).requires_grad_(), torch.tensor([3])
+    out = tilewise.attention(x, x, x, k_range=(0, lengths))
+    loss = torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum()
+    expected = torch.autograd.grad(loss, x, retain_graph=True)
+    lengths.fill_(1)
+    assert_close(torch.autograd.grad(loss, x), expected)
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_forward_mode_within_a_compiled_function_keeps_its_tangents(backend):
     def tangent(x):

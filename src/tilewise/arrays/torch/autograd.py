@@ -205,8 +205,9 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
             call, own = operators.unflatten(operator, arguments)
             if call.options.kind != "cached" and (reason := composite.why_needed(call)):
                 return operators.compose(operator, arguments, reason)
+            call = _with_own_indices(call)
             if operator not in BACKWARDS:
-                return [*record(run, _with_own_indices(call), own[0] if own else "lse").values()]
+                return [*record(run, call, own[0] if own else "lse").values()]
             named = dict(zip((*UPSTREAM, "wanted"), own, strict=True))
             tensors = [*call.inputs.values(), *_cotangents(named).values()]
             results = _Backward.apply(lambda: from_node(*arguments), call, named, *tensors)
