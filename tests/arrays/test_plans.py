@@ -59,6 +59,13 @@ def test_no_query_heads_give_an_empty_result(kv_heads):
     assert tilewise.attention(k[:, :0], k, k).shape == (1, 0, 5, 8)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "composite"])
+def test_an_append_with_no_heads_gives_an_empty_result(backend):
+    x, cache = np.ones((2, 0, 1, 8)), np.ones((2, 0, 5, 8))
+    out = tilewise.cached_attention(x, cache, cache.copy(), 2, k_new=x, v_new=x, backend=backend)
+    assert out.shape == x.shape
+
+
 SHAPES = {
     "dense": {"q": "bHqd", "k": "bhkd", "v": "bhkv", "mask": "bHqk", "sinks": "H", "k_stop": "b"},
     "packed": {"q": "qHd", "k": "khd", "v": "khv", "cu_seqlens_q": "n", "cu_seqlens_k": "n"}

@@ -141,6 +141,16 @@ def test_a_nan_stays_in_its_own_sequence_and_kv_head(backend):
     assert_close(out.nan_to_num(1), x)
 
 
+@pytest.mark.parametrize("junk", [NAN, INF])
+def test_a_value_that_is_not_finite_stays_in_its_own_packed_sequence(backend, junk):
+    x = backend.tensor(torch.ones(6, 2, 8))
+    spoiled = x.clone()
+    spoiled[1, 1] = junk
+    out = backend.varlen_attention(x, x, spoiled, [0, 3, 6])
+    assert out.isfinite().any(-1).tolist() == [[True, False]] * 3 + [[True, True]] * 3
+    assert_close(out.nan_to_num(1, 1), x)
+
+
 def test_a_window_counts_the_querys_own_key(backend, tokens, heads):
     q, k, v = tokens([0] * 3, heads=heads), tokens([0] * 3), tokens([1, 2, 3])
     assert_rows(backend.attention(q, k, v, causal=True, window=2), [1, 1.5, 2.5])

@@ -80,8 +80,24 @@ class _Block:
             places = self._b, self._h, self._p, self._t
             kept = keep_mask(operations, options.dropout, self._call.inputs["seed"], *places)
             weights, factor = xp.where(kept, weights, 0.0), factor / (1 - options.dropout)
-        values = self._only_seen(self._v, scores != -math.inf)
-        return self._product(weights, values) * factor, lse, row_max, row_sum, largest
+        return (
+            self._sum_values(weights, scores != -math.inf) * factor,
+            lse,
+            row_max,
+            row_sum,
+            largest,
+        )
+
+    def _sum_values(self, weights: Array, visible: Array) -> Array:
+        operations, xp = self._operations, self._operations.xp
+        if not self._problem.packed:
+            return self._product(weights, self._only_seen(self._v, visible))
+        # Sequences share this product, so a value that is not finite is kept out of it.
+        junk = (~(abs(self._v) < math.inf)).any(-1)[..., None]
+        sees_junk = (
+            self._product(*(operations.cast(x, operations.real) for x in (visible, junk))) > 0
+        )
+        return xp.where(sees_junk, math.nan, self._product(weights, xp.where(junk, 0.0, self._v)))
 
     def _scores(self) -> Array:
         """-inf for a hidden pair. Whatever is computed for such a pair reaches no gradient."""

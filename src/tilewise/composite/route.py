@@ -1,5 +1,6 @@
 """A whole call on the composite back end: its checks, its append, and attention."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -65,7 +66,8 @@ def _append(toolkit: Toolkit, problem: Problem, call: Call, sequences: Sequences
 
     for name in filter(lambda x: f"{x}_new" in inputs, "kv"):
         new = with_heads(toolkit, inputs[f"{name}_new"], problem.axes[f"{name}_new"])
-        tokens = toolkit.swap(new, -3, -2).reshape((-1, new.shape[-3], new.shape[-1]))[: len(key)]
+        new = toolkit.swap(new, -3, -2)
+        tokens = new.reshape((math.prod(new.shape[:-2]), *new.shape[-2:]))[: len(key)]
         dtype, scales = problem.specs[name].dtype, f"{name}_scale"
         if dtype in QUANTISED:
             tokens, limit = operations.cast(tokens, operations.real), QUANTISED[dtype]
