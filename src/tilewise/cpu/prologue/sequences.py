@@ -106,7 +106,8 @@ def _resolve(workspace: Workspace, n: Value, values: Pointer) -> Sequence:
         operand, first, stop = workspace.operand(i), values[i], Variable(total)
         with when(packed != 0):
             stop.value = _load_integer(starts[i] + operand.column, operand.integer)
-        workspace.refuse_if((n == 0) & (first != 0) | (stop.value < first) | (stop.value > total))
+        starts_wrong = (first < 0) | (n == 0) & (first != 0)
+        workspace.refuse_if(starts_wrong | (stop.value < first) | (stop.value > total))
         return first, stop.value - first
 
     q_first, q_len = rows("cu_seqlens_q", settings.packed_queries, sizes.q_len)
