@@ -15,6 +15,7 @@ LISTS = [
     for side in ("kv", "q")
     for part in ("num_blocks", "indices")
 ]
+SECONDS = 1.7e9 + torch.arange(16, dtype=torch.float64)  # all alike in float32
 
 
 def causal(b, h, q_idx, kv_idx):
@@ -39,6 +40,7 @@ def test_it_has_the_public_names_of_the_original():
         (lambda b, h, i, j: abs(i - j) < 9 * h + b, (2, 3, 61, 50), (7, 5)),
         (lambda b, h, i, j: j < 9 * b + 4, (None, None, 16, 16), 4),
         (flex.or_masks(causal, lambda b, h, i, j: j * i % 97 == 5), (1, 1, 64, 64), 4),
+        (lambda b, h, i, j: abs(SECONDS[i] - SECONDS[j]) < 2, (1, 1, 16, 16), 4),
         (NAMED_RULES["documents"](200, 1, torch.tensor).mask_mod, (1, None, 200, 200), 16),
     ],
 )

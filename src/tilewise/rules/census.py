@@ -39,6 +39,9 @@ class Mask:
         self.root = graph.all_of(self._allowed, traced.rules.mask if traced.rules else None)
         names = (array.name for array in traced.rules.arrays) if traced.rules else ()
         self._arrays = dict(zip(names, map(_on_host, traced.arrays), strict=True))
+        # There is no q to set the precision, and float32 would merge the entries of a float64.
+        wide = any(array.dtype == np.float64 for array in self._arrays.values())
+        self._operations = numpy_operations("float64" if wide else "float32")
         self._test = bounds.tile_test(self.root)
         for table in tables_of(*self._test):
             self._arrays[table.name] = table.build(self._arrays[table.array], np)
@@ -97,10 +100,11 @@ class Mask:
             yield corners, np.count_nonzero(visible & inside, axis=(1, 2))
 
     def _evaluate(self, roots: Any, inputs: Any) -> list[Any]:
-        return evaluate(roots, inputs, self._arrays, self._numbers, numpy_operations())
+        return evaluate(roots, inputs, self._arrays, self._numbers, self._operations)
 
 
 def _on_host(array: Any) -> NDArray[Any]:
     if hasattr(array, "detach"):  # a torch tensor, whose bfloat16 NumPy cannot read
-        array = (array.float() if array.is_floating_point() else array).numpy(force=True)
+        half = array.is_floating_point() and array.itemsize < 4
+        array = (array.float() if half else array).numpy(force=True)
     return np.asarray(array)

@@ -133,5 +133,6 @@ def _read(array: Array, indices: Sequence[Array], dtype: str, operations: Operat
         within = (index >= -length) & (index < length)
         inside = inside & within
         places.append(xp.where(within, index, 0))
-    # Widening first lets a half type's gradient be summed in the wider one.
-    return xp.where(inside, operations.cast(array, dtype)[tuple(places)], zero)
+    # Widening first lets a half type's gradient be summed in the wider one, but copies the array.
+    source = array if xp is np else operations.cast(array, dtype)
+    return xp.where(inside, operations.cast(source[tuple(places)], dtype), zero)
