@@ -73,7 +73,9 @@ def test_a_sequence_can_go_back_to_its_first_tokens():
     ("error", "message", "options"),
     [
         (TypeError, "mask_mod must be a function", {"mask_mod": 3}),
-        (TypeError, "bool", {"mask_mod": lambda b, h, q_idx, kv_idx: q_idx - kv_idx}),
+        (TypeError, "(?s)bool.*tests.cache", {"mask_mod": lambda b, h, q, kv: q - kv}),
+        (TypeError, "(?s)None.*tests.cache", {"mask_mod": lambda b, h, q, kv: None}),
+        (TypeError, "(?s)None.*tests.cache", {"score_mod": lambda s, b, h, q, kv: None}),
         (ValueError, r"alibi_slopes must broadcast to \(1, 4\)", {"alibi_slopes": [1, 2, 3]}),
         (IndexError, "test_rules.py", {"score_mod": lambda s, b, h, q, kv: TABLE[b, h, q + 50]}),
     ],

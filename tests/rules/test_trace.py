@@ -103,6 +103,7 @@ def test_operators_and_functions_keep_their_meaning(text, framework):
             "s.long() + i.float() / 2 + s.bool() + j.to(s.dtype).to(s.device) + i.type_as(s)",
         ),
         ("torch", "s.to(torch.int32) + s.to('cpu', torch.int64) + i.to(dtype=torch.bool)"),
+        ("torch", "i.to(table) / 2 + s.type_as(order) + torch.clamp(input=s, min=0)"),
         ("torch", "s.sigmoid() + torch.erf(s) + torch.special.expit(s) + (s + 4).rsqrt()"),
         ("torch", "F.softplus(s) + F.relu(s) + F.leaky_relu(s, 0.2) + F.silu(s) + F.gelu(s)"),
         ("torch", "s.where(i > j, 1.0) + scale.where(i > 0, s) + s.masked_fill(j > 1, 5)"),
@@ -133,6 +134,8 @@ def test_a_frameworks_own_functions_work(framework, text):
         ("table[:, h][b, i, order[j]]", "table[b, h, i, order[j]]"),
         ("table[..., j][b, h, i]", "table[b, h, i, j]"),
         ("table[:1, :1][0 * b][0][i][j]", "table[0, 0, i, j]"),
+        ("s + table[b].shape[0] + 10 * table[..., j].shape[-2] + i.ndim", "s + 33"),
+        ("s + len(table[b][h]) + 10 * table[:, h].ndim + table[b, h, i, j].ndim", "s + 39"),
     ],
 )
 def test_indices_may_come_one_after_another(text, meaning, framework):
@@ -179,6 +182,7 @@ COMPILED = [
     "torch.where(i > j, s + table[b][h][:, i][j], -math.inf) + table[0, h, order[i], abs(j)]",
     "torch.clamp(i, min=1).to(s.dtype) + F.softplus(s) + s.to(s.device) + np.int64(2) * j",
     "(i.new_ones((), dtype=torch.bool) & (i // 2 == j % 3)) * s + lookup(table, b, h, 0, j)",
+    "s + table[b].shape[0] + 10 * table[b][h].size(-1) + 100 * len(table[:, h]) + table[b].ndim",
 ]
 
 
@@ -197,6 +201,15 @@ def test_dynamo_traces_a_rule_as_eager_mode_does(text):
     assert other == program(q)[1]
     found = traced._replace(rules=parse(text), numbers=numbers, arrays=arrays)
     np.testing.assert_array_equal(computed(found, "torch"), computed(traced, "torch"))
+
+
+def test_dynamo_refuses_abs_of_a_part_of_an_array():
+    rule = expression("abs(table[b])[h, i, j]", "torch")
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="single values"):
+        torch.compile(lambda q: trace(None, rule, q), fullgraph=True, backend="eager")(
+            torch.ones(3)
+        )
 
 
 def test_dynamo_takes_a_symbolic_number_on_either_side():
@@ -231,6 +244,37 @@ def test_dynamo_follows_an_augmented_assignment_and_loses_no_change_in_place():
     assert compiled(augmented, q)[1] == program(augmented, q)[1]
     with pytest.raises(Exception, match="in place"):
         compiled(in_place, q)
+
+
+def test_a_users_function_may_have_the_name_of_one_of_jaxs():
+    @jax.jit
+    def relu(x):
+        return jnp.maximum(x, 0) ** 2
+
+    check(lambda s, *_: relu(s), "jax")
+
+    @jax.custom_jvp
+    def softplus(x):
+        return 2 * x
+
+    softplus.defjvps(lambda tangent, *_: 2 * tangent)
+    with pytest.raises(TypeError, match="cannot use custom_jvp_call"):
+        trace(None, lambda s, *_: softplus(s), jnp.asarray(SCORES))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("table[b, h, i][::2][j]", "cannot slice"), ("xp.array([s, -s])[b]", "choose with where")],
+)
+def test_jax_refuses_a_stride_and_an_array_of_arguments(text, message):
+    with pytest.raises(TypeError, match=message):
+        trace(None, expression(text, "jax"), jnp.asarray(SCORES))
+
+
+@pytest.mark.parametrize("array", [ORDER[::-1], ORDER.astype(">i4")])
+def test_torch_reads_a_numpy_array_in_any_form(array):
+    traced = trace(None, lambda s, b, h, i, j: tilewise.lookup(array, j), torch.zeros(3))
+    assert (computed(traced, "torch") == array[GRID[3]]).all()
 
 
 def test_jax_keeps_a_captured_tracer_and_its_numbers():
@@ -307,7 +351,7 @@ def test_bad_operands_are_refused():
         trace(None, lambda s, b, *_: tilewise.lookup(ORDER * 1j, b), SCORES)
     with pytest.raises(TypeError, match=r"reads a torch\.Tensor, but q is a numpy\.ndarray"):
         trace(None, lambda s, b, *_: torch.ones(3)[b], SCORES)
-    with pytest.raises(ValueError, match="must fit int64"):
+    with pytest.raises(ValueError, match=r"(?s)must fit int64.*i < 2\*\*63"):
         trace(lambda b, h, i, j: i < 2**63, None, SCORES)
 
 

@@ -1,5 +1,6 @@
 """Tracing with JAX, which has no hook for a stand-in: its jaxpr is replayed on `Symbol`s."""
 
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -78,9 +79,9 @@ class JaxRecorder(Recorder):
         name, params = equation.primitive.name, equation.params
         if name == "custom_jvp_call":  # a user's own derivative must not be dropped
             function = params["call_jaxpr"].jaxpr.debug_info.func_name
-            if function in _WHOLE:
+            if _is_whole(function, params["call_jaxpr"]):
                 return [self.call(function, args)]
-        if name == "jit" and params["name"] not in _WHOLE:
+        if name == "jit" and not _is_whole(params["name"], params["jaxpr"]):
             return self._replay(params["jaxpr"], args)
         if name == "cond":
             branches = [self._replay(branch, args[1:]) for branch in params["branches"]]
@@ -126,6 +127,10 @@ class JaxRecorder(Recorder):
 
     def _cut(self, name: str, params: Any, shape: tuple[int, ...], x: Any, *starts: Any) -> Any:
         """One of the primitives that indexing turns into."""
+        if isinstance(x, list):
+            self.refuse("a rule cannot make an array of its arguments; choose with where")
+        if any(stride != 1 for stride in params.get("strides") or ()):
+            self.refuse(symbol.SLICE)
         part = x if isinstance(x, _Slice) else _Slice(x, (type(x) is Symbol,) * len(shape))
         if name == "squeeze":
             return self._squeeze(part, params["dimensions"])
@@ -152,7 +157,7 @@ class JaxRecorder(Recorder):
                 continue
             indexed[axis] = size == 1 and (length > 1 or type(start) is Symbol)
             if not indexed[axis] and size != length:
-                self.refuse("a rule cannot slice with its arguments; slice the array before")
+                self.refuse(symbol.SLICE)
             indices.append(self._as_written(start, length) if indexed[axis] else slice(None))
         return _Slice(self.index(part.view, tuple(indices)), tuple(indexed))
 
@@ -181,6 +186,12 @@ class JaxRecorder(Recorder):
                         if x is y is plain and zero == 0 and added == length:
                             return plain
         return index
+
+
+def _is_whole(name: str, closed: Any) -> bool:
+    """A user's own function may have the name of one of JAX's."""
+    file = closed.jaxpr.debug_info.func_filename or ""
+    return name in _WHOLE and file.startswith(jax.__path__[0] + os.sep)
 
 
 def _bind(equation: Any, operands: list[Any]) -> list[Any]:

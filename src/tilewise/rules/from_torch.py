@@ -25,8 +25,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 class TorchRecorder(Recorder):
     def adopt(self, array: Any) -> Any:
-        if isinstance(array, np.ndarray):
-            return torch.tensor(array, device=self.like.device)
+        if isinstance(array, np.ndarray):  # torch takes no negative stride and no other byte order
+            array = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
         if not isinstance(array, torch.Tensor):
             raise self.foreign(array)
         return array if array.device == self.like.device else array.to(self.like.device)
@@ -46,15 +46,29 @@ class _Proxies(TorchFunctionMode):
         self._overwritten: list[int] = []  # places
 
     def proxy(self, symbol: Symbol) -> torch.Tensor:
-        """It is empty. Its rank sets it apart from any array, and its last size is its place."""
-        shape = (0,) * MAX_AXES + (self._recorder.place(symbol),)
-        tensor = torch.empty(shape, dtype=symbol.dtype, device=symbol.device)
+        """A single value's is empty: its rank sets it apart, and its last size is its place.
+
+        Dynamo reads `.shape` behind the mode's back. So a part of an array, such as `x[b]`, has its
+        true shape, and is set apart by being on the meta device.
+        """
+        place = self._recorder.place(symbol)
+        if shape := symbol.shape:
+            tensor = torch.empty(shape, dtype=symbol.dtype, device="meta")
+        else:
+            shape = (0,) * MAX_AXES + (place,)
+            tensor = torch.empty(shape, dtype=symbol.dtype, device=symbol.device)
         self._symbols[tensor] = symbol
         return tensor
 
     def restore(self, x: Any) -> Any:
         if type(x) is tuple or type(x) is list:
             return tuple([self.restore(item) for item in x])
+        if isinstance(x, torch.Tensor) and x.is_meta and x.ndim != MAX_AXES + 1:
+            if x not in self._symbols and not self._recorder.like.is_meta:
+                self._recorder.refuse(
+                    "a rule computes with single values, so give every axis an index"
+                )
+            return self._symbols.get(x, x)
         if not isinstance(x, torch.Tensor) or x.ndim != MAX_AXES + 1:
             return x
         if x.shape[-1] in self._overwritten:
@@ -73,6 +87,8 @@ class _Proxies(TorchFunctionMode):
         operands, keywords = self.restore(args), {k: self.restore(x) for k, x in kwargs.items()}
         if recorder_of((operands, tuple(keywords.values()))) is None:
             return func(*args, **kwargs)
+        if name in ("size", "__len__"):
+            return getattr(operands[0], name)(*operands[1:], **keywords)
         if name in ("__bool__", "__int__", "__float__", "__index__", "item"):
             getattr(operands[0], name)()  # which refuses
         if name.endswith("_") and name[:-1] in FUNCTIONS and name not in ("and_", "or_"):
@@ -102,8 +118,8 @@ def _compiled_line() -> tuple[str, int] | None:
 
 
 @_constant
-def _last_type(steps: tape.Steps) -> str:
-    return tape.last_type(steps)
+def _last_kind(steps: tape.Steps) -> tape.Kind:
+    return tape.last_kind(steps)
 
 
 @_constant
@@ -117,8 +133,8 @@ class _CompiledRecorder(TorchRecorder):
     def line(self, depth: int = 1) -> tuple[str, int] | None:
         return _compiled_line()
 
-    def last_type(self, count: int) -> str:
-        return _last_type(tuple(self.steps[:count]))
+    def kind(self, place: int) -> tape.Kind:
+        return _last_kind(tuple(self.steps[: place + 1]))
 
     def run(self, rule: Callable[..., Any], first: int) -> Any:
         proxies = _Proxies(self)

@@ -3,9 +3,11 @@
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+# Every operation of a rule walks up through these, so the rest of tilewise is left to `innermost`.
 LIBRARIES = ("tilewise.rules.", "numpy.", "torch.", "jax.")
 
 
@@ -19,13 +21,20 @@ class Line(NamedTuple):
 
 
 def innermost(stack: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
-    """The first of these files and lines that is outside the tracer and the frameworks."""
+    """The first of these files and lines that is outside tilewise and the frameworks."""
     folders = tuple(
         sys.modules[name].__path__[0] + os.sep
-        for name in (prefix.rstrip(".") for prefix in LIBRARIES)
+        for name in (prefix.partition(".")[0] for prefix in LIBRARIES)
         if name in sys.modules
     )
     return next((line for line in stack if not line[0].startswith(folders)), None)
+
+
+def or_caller(line: tuple[str, int] | None) -> tuple[str, int] | None:
+    """The line of the user's call, if `line` is in one of tilewise's wrappers around a rule."""
+    here = sys._getframe()
+    stack = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(here)]
+    return line and innermost([line, *stack])
 
 
 def defined(function: Any) -> tuple[str, int] | None:

@@ -25,6 +25,7 @@ PYTHON_NUMBER = (
     "a rule's arguments cannot become Python numbers. Use the framework's functions in place of "
     "math's, and .astype() or .to() in place of int() and float()"
 )
+SLICE = "a rule cannot slice with its arguments; slice the array before"
 
 _INPUT_STEPS = tuple(("input", name) for name in INPUTS)
 _NUMBERS = {"int": "int", "float": "float", "SymInt": "int", "SymFloat": "float"}
@@ -55,8 +56,13 @@ class Recorder:
             frame = frame.f_back
         return frame.f_code.co_filename, frame.f_lineno
 
-    def last_type(self, count: int) -> str:
-        return tape.last_type(tuple(self.steps[:count]))
+    def kind(self, place: int) -> tape.Kind:
+        return tape.last_kind(tuple(self.steps[: place + 1]))
+
+    def shape(self, place: int) -> tuple[int, ...]:
+        """Only an array that has some of its indices, such as `x[b]`, has any axes."""
+        axes = self.kind(place)[1] if self.steps[place][0] == "index" else ()
+        return tuple([self.arrays[array].shape[axis] for array, axis in axes])
 
     def refuse(self, reason: str) -> NoReturn:
         raise TypeError(lines.at(reason, self.line()))
@@ -70,9 +76,11 @@ class Recorder:
 
     def build(self, mask: int | None, score: int | None) -> tape.Built:
         """`mask` and `score` are the places of the two results."""
-        for x in self.numbers:
+        for number, x in enumerate(self.numbers):
             if type(x) is int and not -(2**63) <= x < 2**63:
-                raise ValueError(f"a rule's integers must fit int64, got {x}")
+                place = [i for i, step in enumerate(self.steps) if step[0] == "number"][number]
+                line = next(filter(None, self.lines[place:]), None)  # of the step that uses it
+                raise ValueError(lines.at(f"a rule's integers must fit int64, got {x}", line))
         return build_or_refuse(tuple(self.steps), self.lines, mask, score)
 
     def adopt(self, array: Any) -> Any:
@@ -143,7 +151,7 @@ class Recorder:
             return None if x is None else tape.ELLIPSIS
         if isinstance(x, slice):
             if x.start is not None or x.stop is not None or x.step is not None:
-                self.refuse("a rule cannot slice with its arguments; slice the array before")
+                self.refuse(SLICE)
             return tape.WHOLE_AXIS
         if isinstance(x, str | type) or type(x).__name__ == "dtype" or isinstance(x, np.dtype):
             return type_named(str(x)) or str(x)
@@ -188,7 +196,7 @@ def build_or_refuse(
         built = tape.build(steps, mask, score)
     except tape.StepError as error:
         reason, place = error.args
-        raise TypeError(lines.at(reason, where[place])) from None
+        raise TypeError(lines.at(reason, lines.or_caller(where[place]))) from None
     if built.rules is not None and built.fallible:
         built.rules.lines = [where[place] for place in built.fallible]
     return built
@@ -229,7 +237,6 @@ class Symbol:
     """One value of a rule, for any pair. It has the methods of NumPy's arrays and torch's."""
 
     __slots__ = ("_place", "_recorder")
-    shape, ndim = (), 0
 
     def __init__(self, recorder: Recorder, place: int) -> None:
         self._recorder, self._place = recorder, place
@@ -262,6 +269,22 @@ class Symbol:
     def __getitem__(self, indices: Any) -> "Symbol":
         return self._recorder.index(self, indices)
 
+    def __len__(self) -> int:
+        if not (shape := self.shape):  # torch asks this of every index, so no line is looked up
+            raise TypeError("a rule's single values have no length, and cannot become new arrays")
+        return shape[0]
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._recorder.shape(self._place)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -277,7 +300,7 @@ class Symbol:
 
     @property
     def dtype(self) -> Any:
-        like, type = self._recorder.like, self._recorder.last_type(self._place + 1)
+        like, type = self._recorder.like, self._recorder.kind(self._place)[0]
         real = "float64" if "float64" in str(getattr(like, "dtype", "float64")) else "float32"
         name = {"bool": "bool", "int": "int64", "float": real}[type]
         return getattr(sys.modules["torch"], name) if hasattr(like, "detach") else np.dtype(name)
@@ -324,4 +347,6 @@ def call_torch(function: Any, args: Any, keywords: Any) -> Any:
             name = name[1:]
     elif name == "where" and function is not sys.modules["torch"].where:
         args = (args[1], args[0], *args[2:])
+    elif not args and "input" in keywords and name != "where":
+        args, keywords = (keywords["input"],), {k: x for k, x in keywords.items() if k != "input"}
     return recorder.call(name.removeprefix("special_"), args, keywords)

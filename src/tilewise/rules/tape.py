@@ -17,7 +17,10 @@ from tilewise.rules.graph import Node, Type
 from tilewise.rules.rules import Rules, captured_name, rules_of
 
 Steps = tuple[tuple[Any, ...], ...]
+# A value's type, and each axis that has no index yet: the array's number, and the axis of that.
+Kind = tuple[Type, tuple[tuple[int, int], ...]]
 WHOLE_AXIS, ELLIPSIS = ":", "..."  # as settings
+_CASTS = ("to", "type_as")  # they take only the type of a second array
 
 
 class StepError(Exception):
@@ -72,13 +75,14 @@ def build(steps: Steps, mask: int | None, score: int | None) -> Built:
 
 
 @functools.lru_cache(maxsize=256)
-def last_type(steps: Steps) -> Type:
+def last_kind(steps: Steps) -> Kind:
     """Of the last step's value. A faulty step is left for `build` to report."""
     try:
-        type: Type = _replay(steps)[-1].type
+        value = _replay(steps)[-1]
     except StepError:
-        return "float"
-    return type
+        return "float", ()
+    indices = enumerate(value.indices) if isinstance(value, _View) else ()
+    return value.type, tuple((value.place, axis) for axis, index in indices if index is None)
 
 
 def _replay(steps: Steps) -> list[Any]:
@@ -108,6 +112,8 @@ def _value(name: str, detail: Any, rest: list[Any], values: list[Any], count: in
     operands = [values[place] for place in rest]
     if name == "index":
         return _index(values[detail], operands)
+    if name in _CASTS:
+        operands[1:] = [x.type if isinstance(x, _View) else x for x in operands[1:]]
     operands = [_element(x) for x in operands]
     split = len(operands) - len(detail)
     try:
