@@ -401,7 +401,20 @@ def append_to_one_array(group):
 def test_all_ranks_raise_when_one_array_is_to_take_different_keys_and_values(ranks):
     for outcome in ranks.outcomes(2, append_to_one_array):
         assert isinstance(outcome, ValueError)
-        assert "k_cache and v_cache are one array" in str(outcome)
+        assert "k_cache and v_cache share memory" in str(outcome)
+
+
+def append_to_a_latent_cache(group):
+    q, k, _ = sample(1, 6)
+    cache = torch.cat([distributed.shard(k, group=group), torch.zeros_like(k)], -2)
+    return distributed.cached_attention(q, cache, cache[..., :5], 6, k_new=q[:, :2], group=group)
+
+
+def test_a_latent_cache_takes_new_keys_alone(ranks):
+    q, k, _ = sample(1, 6)
+    k = torch.cat([k, q[:, :2]], -2)
+    expected = tilewise.attention(q, k, k[..., :5])
+    assert_close(ranks.run(2, append_to_a_latent_cache), [expected] * 2, **EXACT)
 
 
 def append_views_of_the_caches(group, copied):
