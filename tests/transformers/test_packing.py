@@ -121,3 +121,13 @@ def test_layers_with_compressed_keys_go_by_their_mask():
 def test_offsets_that_skip_the_padding_leave_a_batch_to_its_mask():
     given = inputs("llama", "right") | offsets_of(flat([5] * 12, [6] * 7))
     assert_eagers(pair("llama"), **given)
+
+
+@pytest.mark.parametrize("rows", [5, 9])
+def test_offsets_that_count_other_rows_leave_one_sequence_to_its_mask(rows):
+    """A soft prompt adds rows to those of the collator, and a shifted head drops some."""
+    ours, eager = pair("llama")
+    given = {"inputs_embeds": torch.randn(1, rows, ours.config.hidden_size), "use_cache": False}
+    given |= offsets_of(flat([5, 6, 7], [8, 9, 10, 11]))
+    for model in ours, torch.compile(ours, backend="eager", fullgraph=True):
+        assert_same(model(**given).logits, eager(**given).logits)

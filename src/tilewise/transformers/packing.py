@@ -86,7 +86,7 @@ def packing_of(
     if is_jit_tracing():  # which would keep the outcome of any comparison below
         return packing
     if batch == 1 and q_len == k_len:  # a collator's batch, for which a GPU need not be waited for
-        return packing._replace(exact=True)
+        return packing._replace(exact=True) if own else _exact_or_whole(packing, q_len)
     if is_tracing(cu_q) or query.is_meta:
         return packing
     exact, last = packing.counts(batch, q_len, k_len)
@@ -105,6 +105,15 @@ def packing_of(
             "pass position_ids and use_cache=False"
         )
     return None
+
+
+def _exact_or_whole(packing: Packing, length: int) -> Packing:
+    """The offsets if they count all `length` rows, and else those of one sequence that does."""
+    cu_q, cu_k, _ = packing
+    counted = (cu_q[-1] == length) & (cu_k[-1] == length)
+    whole = torch.full_like(cu_q, length)
+    whole[:1] = 0
+    return Packing(cu_q.where(counted, whole), cu_k.where(counted, whole), exact=True)
 
 
 def _is_text_self_attention(module: torch.nn.Module, config: Any) -> bool:
