@@ -181,6 +181,24 @@ def test_a_users_own_mask_has_the_last_word(device):
     assert_same(*(train(model, given) for model in pair("mistral", device)))
 
 
+@pytest.mark.parametrize("form", ["padding", "checkpointed", "4-D"])
+def test_a_boolean_mask_may_be_refilled_before_the_backward_pass(form, device):
+    def gradient(refill):
+        given = inputs("llama", "gaps", device) | {"use_cache": False}
+        mask = given["attention_mask"].bool()
+        if form == "4-D":
+            mask = mask[:, None, None].repeat(1, 1, LENGTH, 1)
+        loss = model(**given | {"attention_mask": mask}).logits.sin().sum()
+        if refill:
+            mask.fill_(True)
+        return torch.autograd.grad(loss, model.get_input_embeddings().weight)
+
+    model = build("llama", "tilewise", device).train()
+    if form == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same(gradient(refill=True), gradient(refill=False))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_the_dropout_and_keeps_the_structure(reentrant, device):
     def step(**options):

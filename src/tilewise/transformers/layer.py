@@ -7,6 +7,7 @@ from torch import Tensor
 
 import tilewise
 from tilewise.arrays.torch.devices import why_unserved
+from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 from tilewise.transformers.fallback import Visibility, fall_back
 from tilewise.transformers.keywords import UNRELATED_KEYWORDS, code_of
@@ -110,6 +111,8 @@ def attention_forward(
         return fall_back(reason, code, module, (query, key, value), hidden, keywords)
 
     options = {"scale": scaling, **visibility}
+    if "mask" in options and torch.is_grad_enabled():  # its owner may refill it, as with `sdpa`
+        options["mask"] = snapshot(options["mask"])
     if softcap or dropout:
         options |= {"softcap": softcap, "dropout": dropout}
     if position_bias is not None:

@@ -153,8 +153,8 @@ def _padding(request: Request, padding: Tensor) -> dict[str, Any]:
 
 def _row_of_mask(padding: Tensor, first: int, count: int) -> Tensor:
     whole: Any = prepare_padding_mask(padding, count, first)  # a static cache has more slots
-    row: Tensor = whole[:, None, None, first : first + count].bool()
-    return row
+    row: Tensor = whole[:, None, None, first : first + count]
+    return row.to(torch.bool, copy=True)  # a checkpointed layer reads it again, much later
 
 
 def _bound(each: list[int]) -> Any:
