@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 import random
 
 import pytest
@@ -127,3 +128,14 @@ def test_tokens_of_another_batch_are_refused_and_nothing_is_lost():
     with pytest.raises(ValueError, match="cannot append"):
         cache.update(x[:1], x[:1], 0)
     assert torch.equal(cache.layers[0].keys, x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("layer", [0, 1], ids=["sliding", "full"])
+def test_a_pickle_holds_the_tokens_and_not_the_unwritten_room(config, layer):
+    cache, tokens = InPlaceCache(config=config), torch.randn(2, 2, 3, 16)
+    cache.update(tokens, tokens, layer)
+    loaded = pickle.loads(pickle.dumps(cache))
+    for x in loaded.layers[layer].keys, loaded.layers[layer].values:
+        assert x.untyped_storage().nbytes() == tokens.nbytes
+    assert_close(loaded.update(tokens, tokens, layer), cache.update(tokens, tokens, layer))

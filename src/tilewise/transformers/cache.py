@@ -89,6 +89,13 @@ class _Layer(DynamicLayer):
         self.keys, self.values = keys, self._buffers[1].join(self.values, new_values)
         return self.keys, self.values
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle leaves out the room, which holds whatever the process last freed."""
+        state = dict(vars(self))
+        if state.pop("_buffers", None):
+            state |= {name: state[name].clone() for name in ("keys", "values")}
+        return state
+
     def offload(self) -> None:
         super().offload()  # type: ignore[no-untyped-call]
         self._buffers = None
@@ -140,11 +147,16 @@ def _flatten(cache: InPlaceCache, method: str) -> Any:
             )
         return [], cache  # a copy, as a hook's `tree_map` would make, would lose the appends
     dynamic: Any = copy.copy(cache)
-    dynamic.__class__, dynamic.layers = DynamicCache, [copy.copy(x) for x in cache.layers]
+    dynamic.__class__, dynamic.layers = DynamicCache, [_alias(x) for x in cache.layers]
     _change_layers(dynamic, _DYNAMIC)
-    for layer in dynamic.layers:
-        vars(layer).pop("_buffers", None)
     return getattr(pytree.SUPPORTED_NODES[DynamicCache], method)(dynamic)
+
+
+def _alias(layer: Any) -> Any:
+    """Another layer with the very same tensors, and no buffers."""
+    alias = object.__new__(type(layer))
+    vars(alias).update({name: x for name, x in vars(layer).items() if name != "_buffers"})
+    return alias
 
 
 def _unflatten(children: Any, context: Any) -> Any:
