@@ -156,6 +156,12 @@ def test_the_frequencies_survive_the_meta_device_and_a_cast():
     turned_by(module.to_empty(device=DEVICE).bfloat16(), USUAL)
 
 
+def test_a_cast_does_not_round_frequencies_that_a_subclass_keeps_in_a_buffer():
+    module = RotaryEmbedding(8)
+    module.register_buffer("inv_freq", module.inv_freq, persistent=False)
+    turned_by(module.to(DEVICE).bfloat16(), USUAL)
+
+
 def test_xpos_keeps_its_centre_while_decoding():
     x, module = draw(1, 6, 3, 1, 8), RotaryEmbedding(8, scale_base=4)
     whole = module(x.clone(), max_seqlen=12)

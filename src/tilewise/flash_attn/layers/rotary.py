@@ -272,8 +272,10 @@ class RotaryEmbedding(torch.nn.Module):
 
     def _tabulate(self, positions: Tensor, longest: int | Tensor) -> Sequence[Tensor]:
         """cos and sin for the queries, then for the keys."""
-        positions = positions.float()[:, None]
-        angles = positions * self.inv_freq.to(positions.device)
+        positions, inv_freq = positions.float()[:, None], self.inv_freq
+        if inv_freq.dtype in (torch.bfloat16, torch.float16):  # a subclass's buffer, after a cast
+            inv_freq = self._compute_inv_freq(positions.device)
+        angles = positions * inv_freq.to(positions.device)
         cos, sin = angles.cos(), angles.sin()
         if self.scale is None or self.scale_base is None:
             return cos, sin, cos, sin
