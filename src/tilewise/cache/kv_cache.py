@@ -157,14 +157,14 @@ class KVCache:
         pages = within("size", size, 0, pool.max_bytes) // pool.page_bytes
         pool.grow(pages, pages)
 
-    def fits(self, tokens: Mapping[Hashable, int]) -> bool:
+    def fits(self, tokens: Mapping[Any, int]) -> bool:
         """Whether `step(tokens)` would stay within `max_bytes`."""
         return self._manager.fits(tokens, check_counts(tokens))
 
     def step(
         self,
-        tokens: Mapping[Hashable, int],
-        parents: Mapping[Hashable, Sequence[int]] | None = None,
+        tokens: Mapping[Any, int],
+        parents: Mapping[Any, Sequence[int]] | None = None,
     ) -> AbstractContextManager[Step]:
         """A forward pass that adds to each sequence the given number of tokens.
 
