@@ -130,12 +130,18 @@ def test_one_rank_offsets_and_many_tiles(ranks):
 def with_rules(run, options):
     """Results and gradients of `run(arrays, options)`, ending with that of the rule's table."""
     table = torch.linspace(-1, 1, 5 * 4 * 7).double().view(5, 4, 7).requires_grad_()
+    period = torch.tensor(5)
     rules = {
-        "mask_mod": lambda b, h, q_idx, kv_idx: (q_idx + h) % 5 != kv_idx % 7,
+        "mask_mod": lambda b, h, q_idx, kv_idx: (q_idx + h) % period != kv_idx % 7,
         "score_mod": lambda x, b, h, q_idx, kv_idx: x * table[b, h, (q_idx - kv_idx).clip(-3, 3)],
     }
     grad = torch.autograd.grad
-    with mock.patch.object(torch.autograd, "grad", lambda y, leaves: grad(y, [*leaves, table])):
+
+    def after_a_refill(y, leaves):
+        period.fill_(3)
+        return grad(y, [*leaves, table])
+
+    with mock.patch.object(torch.autograd, "grad", after_a_refill):
         return run(sample(), options | rules)
 
 

@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilewise.arrays.torch.autograd import for_backward
 from tilewise.arrays.torch.watchers import eager_when_reached, opaque
 from tilewise.distributed import shards
 from tilewise.distributed.agreement import place, shared_faults
 from tilewise.distributed.partial import Heads, Local, Partial, map_upstream
 from tilewise.distributed.schedule import Block, Pattern, Piece
-from tilewise.problem.call import Arrays, Options, present
+from tilewise.problem.call import Arrays, Call, Options, present
 
 # A step's work is cut up, so that its buffers stay small beside a shard: by KV heads, which costs
 # nothing, and where those run out into parcels of keys, whose results have to be joined.
@@ -154,9 +155,14 @@ class RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, options: Options, names: list[str], *inputs: Tensor) -> Any:
         """Returns out, lse and the largest score."""
-        outputs = ring.forward(Local(options, dict(zip(names, inputs, strict=True)))).finish()
+        saved = dict(zip(names, inputs, strict=True))
+        outputs = ring.forward(Local(options, saved)).finish()
+        if any(ctx.needs_input_grad):
+            saved, _ = for_backward(Call(options, saved, {}))
         ctx.ring, ctx.options, ctx.names = ring, options, names
-        ctx.save_for_backward(outputs["row_max"], outputs["row_sum"], outputs["out"], *inputs)
+        ctx.save_for_backward(
+            outputs["row_max"], outputs["row_sum"], outputs["out"], *saved.values()
+        )
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(outputs["max"])
         return outputs["out"].to(inputs[0].dtype), outputs["lse"], outputs["max"]

@@ -38,7 +38,7 @@ class Attention(_Node):
         outputs, saved = run(call, "saved" if keep == "out" else "all"), call.inputs
         host_indices: Arrays = {}
         if call.indices or call.options.rules or any(map(Tensor.is_inference, inputs)):
-            saved, host_indices = _for_backward(call)
+            saved, host_indices = for_backward(call)
         ctx.call = call.options, [*saved], host_indices, keep
         unrounded = outputs.get("unrounded", outputs["out"])
         ctx.save_for_backward(outputs["row_max"], outputs["row_sum"], unrounded, *saved.values())
@@ -68,7 +68,7 @@ class Attention(_Node):
         return None, None, None, *map(gradients.get, inputs)
 
 
-def _for_backward(call: Call) -> tuple[Arrays, Arrays]:
+def for_backward(call: Call) -> tuple[Arrays, Arrays]:
     """The tensors to save, and private copies of the indices that are no tensors."""
     tensors, host_indices = {}, {}
     for name, x in (call.inputs | call.indices).items():
