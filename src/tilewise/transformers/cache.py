@@ -91,10 +91,8 @@ class _Layer(DynamicLayer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves out the room, which holds whatever the process last freed."""
-        state = dict(vars(self))
-        if state.pop("_buffers", None):
-            state |= {name: state[name].clone() for name in ("keys", "values")}
-        return state
+        tensors = {name: x.clone() for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return vars(self) | tensors | {"_buffers": None}
 
     def offload(self) -> None:
         super().offload()  # type: ignore[no-untyped-call]
