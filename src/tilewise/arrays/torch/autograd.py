@@ -169,8 +169,12 @@ def _has_tangents(arguments: Iterable[Any], tensors: Iterable[Tensor]) -> bool:
 
     Its calls name the composite back end. Only those are asked, since each question makes a view.
     """
-    named = "composite" in (x for x in arguments if type(x) is str)
-    return named and any(forward_ad.unpack_dual(x, level=0).tangent is not None for x in tensors)
+    duals = (forward_ad.unpack_dual(x, level=0) for x in tensors)
+    return _names_composite(arguments) and any(x.tangent is not None for x in duals)
+
+
+def _names_composite(arguments: Iterable[Any]) -> bool:
+    return "composite" in [x for x in arguments if type(x) is str]
 
 
 def _autograd_kernel(operator: Any) -> Callable[..., Any]:
@@ -197,7 +201,9 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
             if operator is SNAPSHOT:
                 return arguments[0].clone()
             return operators.compose(operator, arguments, "a forward-mode derivative")
-        if not needs_gradient(tensors):
+        # The composite backward pass uses `torch.func`, which cannot work below a dispatch mode.
+        composed = operator in BACKWARDS and _names_composite(arguments)
+        if not composed and not needs_gradient(tensors):
             return below(*arguments)
         with enable_single_level_autograd_function():
             if operator is SNAPSHOT:
