@@ -71,7 +71,7 @@ def test_threads_that_make_the_first_call_together_compile_once(pool):
         for x, outs in zip(inputs, callers.map(work, inputs), strict=True):
             assert_allclose(outs[0], dense(x, x, x, causal=True)[0], atol=1e-5)
             assert_array_equal(outs, [attend(x)] * len(outs))
-    assert len(compiles) == 4  # the reader, the prologue, the forward kernel and the decode kernel
+    assert len(compiles) == 5  # the reader, the prologue and its entry, and the two kernels
 
 
 @in_fresh_process

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilewise.cpu.compiler import compiled_routine
 from tilewise.cpu.simd.control import Variable, call, loop, return_if, when
+from tilewise.cpu.simd.cpython import METH_VARARGS, builtin, call_python
 from tilewise.cpu.simd.memory import Index, Pointer
 from tilewise.cpu.simd.values import I32, I64, U8, Value, constant, maximum, minimum, where
 from tilewise.problem.record import FEW, HEADER
@@ -22,7 +23,6 @@ from tilewise.problem.record import FEW, HEADER
 MAX_AXES = 64  # NumPy's own limit
 RECORD_WORDS, STRUCTURE_WORDS = HEADER + 2 * MAX_AXES, 7  # the most that one array needs
 DLTENSOR_WORDS, SPARE = 6, 9
-METH_VARARGS = 1
 BODY = object.__basicsize__  # where a Python object's own fields start; its type comes just before
 
 
@@ -39,59 +39,45 @@ class _Header(NamedTuple):
     itemsize: Variable
 
 
-class _MethodDefinition(ctypes.Structure):
-    """Python's `PyMethodDef`."""
-
-    _fields_ = (
-        *(("name", ctypes.c_char_p), ("code", ctypes.c_void_p)),
-        *(("flags", ctypes.c_int), ("doc", ctypes.c_char_p)),
-    )
-
-
 @functools.cache
 def reader(tensor_type: type | None) -> Callable[..., bytes | None]:
-    """`Memory.write` for the framework whose arrays are NumPy's or of `tensor_type`.
-
-    It is a built-in function, which costs a third of a call through ctypes.
-    """
+    """`Memory.write` for the framework whose arrays are NumPy's or of `tensor_type`."""
     code = compiled_routine((reader, tensor_type), functools.partial(_write, tensor_type), 2)
-    definition = _MethodDefinition(b"write", ctypes.cast(code, ctypes.c_void_p), METH_VARARGS)
-    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    # As the function's `self`, the definition lives as long as the function does.
-    function: Callable[..., bytes | None] = create(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.addressof(definition), definition, None
-    )
-    return function
+    return builtin(b"write", code, METH_VARARGS)
 
 
 def _write(tensor_type: type | None, _: Pointer, arguments: Pointer) -> None:
     """`write(record, *dicts)`. A result of 0 tells Python that an exception has been set."""
-    parts, count = _python("PyTuple_Size", arguments.address), Variable(0)
+    parts, count = call_python("PyTuple_Size", arguments.address), Variable(0)
     for part in loop(1, parts):
-        count.value += _python("PyDict_Size", _python("PyTuple_GetItem", arguments.address, part))
-    return_if(_python("PyErr_Occurred") != 0)
-    memory = _python("PyMem_Malloc", 8 * (SPARE + count.value * (STRUCTURE_WORDS + RECORD_WORDS)))
+        count.value += call_python(
+            "PyDict_Size", call_python("PyTuple_GetItem", arguments.address, part)
+        )
+    return_if(call_python("PyErr_Occurred") != 0)
+    memory = call_python(
+        "PyMem_Malloc", 8 * (SPARE + count.value * (STRUCTURE_WORDS + RECORD_WORDS))
+    )
     with when(memory == 0):
-        return_if(True, _python("PyErr_NoMemory"))
+        return_if(True, call_python("PyErr_NoMemory"))
     spare = Pointer.at(memory, I64)  # for what the C functions write
     structure = _Words(spare + SPARE)
     record = _Words(spare + SPARE + count.value * STRUCTURE_WORDS)
 
     def finish_if(condition: Value | bool, result: Value | int) -> None:
         with when(condition):
-            _python("PyMem_Free", memory)
+            call_python("PyMem_Free", memory)
             return_if(True, result)
 
     def decline_if(condition: Value) -> None:
         with when(condition):
-            _python("Py_IncRef", id(None))
+            call_python("Py_IncRef", id(None))
             finish_if(True, id(None))
 
     for key, item in _items(arguments.address, parts, spare + DLTENSOR_WORDS):
-        structure.add(name := _python("PyObject_Hash", key))
+        structure.add(name := call_python("PyObject_Hash", key))
         kind = Pointer.at(item + (BODY - 8), I64).load()
         with when(kind == id(int)):
-            record.add(_python("PyLong_AsLongLongAndOverflow", item, memory))
+            record.add(call_python("PyLong_AsLongLongAndOverflow", item, memory))
             decline_if(spare.view(I32).load() != 0)
             structure.add(-1)
         with when(kind != id(int)):
@@ -99,10 +85,10 @@ def _write(tensor_type: type | None, _: Pointer, arguments: Pointer) -> None:
             with when(kind == id(np.ndarray)):
                 _from_numpy(item, header)
             if tensor_type is not None:
-                with when(_python("PyType_IsSubtype", kind, id(tensor_type)).to(I32) != 0):
+                with when(call_python("PyType_IsSubtype", kind, id(tensor_type)).to(I32) != 0):
                     failed = call(_dlpack_function(tensor_type), item, memory).to(I32) != 0
                     with when(failed):  # DLPack lacks its dtype or its device
-                        _python("PyErr_Clear")
+                        call_python("PyErr_Clear")
                     decline_if(failed)
                     _from_dlpack(memory, header)
             decline_if((header.rank.value < 0) | (header.rank.value > MAX_AXES))
@@ -110,11 +96,11 @@ def _write(tensor_type: type | None, _: Pointer, arguments: Pointer) -> None:
             for word in _write_array(header, record.end, (name == hash("q")) | (name == hash("v"))):
                 structure.add(word)
 
-    spare[0], spare[1] = _python("PyTuple_GetItem", arguments.address, 0), record.as_bytes()
+    spare[0], spare[1] = call_python("PyTuple_GetItem", arguments.address, 0), record.as_bytes()
     finish_if(spare[1] == 0, 0)
-    appended = _python("PyObject_Vectorcall", id(array.array.frombytes), memory, 2, 0)
+    appended = call_python("PyObject_Vectorcall", id(array.array.frombytes), memory, 2, 0)
     for reference in spare[1], appended:
-        _python("Py_DecRef", reference)
+        call_python("Py_DecRef", reference)
     finish_if(appended == 0, 0)
     finish_if(True, structure.as_bytes())
 
@@ -130,16 +116,16 @@ class _Words:
         self.end.value += 8
 
     def as_bytes(self) -> Value:
-        return _python("PyBytes_FromStringAndSize", self._start, self.end.value - self._start)
+        return call_python("PyBytes_FromStringAndSize", self._start, self.end.value - self._start)
 
 
 def _items(arguments: Value, parts: Value, spare: Pointer) -> Iterator[tuple[Value, Value]]:
     """(key, value) for the items of the dicts that follow the record."""
     cursor, key, value = (spare + i for i in range(3))
     for part in loop(1, parts):
-        items, cursor[0] = _python("PyTuple_GetItem", arguments, part), 0
-        for _ in loop(0, _python("PyDict_Size", items)):
-            _python("PyDict_Next", items, cursor.address, key.address, value.address)
+        items, cursor[0] = call_python("PyTuple_GetItem", arguments, part), 0
+        for _ in loop(0, call_python("PyDict_Size", items)):
+            call_python("PyDict_Next", items, cursor.address, key.address, value.address)
             yield key[0], value[0]
 
 
@@ -195,9 +181,3 @@ def _dlpack_function(tensor_type: Any) -> Value:
     prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)
     contents = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
     return constant(I64, contents(tensor_type.__dlpack_c_exchange_api__, b"dlpack_exchange_api")[5])
-
-
-def _python(name: str, *arguments: Index) -> Value:
-    """Call a function of Python's stable ABI."""
-    address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
-    return call(constant(I64, address or 0), *arguments)

@@ -1,8 +1,8 @@
 """One pass of one structure, compiled: it hands a record to the prologue, and runs the kernels."""
 
-import ctypes
+import functools
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,11 @@ from tilewise.cpu.kernels.task import Kernel
 from tilewise.cpu.layout import SCALAR_FORMAT, Scalars, build_layout
 from tilewise.cpu.prologue.main import prologue
 from tilewise.cpu.prologue.workspace import Request
-from tilewise.cpu.simd.memory import CACHE_LINE
+from tilewise.cpu.simd.control import call, return_if
+from tilewise.cpu.simd.cpython import METH_O, address_of, builtin, call_python
+from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
+from tilewise.cpu.simd.program import program
+from tilewise.cpu.simd.values import I32, I64, constant
 from tilewise.cpu.threads import current_team
 from tilewise.problem import dropout
 from tilewise.problem.call import Options
@@ -64,6 +68,23 @@ class Workspace:
 _idle: list[Workspace] = []  # as many as there have been calls at once
 
 
+@functools.cache
+def _prologue() -> Callable[[Record], int]:
+    """The prologue as a function of a record that ends in a `Request`. It releases the GIL."""
+    code = address_of(compiled_routine(prologue, prologue))
+
+    def start(_: Pointer, record: Pointer) -> None:
+        view = Pointer(program().stack_slot("[10 x i64]"), I64)  # a `Py_buffer`
+        return_if(call_python("PyObject_GetBuffer", record.address, view.address, 0).to(I32) != 0)
+        thread = call_python("PyEval_SaveThread")
+        result = call(constant(I64, code), view[0] + view[2] - 8 * words(Request))
+        call_python("PyEval_RestoreThread", thread)
+        call_python("PyBuffer_Release", view.address)
+        return_if(True, call_python("PyLong_FromLongLong", result))
+
+    return builtin(b"prologue", compiled_routine(_prologue, start, 2), METH_O)
+
+
 class Launcher:
     def __init__(
         self,
@@ -79,16 +100,16 @@ class Launcher:
         self._functions: list[Any] = [
             code[n].function if n in code else None for n in records.KERNELS
         ]
-        self._prologue = compiled_routine(prologue, prologue)
-        addresses = [ctypes.cast(x, ctypes.c_void_p).value or 0 for x in self._functions]
+        self._prologue = _prologue()
+        addresses = [*map(address_of, self._functions)]
         scratch = max(x.scratch_bytes for x in code.values())
         self._layout = build_layout(signature, structure, entries, record, addresses, scratch)
         self._default_scale, self._scratch_bytes = default_scale(structure.head_size), scratch
 
         numbers = "".join("d" if x == "float" else "q" for x in structure.number_types)
         self._pack = struct.Struct(f"{SCALAR_FORMAT}{numbers}{words(Request)}q").pack
-        self._record_words = len(record) + words(Scalars) + len(numbers)
-        self._request = self._record_words, self._layout.ctypes.data, len(self._layout)
+        record_words = len(record) + words(Scalars) + len(numbers)
+        self._request = record_words, self._layout.ctypes.data, len(self._layout)
 
     def start(
         self, options: Options, record: Record, bias_bytes: tuple[int, int] = (0, 0)
@@ -106,11 +127,11 @@ class Launcher:
             *current_team(), *bias_bytes, *options.numbers,
             workspace.address, workspace.size, *self._request,
         ))  # fmt: skip
-        request = self._record_words
-        while needed := self._prologue(record.buffer_info()[0] + 8 * request):
+        while needed := self._prologue(record):
             if needed == BAD_INDEX:
                 return None
             workspace = Workspace(needed * 3 // 2)
+            request = len(record) - words(Request)
             record[request], record[request + 1] = workspace.address, workspace.size
         return workspace
 
