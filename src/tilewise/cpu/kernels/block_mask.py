@@ -123,19 +123,16 @@ class BlockMask:
         panel, index = self.panel, block.start // self.panel.structure.block
         some, every, wanted = Variable(0), Variable(-1), Variable(0)
         self._keys.at(index).store(constant(I64.times(self.chunk_size // GRANULE), 0))
+        if panel.structure.has("mask"):
+            keys = self._trim(block, keys, every)
         with when(keys.some):
-            shown = keys
-            if panel.structure.has("mask"):
-                shown, hides = mask_summary.scan(panel, block, keys)
-                every.value = where(hides, 0, -1)
-            with when(shown.some):
-                first, stop = shown.start - origin, shown.stop - origin
-                granules = Range(first // GRANULE, ceil_div(stop, GRANULE))
-                some.value = wanted.value = (1 << granules.stop) - (1 << granules.start)
-                if self._search is not None:
-                    tests = self._search.test_granules(block, origin, granules)
-                    some.value &= tests[0].to(I64)
-                    every.value &= tests[1].to(I64)
+            first, stop = keys.start - origin, keys.stop - origin
+            granules = Range(first // GRANULE, ceil_div(stop, GRANULE))
+            some.value = wanted.value = (1 << granules.stop) - (1 << granules.start)
+            if self._search is not None:
+                tests = self._search.test_granules(block, origin, granules)
+                some.value &= tests[0].to(I64)
+                every.value &= tests[1].to(I64)
         partial = wanted.value & ~every.value != 0
         with when(partial):
             some.value = self._evaluate(block, origin, keys, some.value, every.value)
@@ -145,6 +142,16 @@ class BlockMask:
                 below = ((1 << minimum(maximum(end - key, 0), GRANULE)) for end in keys[::-1])
                 self._keys.at(index, granule).store(operator.sub(*below))
         self._granules[index], self._partial[index] = some.value, partial.to(I64)
+
+    def _trim(self, block: Range, keys: Range, every: Variable) -> Range:
+        """`keys` less the ends that the mask hides. Clears `every` if it hides a pair between."""
+        start, stop = Variable(keys.start), Variable(keys.stop)
+        with when(keys.some):
+            shown, hides = mask_summary.scan(self.panel, block, keys)
+            start.value, stop.value = shown
+            with when(hides & shown.some):  # padding hides only the ends, and then needs no bits
+                every.value = where(mask_summary.scan(self.panel, block, shown)[1], 0, -1)
+        return Range(start.value, stop.value)
 
     def _join_blocks(self, origin: Value) -> Range:
         """Fill in `seen`. Returns the keys from the first to the last that any row sees."""
@@ -200,7 +207,8 @@ class BlockMask:
             rows = maximum(lane_numbers(I32, GRANULE) + near, 0) * group.to(I32) - skipped.to(I32)
             return bits_below(minimum(maximum(rows, 0), count.to(I32)))
 
-        words, common = Variable(bits_below(count).spread(GRANULE)), panel.seen_by_all(block)
+        words = Variable(bits_below(count).spread(GRANULE))
+        common = panel.seen_by_all(block).clip(keys)
         with when((key < common.start) | (key + GRANULE > common.stop)):
             band = rows_before(key - sequence.lower + 1) & ~rows_before(key - sequence.upper + 1)
             inside = before(key, keys.stop, GRANULE) & ~before(key, keys.start, GRANULE)
