@@ -169,7 +169,7 @@ def _has_tangents(arguments: Iterable[Any], tensors: Iterable[Tensor]) -> bool:
 
     Its calls name the composite back end. Only those are asked, since each question makes a view.
     """
-    duals = (forward_ad.unpack_dual(x, level=0) for x in tensors)
+    duals = (forward_ad.unpack_dual(x, level=0) for x in tensors)  # type: ignore[no-untyped-call]
     return _names_composite(arguments) and any(x.tangent is not None for x in duals)
 
 
