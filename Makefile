@@ -43,7 +43,7 @@ torch-versions: $(TORCH_VERSIONS:%=torch-%)
 
 torch-%:
 	test -x $(TORCH_VENVS)/$@/bin/python || python3 -m venv $(TORCH_VENVS)/$@
-	$(TORCH_VENVS)/$@/bin/python -m pip install --quiet torch==$* '.[gpu]' pytest
+	$(TORCH_VENVS)/$@/bin/python -m pip install --quiet torch==$* '.[gpu]' pytest onnxruntime onnxscript
 	$(TORCH_VENVS)/$@/bin/python -m pip check
 	$(TORCH_VENVS)/$@/bin/python -m pytest tests/torch tests/arrays/test_torch_*.py
 
