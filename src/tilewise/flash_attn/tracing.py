@@ -1,10 +1,11 @@
-"""Whether a branch on a size would be frozen."""
+"""What the functions need to know of torch's tracers."""
 
 import torch
 
-from tilewise.arrays.torch.watchers import exporting
-
 
 def is_recording() -> bool:
-    """Whether this call becomes a program for other inputs too, with no second look at Python."""
-    return exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    """Whether this call becomes a program for other inputs too, with no second look at Python.
+
+    In torch 2.11, the public `torch.compiler.is_exporting` is also true under `torch.compile`.
+    """
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
