@@ -151,3 +151,16 @@ def test_an_onnx_file_runs_at_other_sizes(dynamo):
     session = onnxruntime.InferenceSession(file.getvalue())
     (out,) = session.run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
     assert_close(torch.from_numpy(out), Layer()(x, lengths))
+
+
+@pytest.mark.parametrize("spoiled", range(4), ids=["q", "k", "v", "dout"])
+def test_a_nan_stays_out_of_the_composite_gradients_of_other_sequences(spoiled):
+    def second_sequence(q, k, v, dout):
+        inputs = [x.clone().requires_grad_() for x in (q, k, v)]
+        out = tilewise.varlen_attention(*inputs, [0, 4, 9], [0, 4, 9], backend="composite")
+        return [x[4:] for x in torch.autograd.grad(out, inputs, dout)]
+
+    arrays = torch.randn(4, 9, 2, 8, generator=torch.Generator().manual_seed(0))
+    expected = second_sequence(*arrays)
+    arrays[spoiled, 1] = torch.nan
+    assert_close(second_sequence(*arrays), expected)

@@ -1,6 +1,7 @@
 """The formula of attention, for one block of queries after another."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,11 @@ def attend(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
             math.prod(() if problem.packed else problem.batch) * problem.q_heads * rows.k.shape[-2]
         )
         size = max(BLOCK_PAIRS // max(pairs, 1), 1)
-        bounds = [(i, min(i + size, problem.q_len)) for i in range(0, problem.q_len, size)]
+        starts = {*range(0, problem.q_len, size)}
+        # A block ends with its sequence, or a NaN would reach the gradients of the next one.
+        if problem.packed and (b := toolkit.contents(rows.locate(0, problem.q_len)[0])) is not None:
+            starts.update((np.flatnonzero(np.diff(b.ravel())) + 1).tolist())
+        bounds = list(pairwise([*sorted(starts), problem.q_len]))
     blocks = [_Block(toolkit, problem, call, rows, *x).attend() for x in bounds]
     out, *numbers = (operations.xp.concatenate(x, -2) for x in zip(*blocks, strict=True))
 
