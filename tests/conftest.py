@@ -5,7 +5,11 @@ import torch
 from tests.behaviour.backend import Backend
 from tests.gpu import interpreter
 
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    from tilewise.gpu import hopper
+
+    hopper.LEAST_WORK = 0  # so that the tests' small calls reach the Hopper kernels too
+else:
     interpreter.install()  # Triton reads its mode when a kernel is defined, so this comes first
 
 

@@ -123,6 +123,7 @@ def kernels(capability, call):
         mock.patch("tilewise.gpu.plan.chip_of", return_value=chip),
         mock.patch.object(Launch, "__call__", lambda self, *_: launched.append(self.compiled)),
         mock.patch("tilewise.arrays.plans._plans", {}),
+        mock.patch("tilewise.gpu.hopper.LEAST_WORK", 0),
     ):
         call()
     return list(dict.fromkeys(launched))

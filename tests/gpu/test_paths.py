@@ -71,6 +71,46 @@ def test_each_band(aligned, structure):
         check_both(aligned, case.with_options(**band), rng)
 
 
+@pytest.mark.parametrize("structure", STRUCTURES[:3], ids=str)
+@pytest.mark.usefixtures("gpu")
+def test_a_small_call_takes_the_general_kernels_alone(aligned, structure, monkeypatch):
+    monkeypatch.setattr("tilewise.arrays.plans._plans", {})
+    monkeypatch.setattr(hopper, "LEAST_WORK", 2**31)
+    monkeypatch.setattr(hopper, "new_signals", lambda _: pytest.fail("a Hopper kernel was chosen"))
+    rng = np.random.default_rng(0)
+    for band in BANDS:
+        check_both(aligned, long_case(aligned, rng, structure).with_options(**band), rng)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_nan_in_the_padding_of_one_head_leaves_the_bits_of_the_others(aligned):
+    q, k, v = (torch.randn(3, n, 700, 64, device="cuda").bfloat16() for n in (4, 2, 2))
+
+    def results():
+        leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+        out = aligned.attention(*leaves, k_range=(0, 650))
+        return [x.view(6, -1) for x in (out, *torch.autograd.grad(out, leaves, q))]
+
+    before = results()
+    k[1, 1, 650] = v[1, 1, 650] = torch.nan
+    for found, expected in zip(results(), before, strict=True):
+        assert_close(found[3], expected[3], rtol=0.02, atol=0.02)
+        assert_close(found[[0, 1, 2, 4, 5]], expected[[0, 1, 2, 4, 5]], rtol=0, atol=0)
+
+
+def test_float32_with_values_narrower_than_keys(aligned):
+    rng = np.random.default_rng(0)
+    case = long_case(aligned, rng, Structure(torch.float32, 64, 32))
+    check_both(aligned, case.with_options(causal=True), rng)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_where_one_key_has_all_the_weight(aligned, dtype):
+    rng = np.random.default_rng(0)
+    case = long_case(aligned, rng, replace(HALF, dtype=dtype))
+    check_gradients(aligned, case.with_options(causal=True, scale=40.0), rng, wanted="qkv")
+
+
 @pytest.mark.parametrize("draw", [dense_case, packed_case])
 @pytest.mark.parametrize("structure", STRUCTURES[0:3:2], ids=str)
 @pytest.mark.usefixtures("clean", "gpu")
@@ -182,10 +222,12 @@ def test_queries_with_no_heads_give_gradients_of_zero(aligned):
 
 
 @pytest.mark.parametrize("signs", [1, -1])
-def test_a_float16_score_gradient_beyond_65504_leaves_dq_and_dk_finite(aligned, signs):
-    q = aligned.tensor(torch.full((1, 64), 2.0**-7), torch.float16).requires_grad_()
+@pytest.mark.parametrize("queries", [1, 128])
+def test_a_float16_score_gradient_beyond_65504_leaves_dq_and_dk_finite(aligned, signs, queries):
+    q = aligned.tensor(torch.full((queries, 64), 2.0**-14), torch.float16).requires_grad_()
     k = aligned.tensor([[2.0**-7] * 64, [signs * 2.0**-8] * 64], torch.float16).requires_grad_()
     v = aligned.tensor([[100.0] * 64, [-100.0] * 64], torch.float16)
-    found = torch.autograd.grad(aligned.attention(q, k, v), (q, k), v[:1])
+    found = torch.autograd.grad(aligned.attention(q, k, v), (q, k), v[[0] * queries])
     exact = (q.double() @ k.double().T / 8).softmax(-1) @ v.double()
-    assert_close(found, torch.autograd.grad(exact, (q, k), v[:1].double()), rtol=4e-3, atol=0)
+    expected = torch.autograd.grad(exact, (q, k), v[[0] * queries].double())
+    assert_close(found, expected, rtol=4e-3, atol=0)

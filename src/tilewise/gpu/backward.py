@@ -41,6 +41,7 @@ class Backward:
         self._extents = {
             side: MaskExtents(geometry, sources, side == "dkv") for side in ("dq", "dkv")
         }
+        self._signalled = hopper.applies(geometry, sources)
         self._terms: Launch | None = None
         self._heads: Launch | None = None
         self._tiled: dict[tuple[Kernel, bool], TiledKernel] = {}
@@ -53,7 +54,7 @@ class Backward:
         shape = self._batch_heads, terms.PLANES.value, self._up.pitch
         upstream = UpstreamArrays(d_out, d_out.new_empty(shape, dtype=torch.float32))
         self._row_terms(upstream, saved, d_lse)
-        signals = hopper.new_signals(d_out) if self._geometry.chip.capability == 90 else None
+        signals = hopper.new_signals(d_out) if self._signalled else None
         if wanted.q is not None or wanted.alibi_slopes is not None:
             dq = self._or_scratch(wanted, "q", d_out)
             gradients = Gradients(dq, alibi_slopes=wanted.alibi_slopes)

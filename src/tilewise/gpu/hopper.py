@@ -1,6 +1,7 @@
 """When the Hopper kernels apply, and their launches."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from tilewise.gpu.kernels.hopper.backward import hopper_key_gradients, hopper_qu
 from tilewise.gpu.kernels.hopper.bias import hopper_bias_gradient
 from tilewise.gpu.kernels.hopper.forward import hopper_forward
 from tilewise.gpu.kernels.hopper.pipeline import ROWS
+from tilewise.gpu.kernels.schedule import COUNTERS, HEAD_FLAGS
 from tilewise.gpu.kernels.terms import UpstreamArrays
 from tilewise.gpu.launch import Descriptor, Launch, LaunchSpec
 from tilewise.gpu.tiles import Kernel, ScoreCost, Tiles, cdiv, next_power_of_2
@@ -26,13 +28,15 @@ KERNELS = {
 }
 NARROWEST = 64  # columns of a tile: a row of 128 bytes, as the widest swizzle needs
 MAX_STRIDE = 2**39  # in elements, for TMA
+# Pairs times head size. Below this, the general kernel ends before the host would have made the
+# descriptors and the two further launches that a Hopper kernel needs.
+LEAST_WORK = 2**31
 
 _AXES = "q", "k", "v", "bias", "out"  # of the operands
 View = tuple[list[int], list[int]]  # an operand's shape and strides
 
-SIGNALS = torch.empty(
-    0, dtype=torch.int32, device="cpu"
-)  # stands in for `new_signals` when compiling
+# Stands in for `new_signals` when compiling.
+SIGNALS = torch.empty(0, dtype=torch.int32, device="cpu")
 
 
 class HopperKernel:
@@ -51,8 +55,8 @@ class HopperKernel:
 
 
 def new_signals(like: torch.Tensor) -> torch.Tensor:
-    """The redo flag, and for each kernel of a pass a counter from which its programs take jobs."""
-    return like.new_zeros(4, dtype=torch.int32)
+    """The flags that ask for a redo, and the counters from which a pass's kernels take jobs."""
+    return like.new_zeros(1 + COUNTERS.value + HEAD_FLAGS.value, dtype=torch.int32)
 
 
 def choose(
@@ -62,11 +66,14 @@ def choose(
     spec: Callable[[Tiles], LaunchSpec],
 ) -> HopperKernel | None:
     """The Hopper kernel for these arrays, if there is one. `spec` is the general kernel's."""
-    sources, operands = arrays[0], dict(zip(_AXES, _operands(arrays), strict=False))
+    sources = arrays[0]
+    if not applies(geometry, sources):
+        return None
+    operands = dict(zip(_AXES, _operands(arrays), strict=False))
     costly = geometry.config.softcap or sources.alibi_slopes is not None or sources.seed is not None
     cost: ScoreCost = "costly" if costly else "plain" if sources.bias is None else "bias"
-    chosen = tiles.choose_hopper(kernel, geometry.chip, geometry.width, cost)
-    if chosen is None or not _applies(geometry, sources):
+    chosen = tiles.choose_hopper(kernel, geometry.width, cost)
+    if chosen is None:
         return None
     views = {name: _view(geometry, name, x) for name, x in operands.items() if x is not None}
     if None in views.values():
@@ -109,11 +116,14 @@ def _config(config: Config, chosen: Tiles, stages: int, in_registers: bool) -> C
     )
 
 
-def _applies(geometry: Geometry, sources: Sources) -> bool:
+def applies(geometry: Geometry, sources: Sources) -> bool:
     """Not to a cache, whose unused slots would arrive with the last tile and force a redo."""
     problem = geometry.problem
+    keys = problem.k_len // max(geometry.count, 1) if problem.packed else problem.k_len
     return (
-        geometry.config.fast
+        geometry.chip.capability == 90
+        and math.prod(problem.out_shape[:-1]) * keys * geometry.width >= LEAST_WORK
+        and geometry.config.fast
         and geometry.regular
         and problem.options.kind != "cached"
         and len(problem.batch) <= 1

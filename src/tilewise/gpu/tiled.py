@@ -33,8 +33,10 @@ class TiledKernel:
         first = tiles.choose_redo(kernel, geometry.width) if behind else geometry.tiles(kernel)
         for chosen in tiles.shrinking(first):
             function, grid, (*fixed, config), _, aligned = spec(chosen)
-            if behind:  # its few programs nearly always find nothing to redo, and end
-                grid = min(grid[0], 2 * geometry.chip.processors), 1, 1
+            # Its few programs nearly always find nothing to redo. Their number is odd, so that the
+            # jobs of one head, which lie an even number apart, fall to different programs.
+            if behind:
+                grid = min(grid[0], 2 * geometry.chip.processors - 1), 1, 1
             config = _with_tiles(config, kernel, chosen, behind)
             general = LaunchSpec(function, grid, (*fixed, config), chosen.warps, aligned)
             redo = hopper.SIGNALS if behind else None

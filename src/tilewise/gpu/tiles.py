@@ -99,9 +99,9 @@ def choose(kernel: Kernel, chip: Chip, width: int, itemsize: int) -> Tiles:
 
 
 @functools.cache
-def choose_hopper(kernel: Kernel, chip: Chip, width: int, cost: ScoreCost) -> Tiles | None:
+def choose_hopper(kernel: Kernel, width: int, cost: ScoreCost) -> Tiles | None:
     entries = next((x for widest, x in WARP_SPECIALISED[kernel].items() if width <= widest), {})
-    if chip.capability != 90 or cost not in entries:
+    if cost not in entries:
         return None
     streamed, stages = entries[cost]
     sides = (streamed, JOB_ROWS) if kernel == "dkv" else (JOB_ROWS, streamed)

@@ -113,7 +113,7 @@ def _workloads(args: Namespace, threads: int) -> list[Workload]:
             for w in suite
             if not (w.train and via == "numpy") and not (w.schedule and via == "jax")
             # FlexAttention compiles anew for each rule and dtype, which takes minutes in all.
-            if args.dtype or dtype == "float32" or not w.rule
+            if args.dtype or dtype == dtypes[0] or not w.rule
         ]
     names = list(dict.fromkeys(w.name for w in offered))
     for pattern in args.only or ["*"]:

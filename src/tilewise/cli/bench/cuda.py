@@ -59,6 +59,9 @@ def _seconds(step: Step) -> float:
 
 def peers(w: Workload) -> Iterator[Contender]:
     peer = partial(SingleCall, framework=Torch("cuda"), compiles=True)
+    if w.rule:
+        yield peer(flex.COLUMN, "compiled", w, flex.build)
+        return
     masked = w.bias or (w.cached and w.rows > 1)
     backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION}
     if masked:

@@ -87,6 +87,9 @@ QUICK = (  # patterns, for both suites
 )
 
 
+_CUDA_RULES = "documents", "first-keys", "neighbourhood-2d", "t5"
+
+
 def _cuda(dim: int) -> list[Workload]:
     """Prefill shapes hold 16k tokens of width 2,048, as in the FlashAttention papers."""
 
@@ -104,6 +107,11 @@ def _cuda(dim: int) -> list[Workload]:
         replace(_decode(f"decode-q{queries}-d{dim}", 16, (32, 8), 8192, dim), queries=queries)
         for queries in (1, 4, 8)
     ]
+    paged = replace(decode[0], name=f"decode-paged-d{dim}", layout="paged")
+    decode += [paged, replace(paged, name=f"decode-paged-int8-d{dim}", quantised="int8")]
+    if dim == 128:
+        full = prefill("full", 4096)
+        forward += [replace(full, name=f"rule-{name}-d{dim}", rule=name) for name in _CUDA_RULES]
     return [*forward, *map(_training, forward), *decode]
 
 

@@ -68,16 +68,16 @@ def query_gradients(
     C: tl.constexpr,
 ) -> None:
     """dq, and each row's share of the gradient of its slope."""
-    own, jobs = (Upstream(*arrays, *up), gradients, grid), (grid.batch_heads, grid.tiles)
+    own, jobs = (Upstream(*arrays, *up), gradients, grid, redo), (grid.batch_heads, grid.tiles)
     schedule.run_jobs(_query_job, own, jobs, redo, Context(sources, params), C)
 
 
 @triton.jit
 def _query_job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> None:
-    upstream, gradients, grid = own
+    upstream, gradients, grid, redo = own
     entry, head, start = schedule.locate(ctx, grid, job, 1, C.queries, False, C.packed)
     sequence = entry.sequence
-    if start < sequence.q_len:
+    if (start < sequence.q_len) & schedule.is_due(redo, ctx.params, entry, head):
         queries = load_queries(ctx, upstream, entry, head, start, True, C)
         i, valid = queries.i, queries.q.valid
         sweep = schedule.key_sweep(sequence, start, start + C.queries, C.keys)
@@ -87,7 +87,7 @@ def _query_job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> 
         suspect = True
         if C.fast:
             sums = loops.over_keys(_query_step, sums, queries, sweep, ctx, None, C)
-            suspect = _is_suspect(sums[0], valid, ctx)
+            suspect = rows.any_row(valid & rows.has_overflowed(sums[0], ctx))
             sums = rows.only(sums[0], valid & ~suspect), tl.where(suspect, 0.0, sums[1])
         sums = loops.over_keys(_query_step, sums, queries, sweep, ctx, suspect, C)
 
@@ -137,18 +137,18 @@ def key_gradients(
     C: tl.constexpr,
 ) -> None:
     """dk and dv, summed over the query heads of the group. One of them may be None."""
-    own, jobs = (Upstream(*arrays, *up), gradients, grid), (grid.batch_heads, grid.tiles)
+    own, jobs = (Upstream(*arrays, *up), gradients, grid, redo), (grid.batch_heads, grid.tiles)
     schedule.run_jobs(_key_job, own, jobs, redo, Context(sources, params), C)
 
 
 @triton.jit
 def _key_job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> None:
-    upstream, gradients, grid = own
+    upstream, gradients, grid, redo = own
     entry, kv_head, start = schedule.locate(ctx, grid, job, 1, C.keys, True, C.packed)
-    sequence = entry.sequence
-    if start < sequence.k_len:
+    sequence, head = entry.sequence, kv_head * ctx.params.group
+    if (start < sequence.k_len) & schedule.is_due(redo, ctx.params, entry, head):
         keys = rows.load_keys(ctx, entry, kv_head, start, True, C)
-        j, valid, head = keys.j, keys.k.valid, kv_head * ctx.params.group
+        j, valid = keys.j, keys.k.valid
         sweep = schedule.query_sweep(sequence, start, start + C.keys, C.queries)
         sweep = trimmed(sweep, ctx, entry, head, j, valid, C.queries)
         own_keys = OwnKeys(entry, head, keys, upstream)
@@ -159,7 +159,7 @@ def _key_job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> No
             sums = loops.over_queries(_key_step, sums, own_keys, sweep, ctx, None, C)
             suspect = False
             if gradients.k is not None:
-                suspect |= _is_suspect(sums[0], valid, ctx)
+                suspect |= rows.any_row(valid & rows.has_overflowed(sums[0], ctx))
             if gradients.v is not None:
                 suspect |= rows.any_row(valid & rows.has_nan(sums[1]))
             sums = [rows.only(pieces, valid & ~suspect) for pieces in sums]
@@ -191,14 +191,6 @@ def _key_step(
         q, d_out = rows.only(q, seeing), rows.only(d_out, seeing)
     dv = rows.accumulate(sums[1], d.kept, d_out, C)
     return _accumulate(sums[0], d.d_products, q, C), dv
-
-
-@triton.jit
-def _is_suspect(gradient: tl.tuple, valid: tl.tensor, ctx: Context) -> tl.tensor:
-    """Whether a valid row holds a NaN, or an infinity that may come from rounding dS to float16."""
-    if ctx.sources.q.dtype.element_ty == tl.float16:
-        gradient = [x - x for x in gradient]
-    return rows.any_row(valid & rows.has_nan(gradient))
 
 
 @triton.jit

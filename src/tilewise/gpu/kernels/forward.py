@@ -52,17 +52,17 @@ def forward(
     C: tl.constexpr,
 ) -> None:
     """Axis 2 of the launch splits the keys."""
-    jobs = grid.batch_heads, grid.tiles
-    schedule.run_jobs(_job, (outputs, split, grid), jobs, redo, Context(sources, params), C)
+    own, jobs = (outputs, split, grid, redo), (grid.batch_heads, grid.tiles)
+    schedule.run_jobs(_job, own, jobs, redo, Context(sources, params), C)
 
 
 @triton.jit
 def _job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> None:
-    outputs, split, grid = own
+    outputs, split, grid, redo = own
     group = ctx.params.group
     entry, kv_head, start = schedule.locate(ctx, grid, job, group, C.queries, False, C.packed)
     sequence = entry.sequence
-    if start < sequence.q_len * group:
+    if (start < sequence.q_len * group) & schedule.is_due(redo, ctx.params, entry, kv_head * group):
         row = start + tl.arange(0, C.queries)
         i, head = row // group, kv_head * group + row % group
         valid = formulas.visible(i, sequence.q_start, sequence.q_stop)

@@ -237,6 +237,14 @@ def has_nan(pieces: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def has_overflowed(gradient: tl.tuple, ctx: Context) -> tl.tensor:
+    """Whether a row holds a NaN, or an infinity that may come from rounding dS to float16."""
+    if ctx.sources.q.dtype.element_ty == tl.float16:
+        gradient = [x - x for x in gradient]
+    return has_nan(gradient)
+
+
+@triton.jit
 def any_of(flags: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     return tl.max(flags.to(tl.int32), axis) != 0
 

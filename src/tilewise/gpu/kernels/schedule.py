@@ -16,6 +16,11 @@ Q_OFFSET = tl.constexpr(Sequence._fields.index("q_offset"))
 K_OFFSET = tl.constexpr(Sequence._fields.index("k_offset"))
 BAD = tl.constexpr(Sequence._fields.index("bad"))
 
+# A Hopper kernel's signals are a flag that some work must be redone, three counters of jobs, and
+# then a flag for each KV head of each sequence. In a large batch, several heads share a flag.
+COUNTERS = tl.constexpr(3)
+HEAD_FLAGS = tl.constexpr(1021)
+
 
 class Entry(NamedTuple):
     """One entry of the batch."""
@@ -103,6 +108,19 @@ def run_jobs(
         first, count = tl.program_id(0), jobs[0] * jobs[1]
         for job in range(first, tl.where(tl.load(redo) != 0, count, 0), tl.num_programs(0)):
             work(job, own, ctx, C)
+
+
+@triton.jit
+def head_flag(params: Params, entry: Entry, head: tl.tensor) -> tl.tensor:
+    """Which of the signals asks to redo the KV head that the query head `head` reads."""
+    kv_head = (entry.index * params.heads + head) // params.group
+    return 1 + COUNTERS + kv_head % HEAD_FLAGS
+
+
+@triton.jit
+def is_due(redo: tl.tensor, params: Params, entry: Entry, head: tl.tensor) -> tl.tensor:
+    """Behind a Hopper kernel, a head is computed only if that kernel asked for it."""
+    return True if redo is None else tl.load(redo + head_flag(params, entry, head)) != 0
 
 
 @triton.jit

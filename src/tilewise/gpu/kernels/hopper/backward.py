@@ -162,7 +162,8 @@ def _compute_dq(
         n += 1
 
     at, count = (entry.index, head, sequence.q_first + first), sequence.q_len - first
-    dq = registers.checked(dq * ctx.params.scale, valid, redo)
+    flag = schedule.head_flag(ctx.params, entry, head)
+    dq = registers.checked(dq * ctx.params.scale, valid, redo, flag, ctx)
     registers.store(gradients.q, dq, ctx.params.q_rows, ctx.params, at, count, C.head_size)
     return n
 
@@ -292,9 +293,10 @@ def _compute_dkv(
 
     valid = formulas.visible(registers.down(first, C.queries), sequence.k_start, sequence.k_stop)
     at, count = (entry.index, kv_head, sequence.k_first + first), sequence.k_len - first
-    dv = registers.checked(dv * ctx.params.kept_gain, valid, redo)
+    flag = schedule.head_flag(ctx.params, entry, kv_head * ctx.params.group)
+    dv = registers.checked(dv * ctx.params.kept_gain, valid, redo, flag, ctx)
     registers.store(gradients.v, dv, ctx.params.k_rows, ctx.params, at, count, C.value_size)
-    dk = registers.checked(dk * ctx.params.scale, valid, redo)
+    dk = registers.checked(dk * ctx.params.scale, valid, redo, flag, ctx)
     registers.store(gradients.k, dk, ctx.params.k_rows, ctx.params, at, count, C.head_size)
     return n
 

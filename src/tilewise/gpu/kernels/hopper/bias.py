@@ -155,7 +155,7 @@ def _compute(
     for half in gl.static_range(2):  # the band is the same for all sequences, so it comes last
         j = registers.across(starts[half], ROWS)[None, :]
         visible = formulas.visible(j, *schedule.key_span(sequence, i[:, None]))
-        total = registers.checked(gl.where(visible, totals[half], 0.0), valid, redo)
+        total = registers.checked(gl.where(visible, totals[half], 0.0), valid, redo, 0, ctx)
         row = gradient + (head.to(gl.int64) * sequence.q_len + i[:, None]) * sequence.k_len
         gl.store(row + j, total, (i[:, None] < sequence.q_len) & (j < sequence.k_len))
     return n

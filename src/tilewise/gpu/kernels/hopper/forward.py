@@ -198,7 +198,8 @@ def _finish(
     sequence = entry.sequence
     valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
     suspect = gl.convert_layout(rows.has_nan((total,)), i.type.layout)
-    registers.ask_redo(redo, valid & (softmax.inexact(statistics, C) | suspect))
+    flag = schedule.head_flag(ctx.params, entry, head)
+    registers.ask_redo(redo, flag, valid & (softmax.inexact(statistics, C) | suspect))
     statistics, factor, lse = softmax.conclude(softmax.only(statistics, valid), entry, head, ctx)
     out = gl.where(registers.beside(valid, total), total, 0.0) * registers.beside(factor, total)
     at, count = (entry.index, head, sequence.q_first + first), sequence.q_len - first

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from tilewise.gpu.kernels import rows, schedule
-from tilewise.gpu.kernels.arguments import Params
+from tilewise.gpu.kernels.arguments import Context, Params
 from tilewise.gpu.kernels.formulas import INF
 from tilewise.gpu.kernels.hopper import pipeline
 from tilewise.gpu.kernels.hopper.pipeline import ROWS, matrix
@@ -145,14 +145,18 @@ def store(
 
 
 @gluon.jit
-def ask_redo(redo: gl.tensor, suspect: gl.tensor) -> None:
-    """If any row is `suspect`."""
-    gl.store(redo + gl.zeros_like(suspect, dtype=gl.int32), 1, suspect)
+def ask_redo(redo: gl.tensor, flag: gl.tensor, suspect: gl.tensor) -> None:
+    """If any row is `suspect`, set the call's flag and the signal `flag`."""
+    redo += gl.zeros_like(suspect, dtype=gl.int32)
+    gl.store(redo, 1, suspect)
+    gl.store(redo + flag, 1, suspect)
 
 
 @gluon.jit
-def checked(gradient: gl.tensor, valid: gl.tensor, redo: gl.tensor) -> gl.tensor:
-    """With zeros for the rows of padding. A NaN in the others sets `redo`."""
+def checked(
+    gradient: gl.tensor, valid: gl.tensor, redo: gl.tensor, flag: gl.tensor, ctx: Context
+) -> gl.tensor:
+    """With zeros for the rows of padding. A NaN or an overflow in the others asks for a redo."""
     gradient = gl.where(beside(valid, gradient), gradient, 0.0)
-    ask_redo(redo, rows.has_nan((gradient,)))
+    ask_redo(redo, flag, rows.has_overflowed((gradient,), ctx))
     return gradient
