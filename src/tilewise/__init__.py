@@ -30,6 +30,7 @@ _SUBMODULES = (
     "reference",
     "torch",
     "transformers",
+    "xformers",
 )
 
 

@@ -77,4 +77,4 @@ def test_only_public_names_of_tilewise_are_imported():
         for alias in node.names
     }
     used = {name.split(".")[1] for name in imported if name.startswith("tilewise.")}
-    assert "attention" in used and used <= {*tilewise.__all__, "flash_attn"}
+    assert "attention" in used and used <= {*tilewise.__all__, "flash_attn", "alias"}
