@@ -33,6 +33,13 @@ def test_any_mix_of_options_sizes_and_strides(fenced_backend, choose_target, tar
         check_gradients(fenced_backend, dense_case(rng, structure, fenced_backend), rng)
 
 
+def test_a_padded_key_that_shares_a_word_with_a_visible_one_stays_hidden(choose_target):
+    choose_target("avx512_bf16")
+    q, k, v = torch.ones(3, 1, 1, 40, 8, dtype=torch.bfloat16)
+    mask = (torch.arange(40) >= 37).expand(40, 40)
+    assert tilewise.attention(q * 0, k, v, mask=mask).eq(1).all()
+
+
 @pytest.mark.parametrize(
     ("hidden", "expected"),
     [

@@ -150,7 +150,9 @@ class BlockMask:
             shown, hides = mask_summary.scan(self.panel, block, keys)
             start.value, stop.value = shown
             with when(hides & shown.some):  # padding hides only the ends, and then needs no bits
-                every.value = where(mask_summary.scan(self.panel, block, shown)[1], 0, -1)
+                # But a tile starts at a whole word, which may take in a hidden key.
+                ragged = shown.start % self.panel.structure.per_word != 0
+                every.value = where(mask_summary.scan(self.panel, block, shown)[1] | ragged, 0, -1)
         return Range(start.value, stop.value)
 
     def _join_blocks(self, origin: Value) -> Range:
