@@ -90,7 +90,7 @@ def test_a_full_register_tile_is_mostly_multiply_adds_and_never_spills(
     target, dtype, kernel, products
 ):
     dense_loops = 0
-    for loop in listing(kernel, dtype, target).inner_loops("_run"):
+    for loop in listing(kernel, dtype, target).inner_loops("multiply"):
         useful = len(matching(MULTIPLY_ADD[target], loop))
         assert useful > 0, loop
         if useful >= 24:
@@ -102,7 +102,7 @@ def test_a_full_register_tile_is_mostly_multiply_adds_and_never_spills(
 @PRODUCTS
 def test_no_narrower_register_tile_spills_either(target, dtype):
     for kernel in "forward", "backward":
-        for loop in listing(kernel, dtype, target).inner_loops("_run"):
+        for loop in listing(kernel, dtype, target).inner_loops("multiply"):
             assert not matching(STACK, loop), loop
 
 
@@ -134,7 +134,7 @@ def test_hiding_a_score_is_no_masked_store():
 
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
 def test_neon_multiplies_by_an_element_and_never_duplicates_it(kernel):
-    for loop in listing(kernel, np.float32, "neon").inner_loops("_run"):
+    for loop in listing(kernel, np.float32, "neon").inner_loops("multiply"):
         assert not matching("^dup", loop)
         assert 2 * len(matching(r"fmla .*\.s\[\d\]", loop)) >= len(matching("fmla", loop))
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.cpu.kernels.matmul import multiply_add, word
+from tilewise.cpu.kernels.matmul import word
 from tilewise.cpu.kernels.structure import Structure
+from tilewise.cpu.kernels.units.vector import multiply_add
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, return_if
 from tilewise.cpu.simd.jit import compile_kernel
 from tilewise.cpu.simd.memory import CACHE_LINE, Pointer

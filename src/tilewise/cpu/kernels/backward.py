@@ -56,7 +56,7 @@ def _differentiate(task: Task) -> None:
                 products = q.multiply(k, tile, rules.prefetch(tile) or prefetcher.queue)
                 d_weights = d_out.multiply(v, tile, prefetcher.queue) if d_out else None
                 weights, d_products = softmax.differentiate(products, d_weights, tile)
-                d_v.accumulate(weights, tile)  # dV += P^T dO
+                d_v.accumulate(weights.along_rows, tile)  # dV += P^T dO
                 d_k.accumulate(d_products.along_rows, tile)  # dK += dS^T Q
                 d_q.accumulate(d_products.along_keys, k, tile)  # dQ += dS K
             d_arrays.commit(chunk)

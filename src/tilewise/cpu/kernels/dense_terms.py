@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewise.cpu.kernels.hoisting import Buffer, Hoisted
-from tilewise.cpu.kernels.matmul import SLACK, TRIP
+from tilewise.cpu.kernels.matmul import SLACK
 from tilewise.cpu.kernels.prefetch import MAX_LINES, PrefetchQueue
 from tilewise.cpu.kernels.rule_inputs import (
     before,
@@ -50,8 +50,8 @@ class DenseTerms:
                     for row in loop(*tile.block):
                         address = self._hoisted.dense[read].address(row, tile.keys.start)
                         self._queue.add(address, 0, 1, lines)
-            depth = ceil_div(structure.head_size, structure.per_word)
-            self._queue.spread(panel.strip_count(tile.block) * tile.keys.count * depth // TRIP)
+            vectors = panel.strip_count(tile.block) * tile.keys.count
+            self._queue.spread(structure.trips(vectors, structure.head_size))
         return self._queue
 
     def of_strip(self, strip: Value, tile: Tile) -> Callable[[Value], dict[Node, Value]]:

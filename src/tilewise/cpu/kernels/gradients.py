@@ -1,15 +1,15 @@
 """The gradients of q, k and v: where they are summed, and how they reach their arrays."""
 
-from tilewise.cpu.kernels.matmul import SLACK, Matrix, Product, word
+from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.ordering import Turn
-from tilewise.cpu.kernels.pack import PackedKeys, Source, pack_across
-from tilewise.cpu.kernels.panel import Panel, PerRow, Range
+from tilewise.cpu.kernels.pack import PackedKeys, Source
+from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.partials import Partial, deliver
-from tilewise.cpu.kernels.products import WeightedSums
+from tilewise.cpu.kernels.products import KeySums, WeightedSums
 from tilewise.cpu.kernels.rows import Row, blank, columns
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.simd.control import loop, subroutine, when
-from tilewise.cpu.simd.values import Value, ceil_div, constant, minimum, round_up, where
+from tilewise.cpu.simd.values import Value, constant, minimum, where
 
 
 class QueryGradient:
@@ -58,12 +58,7 @@ class KeyGradient:
             return
         self._size = size = structure.size_of(name)
         self._sums = Matrix.padded(task, structure.real, structure.backward_chunk + SLACK, size)
-        self._rows = Matrix.padded(
-            task, word(structure), structure.panel // structure.per_word, size
-        )
-        with when(panel.keys.some):
-            whole = Range.upto(round_up(panel.rows.stop, structure.per_word))
-            pack_across(structure, self._rows, rows, whole, size)
+        self._product = KeySums(panel, rows, size)
 
     def clear(self, chunk: Chunk, turn: Turn) -> None:
         if not self._wanted:
@@ -74,13 +69,8 @@ class KeyGradient:
                 self._sums.at(slot, column).store(constant(structure.vector, 0.0))
 
     def accumulate(self, factors: Matrix, tile: Tile) -> None:
-        if not self._wanted:
-            return
-        structure = self._panel.structure
-        depth = ceil_div(tile.block.count, structure.per_word)
-        product = Product(structure, tile.keys.count, depth, ceil_div(self._size, structure.lanes))
-        rows = self._rows[tile.block.start // structure.per_word, 0]
-        product.add(self._sums[tile.slot, 0], factors, rows)
+        if self._wanted:
+            self._product.add(self._sums[tile.slot, 0], factors, tile)
 
     def commit(self, chunk: Chunk, turn: Turn) -> None:
         """Add to the running total; the last panel to do so writes the gradient itself."""

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
-from tilewise.cpu.kernels.matmul import TRIP
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.rows import KeyRows, page_runs, row_address
 from tilewise.cpu.kernels.sweep import Chunk
@@ -106,7 +105,7 @@ class ChunkPrefetcher:
                 start = where(last, self._first_key(ahead), chunk.following)
                 stop = minimum((start // self._size + 1) * self._size, ahead.item.key_stop)
                 self._add_keys(ahead, start, stop)
-            self.queue.spread(chunk.vectors * depth // (structure.per_word * TRIP))
+            self.queue.spread(structure.trips(chunk.vectors, depth))
 
     def _first_key(self, ahead: Task) -> Value:
         """Under a `mask_mod`, guess that it lies as far from its rows as this task's did."""

@@ -4,10 +4,10 @@ import functools
 import math
 
 from tilewise.cpu.kernels.dropout import Dropout
+from tilewise.cpu.kernels.factors import store_along_keys
 from tilewise.cpu.kernels.matmul import Matrix, word
 from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.sweep import Tile
-from tilewise.cpu.simd.casts import round_to_pairs
 from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.elementary import EXP_DEGREE, exp
 from tilewise.cpu.simd.memory import Pointer
@@ -30,7 +30,7 @@ class OnlineSoftmax:
     def update(self, scores: Matrix, tile: Tile) -> tuple[Matrix, Pointer]:
         """(the tile's weights, in the place of its scores; a factor for each row's earlier sums).
 
-        A factor of -1 marks a row that has no earlier sums; see `Product.add`.
+        A factor of -1 marks a row that has no earlier sums; see `Epilogue.rescale`.
         """
         structure = self._panel.structure
         with subroutine():
@@ -71,10 +71,5 @@ class OnlineSoftmax:
                 for i in range(2)
             )
             total.value += even + odd
-            even, odd = drop(rank, even), drop(rank + 1, odd)
-            if structure.per_word == 2:
-                column.at(rank // 2).store(round_to_pairs(even, odd))
-            else:
-                column.at(rank).store(even)
-                column.at(rank + 1).store(odd)
+            store_along_keys(structure, column, rank, [drop(rank, even), drop(rank + 1, odd)])
         return total.value

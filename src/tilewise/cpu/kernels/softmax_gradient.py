@@ -2,30 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tilewise.cpu.kernels.dropout import Dropout
-from tilewise.cpu.kernels.matmul import SLACK, Matrix
+from tilewise.cpu.kernels.factors import Factors, word_ranks
+from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.pack import Source
 from tilewise.cpu.kernels.panel import Panel, PerRow
+from tilewise.cpu.kernels.products import allocate_tile
 from tilewise.cpu.kernels.rows import Row, blank, columns
 from tilewise.cpu.kernels.rule_gradients import RuleGradients, ThroughRules
 from tilewise.cpu.kernels.scores import TileRules
-from tilewise.cpu.kernels.structure import TILE_HEIGHT
 from tilewise.cpu.kernels.sweep import Tile
-from tilewise.cpu.simd.casts import narrow, round_to_pairs
 from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.elementary import EXP_DEGREE, exp, log
 from tilewise.cpu.simd.lanes import lane_numbers, sum_each
-from tilewise.cpu.simd.values import I32, U16, U32, Value, constant, fma, minimum, round_up, where
+from tilewise.cpu.simd.values import I32, Value, constant, fma, minimum, where
 from tilewise.problem import softmax, visibility
-
-
-class ProductGradient(NamedTuple):
-    """dS with a row for each key. The two differ only where a word is a pair of bfloat16."""
-
-    along_rows: Matrix  # a word holds neighbouring rows of the block
-    along_keys: Matrix  # a word holds neighbouring keys
 
 
 class SoftmaxGradient:
@@ -60,34 +52,21 @@ class SoftmaxGradient:
 
     def differentiate(
         self, products: Matrix, d_weights: Matrix | None, tile: Tile
-    ) -> tuple[Matrix, ProductGradient]:
-        """(P after dropout, the gradient of q . k), in the place of the arguments if they fit.
-
-        The keys past the tile's end, up to a whole register tile, get zeros.
-        """
-        task, structure = self._panel.task, self._panel.structure
-        keys = self._largest + SLACK
-        d_weights = d_weights or Matrix.allocate(task, structure.real, keys, structure.block)
-        weights, d_products = products, ProductGradient(d_weights, d_weights)
-        if structure.per_word == 2:
-            weights, paired = (
-                Matrix.allocate(task, U32, keys, structure.block // 2) for _ in range(2)
-            )
-            d_products = ProductGradient(paired, d_weights.view(U32))
+    ) -> tuple[Factors, Factors]:
+        """(P after dropout, the gradient of q . k), in the place of the arguments if they fit."""
+        panel, structure, largest = self._panel, self._panel.structure, self._largest
+        d_weights = d_weights or allocate_tile(panel, largest)
+        weights = Factors(panel, products, largest, along_rows=True)
+        d_products = Factors(panel, d_weights, largest, along_keys=True, along_rows=True)
         with subroutine():
-            for strip in self._panel.strips(tile.block):
+            for strip in panel.strips(tile.block):
                 lane = strip - tile.block.start
                 step = self._of_strip(products[0, lane], d_weights[0, lane], strip, tile)
                 with self._d_arrays.of_strip(strip, tile) as through_rules:
-                    keys = round_up(tile.keys.count, TILE_HEIGHT)
-                    for rank in loop(0, keys, structure.per_word):
-                        results = [step(rank + i, through_rules) for i in range(structure.per_word)]
-                        for i, (weight, d_product) in enumerate(results):
-                            self._store(weights, rank + i, lane, weight)
-                            self._store(d_products.along_rows, rank + i, lane, d_product)
-                        if structure.per_word == 2:
-                            pairs = round_to_pairs(results[0][1], results[1][1])
-                            d_products.along_keys.at(rank // 2, lane).store(pairs)
+                    for ranks in word_ranks(structure, tile):
+                        results = [step(rank, through_rules) for rank in ranks]
+                        weights.store(ranks[0], lane, [weight for weight, _ in results])
+                        d_products.store(ranks[0], lane, [d_product for _, d_product in results])
         return weights, d_products
 
     def _of_strip(
@@ -122,12 +101,6 @@ class SoftmaxGradient:
             return kept, through_rules(rank, d_score, live, extras) * scale
 
         return step
-
-    def _store(self, matrix: Matrix, rank: Value, lane: Value, x: Value) -> None:
-        if self._panel.structure.per_word == 2:
-            (matrix.at(rank).view(U16) + lane).store(narrow(x, "bfloat16"))
-        else:
-            matrix.at(rank, lane).store(x)
 
     def _prepare(self, strip: Value) -> None:
         panel, structure = self._panel, self._panel.structure

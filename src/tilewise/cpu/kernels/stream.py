@@ -6,12 +6,13 @@ Each prefetches, evenly and in order, what the other will read next.
 import functools
 from collections.abc import Callable, Iterator
 
-from tilewise.cpu.kernels.matmul import Matrix, add_outer_product, multiply_add, word
+from tilewise.cpu.kernels.matmul import Matrix, word
 from tilewise.cpu.kernels.pack import pack_along
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.prefetch import RowPrefetcher
 from tilewise.cpu.kernels.readers import tile_reader, tile_size
 from tilewise.cpu.kernels.rows import PAGE_BYTES, KeyRows, Row, blank, columns
+from tilewise.cpu.kernels.units.vector import add_outer_product, multiply_add
 from tilewise.cpu.simd.casts import narrow
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import section, sum_each

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from tilewise.cpu.simd.casts import STORAGE
 from tilewise.cpu.simd.targets import Target
-from tilewise.cpu.simd.values import Type, round_up
+from tilewise.cpu.simd.values import Type, Value, ceil_div, round_up
 from tilewise.problem.dtypes import QUANTISED, accumulator
 from tilewise.rules.builtin import Composed, compose
 from tilewise.rules.rules import Rules
+
+Count = TypeVar("Count", int, Value)
 
 TILE_BYTES = 24 * 1024  # a tile's scores, in L1 beside a block's queries or outputs
 WIDE_TILE_BYTES = 33 * 1024  # where those do not fit, fewer passes over them count for more
@@ -19,7 +21,17 @@ PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
 AVX2_TILE = 132  # keys; the scores of more are pushed out of a 32 KiB L1 by the keys themselves
 AVX2_CHUNK_BYTES = 128 * 1024  # those chips have an L2 of 512 KiB or less
 MAX_PANEL = 512  # rows; more would save under 1% of packing
-TILE_HEIGHT = 6  # rows of a full register tile: 6 x 4 sums + 4 + 1 operands fit 32 registers
+
+
+class Unit(NamedTuple):
+    """The sizes that a unit of `units` sets for the code around its products."""
+
+    height: int  # the rows of a full register tile
+    step: int  # a tile's keys are a multiple of this, except at the end of a run
+    trip: int  # vector multiply-adds, or their equal, in which it can prefetch a cache line
+
+
+VECTOR = Unit(height=6, step=6, trip=24)  # 6 x 4 sums + 4 + 1 operands fit 32 registers
 
 
 class Storage(NamedTuple):
@@ -95,6 +107,18 @@ class Structure:
         """The elements in a lane of a matmul's operands: 2 for bfloat16 pairs, else 1."""
         return 2 if self.dtype == "bfloat16" and self.target.pairs else 1
 
+    def words(self, count: Count) -> Count:
+        """The words that hold so many elements."""
+        return cast(Count, ceil_div(count, self.per_word))
+
+    @property
+    def unit(self) -> Unit:
+        return VECTOR
+
+    def trips(self, vectors: Value, depth: int) -> Value:
+        """The cache lines that a product can prefetch, by its vectors of C and its elements."""
+        return vectors * self.words(depth) // self.unit.trip
+
     @property
     def block_strips(self) -> int:
         return self.target.registers // 8
@@ -106,10 +130,11 @@ class Structure:
     @property
     def tile(self) -> int:
         size = WIDE_TILE_BYTES if self._row_bytes * self.block >= 2**16 else TILE_BYTES
-        keys = min(size // (self.block_strips * self.target.vector_bytes), self.chunk + 5)
+        step = self.unit.step
+        keys = min(size // (self.block_strips * self.target.vector_bytes), self.chunk + step - 1)
         if self.target.name == "avx2":
             keys = min(keys, AVX2_TILE)
-        return keys // TILE_HEIGHT * TILE_HEIGHT
+        return keys // step * step
 
     @cached_property
     def chunk(self) -> int:
@@ -121,7 +146,7 @@ class Structure:
     @property
     def backward_tile(self) -> int:
         """Two tiles share L1: the scores and their gradient."""
-        halved = int(round_up(self.tile // 2, TILE_HEIGHT))
+        halved = int(round_up(self.tile // 2, self.unit.step))
         return self.tile if self.target.name == "avx2" else halved  # `AVX2_TILE` is small enough
 
     @property

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from tilewise.cpu.kernels.block_mask import BlockMask
 from tilewise.cpu.kernels.panel import Range
-from tilewise.cpu.kernels.structure import TILE_HEIGHT
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
 from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import Value, ceil_div, minimum, round_up, where
@@ -64,10 +63,13 @@ def chunks(mask: BlockMask, visit: Visit = lambda place, candidate: candidate) -
 
 def tiles(mask: BlockMask, chunk: Chunk, largest: int) -> Iterator[Tile]:
     """The tiles of a chunk in which some row sees some key. Each starts at a whole word."""
+    structure = mask.panel.structure
     for block in mask.panel.blocks():
         for run, masked in mask.runs(block, chunk.origin, chunk.keys):
-            keys = Range(run.start & -mask.panel.structure.per_word, run.stop)
-            size = round_up(ceil_div(keys.count, ceil_div(keys.count, largest)), TILE_HEIGHT)
+            keys = Range(run.start & -structure.per_word, run.stop)
+            size = round_up(
+                ceil_div(keys.count, ceil_div(keys.count, largest)), structure.unit.step
+            )
             for start in loop(*keys, size):
                 tile = Range(start, minimum(start + size, keys.stop))
                 yield Tile(block, tile, start - chunk.origin, masked)
