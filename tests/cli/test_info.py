@@ -1,6 +1,7 @@
 import sys
 
 import numpy as np
+import pytest
 
 import tilewise
 from tilewise.cli import main
@@ -18,6 +19,12 @@ def test_it_shows_versions_the_target_and_the_threads(capsys, monkeypatch):
     assert shown["target"].startswith("portable")
     assert shown["TILEWISE_TARGET"] == "portable"
     assert shown["threads"] == str(tilewise.get_num_threads())
+
+
+def test_the_version_needs_no_command(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"tilewise {tilewise.__version__}\n"
 
 
 def test_it_needs_no_torch(capsys, monkeypatch):

@@ -7,6 +7,7 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 
 import llvmlite.binding as llvm
+from tabulate import tabulate
 
 import tilewise
 from tilewise.cpu.simd.targets import current_target
@@ -32,9 +33,7 @@ def run(args: Namespace) -> int:
         "GPU": _gpus(),
         **{name: os.environ[name] for name in VARIABLES if name in os.environ},
     }
-    width = max(map(len, facts))
-    for name, value in facts.items():
-        print(f"{name:<{width}}  {value}")
+    print(tabulate(facts.items(), tablefmt="plain", disable_numparse=True))
     return 0
 
 

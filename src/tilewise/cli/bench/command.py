@@ -11,6 +11,8 @@ from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 
+from tqdm import tqdm
+
 import tilewise
 from tilewise.cli.bench import cpu, report, suites, sweep, timing
 from tilewise.cli.bench.contenders import ours
@@ -70,10 +72,8 @@ def _measure(machine: Machine, workloads: list[Workload], args: Namespace) -> re
     default = QUICK_BUDGET if args.quick or args.sweep else BUDGET
     budget = default if args.seconds is None else args.seconds
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        for n, w in enumerate(workloads, 1):
-            print(
-                f"[{n}/{len(workloads)}] {w.name} {w.dtype}: ", end="", file=sys.stderr, flush=True
-            )
+        for w in (bar := tqdm(workloads, leave=False, disable=None)):
+            bar.set_description(f"{w.name} {w.dtype}")
             tilewise.set_num_threads(w.threads)
             if find_spec("torch"):
                 import_module("torch").set_num_threads(w.threads)
@@ -81,7 +81,7 @@ def _measure(machine: Machine, workloads: list[Workload], args: Namespace) -> re
             peers = [peer for peer in machine.peers(w) if _wanted(peer.column, args)]
             contenders = [ours.contender(w, args.device), *peers]
             results.append(Result(w, timing.measure(contenders, machine.clock, budget, process)))
-            print(report.progress(results[-1]), file=sys.stderr)
+            bar.write(f"{w.name} {w.dtype}: {report.progress(results[-1])}", sys.stderr)
             if args.save:
                 args.save.write_text(_json(report.summarise(machine, results, limits)))
     return report.summarise(machine, results, limits)

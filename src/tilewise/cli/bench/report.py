@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from statistics import geometric_mean
 from typing import Any
 
+from tabulate import tabulate
+
 from tilewise import __version__
 from tilewise.cli.bench.contenders import ours
 from tilewise.cli.bench.results import READ, Limits, Machine, Result
@@ -170,16 +172,10 @@ def progress(result: Result) -> str:
 def aligned(lines: list[dict[str, str]]) -> str:
     """A Markdown table of the lines' columns, without those that are empty throughout."""
     names = dict.fromkeys(name for line in lines for name in line)
-    widths = {name: max(len(line.get(name, "")) for line in lines) for name in names}
-    widths = {name: max(width, len(name)) for name, width in widths.items() if width}
-    sides = {name: "<" if name in (next(iter(widths)), *TEXT_COLUMNS) else ">" for name in widths}
-    rule = {name: "-" * (n - 1) + {"<": "-", ">": ":"}[sides[name]] for name, n in widths.items()}
-
-    def text(line: dict[str, str]) -> str:
-        cells = (f"{line.get(name, ''):{sides[name]}{n}}" for name, n in widths.items())
-        return f"| {' | '.join(cells)} |"
-
-    return "\n".join(map(text, [{name: name for name in widths}, rule, *lines]))
+    columns = {name: [line.get(name, "") for line in lines] for name in names}
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
+    sides = ["left", *("left" if name in TEXT_COLUMNS else "right" for name in list(columns)[1:])]
+    return str(tabulate(columns, "keys", "pipe", disable_numparse=True, colalign=sides))
 
 
 def duration(seconds: float) -> str:

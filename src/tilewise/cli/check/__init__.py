@@ -1,4 +1,4 @@
-"""`tilewise check`: this machine's kernels and the tiled reference, against the dense oracle."""
+"""`tilewise check`: compares this machine's kernels with the formula."""
 
 from tilewise.cli.check.command import add_arguments, run
 

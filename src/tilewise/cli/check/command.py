@@ -1,12 +1,17 @@
-"""The options of `tilewise check`, and its table."""
+"""The options of `tilewise check`, and its tables."""
 
 import json
 import math
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import groupby
 from typing import Any
+
+from tabulate import tabulate
+from tqdm import tqdm
 
 from tilewise.cli.check import tiled, variants
 from tilewise.cli.check.variants import TOLERANCES, Record
@@ -27,32 +32,51 @@ def run(args: Namespace) -> int:
         print(f"tilewise check: {message}", file=sys.stderr)
         return 2
     dtypes = args.dtype or [x for x in TOLERANCES if x != "float64" or args.device == "cpu"]
-    show = (lambda *_: None) if args.json else _print_row
+    checks = {"kernels": (variants.check, list(variants.VARIANTS))}
+    if find_spec("torch"):
+        gradients = import_module(f"{__package__}.gradients")
+        checks["gradients"] = gradients.check, gradients.NAMES
+    jobs = [(part, name) for part, (_, names) in checks.items() for name in names]
+    parts: dict[str, list[Record]] = {"kernels": [], "gradients": []}
+    for part, name in tqdm(jobs, "Compiling and checking", leave=False, disable=None):
+        parts[part] += [checks[part][0](name, dtype, args.device, args.seed) for dtype in dtypes]
+    parts["tiled"] = list(tiled.check(args.seed))
 
-    show("variant", *dtypes)
-    kernels = []
-    for variant in variants.VARIANTS:
-        row = [variants.check(variant, dtype, args.device, args.seed) for dtype in dtypes]
-        show(variant, *map(_error, row))
-        kernels += row
-
-    show("")
-    show("tiled reference", "in order", "reversed", "row_max", "row_sum")
-    references = list(tiled.check(args.seed))
-    for record in references:
-        errors = (_error(record | {"error": error}) for error in record["errors"].values())
-        ranges = ("{:.2g}..{:.2g}".format(*record[name]) for name in ("row_max", "row_sum"))
-        show("{}, {} x {}".format(record["case"], *record["blocks"]), *errors, *ranges)
-
-    records = kernels + references
+    records = [record for part in parts.values() for record in part]
     failed = sum(not record["ok"] for record in records)
     if args.json:
         report = {"seed": args.seed, "device": args.device, "ok": not failed}
-        print(json.dumps(_strict(report | {"kernels": kernels, "tiled": references}), indent=1))
+        print(json.dumps(_strict(report | parts), indent=1))
     else:
-        print(f"\nEach figure is the largest absolute error of out and lse, with seed {args.seed}.")
+        print(*_tables(parts), sep="\n\n")
+        print(f"\nThe inputs were drawn with seed {args.seed}.")
         print(f"{failed} of {len(records)} checks FAILED." if failed else "All checks passed.")
     return int(failed > 0)
+
+
+def _tables(parts: dict[str, list[Record]]) -> Iterator[str]:
+    yield _by_dtype("largest error of out and lse", parts["kernels"])
+    if parts["gradients"]:
+        yield _by_dtype("relative error of the gradients", parts["gradients"])
+    else:
+        yield "The gradients were not checked, because that needs torch."
+    yield _table(
+        {"error of the tiled reference": "{}, {} x {}".format(record["case"], *record["blocks"])}
+        | {order: _error(record | {"error": error}) for order, error in record["errors"].items()}
+        | {name: "{:.2g}..{:.2g}".format(*record[name]) for name in ("row_max", "row_sum")}
+        for record in parts["tiled"]
+    )
+
+
+def _by_dtype(title: str, records: list[Record]) -> str:
+    return _table(
+        {title: variant} | {record["dtype"]: _error(record) for record in row}
+        for variant, row in groupby(records, lambda record: record["variant"])
+    )
+
+
+def _table(rows: Iterable[dict[str, str]]) -> str:
+    return str(tabulate(rows, "keys", disable_numparse=True))
 
 
 def _bad_option(args: Namespace) -> str | None:
@@ -68,10 +92,6 @@ def _bad_option(args: Namespace) -> str | None:
 
 def _error(record: Record) -> str:
     return f"{'' if record['ok'] else 'FAILED '}{record['error']:.1e}"
-
-
-def _print_row(name: str, *cells: str) -> None:
-    print(f"{name:<32}{''.join(f'{cell:>17}' for cell in cells)}".rstrip(), flush=True)
 
 
 def _strict(x: Any) -> Any:

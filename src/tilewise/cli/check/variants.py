@@ -1,4 +1,4 @@
-"""Each variant of attention as a call of a public function and the oracle's answer to it."""
+"""Each variant of attention as a call of a public function, with the reference's answer to it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +25,10 @@ class Trial(NamedTuple):
     function: Callable[..., Any]
     arguments: dict[str, Any]
     expected: tuple[Array, ...]  # out and lse
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: x for name, x in self.arguments.items() if isinstance(x, np.ndarray)}
 
 
 class Inputs:
@@ -72,6 +76,27 @@ def _combined(inputs: Inputs) -> Trial:
     return _mask(inputs, dropout=0.1, seed=1, **rules, **_scores(inputs), **inputs.qkv(kv_heads=1))
 
 
+def _rules(inputs: Inputs) -> Trial:
+    """Documents as a `mask_mod`, and a learned bias for each distance as a `score_mod`."""
+
+    def rules(document: Any, table: Any) -> dict[str, Any]:
+        def same_document(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+            return tilewise.lookup(document, b, q_idx) == tilewise.lookup(document, b, kv_idx)
+
+        def relative(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+            return score + tilewise.lookup(table, h, (q_idx - kv_idx).clip(0, 31))
+
+        return {"causal": True, "mask_mod": same_document, "score_mod": relative}
+
+    def attend(document: Any, table: Any, **arguments: Any) -> Any:
+        return tilewise.attention(**arguments, **rules(document, table))
+
+    qkv, table = inputs.qkv(), inputs.normal(HEADS, 32)
+    document = np.sort(inputs.rng.integers(5, size=(BATCH, KEYS)))
+    expected = dense(**qkv, **rules(document, table.astype(float)))
+    return Trial(attend, qkv | {"document": document, "table": table}, expected)
+
+
 def _packed(inputs: Inputs) -> Trial:
     offsets = [0, 1, 1, 200, 237, KEYS]
     q, k, v = inputs.normal(3, KEYS, HEADS, HEAD_SIZE)
@@ -116,6 +141,7 @@ VARIANTS: dict[str, Callable[[Inputs], Trial]] = {
     "boolean mask": _mask,
     "bias, softcap and ALiBi": lambda x: _attention(x, **_scores(x)),
     "all combined, with dropout": _combined,
+    "rules": _rules,
     "decode, split keys": lambda x: _attention(x, sinks=1.0, **x.qkv(2, 3000, kv_heads=1)),
     "paged cache, append": _paged,
     "int8 cache, append": partial(_paged, quantised=True),
@@ -123,12 +149,12 @@ VARIANTS: dict[str, Callable[[Inputs], Trial]] = {
 
 
 def check(variant: str, dtype: str, device: str, seed: int) -> Record:
-    """Run one variant in one dtype, and measure it against the oracle."""
+    """Run one variant in one dtype, and compare it with the reference."""
     inputs = Inputs(seed, dtype)
-    function, arguments, expected = VARIANTS[variant](inputs)
-    arrays = {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)}
+    function, arguments, expected = trial = VARIANTS[variant](inputs)
+    arrays = trial.arrays
     if device != "cpu":
-        arguments |= {name: _tensor(x, device) for name, x in arrays.items()}
+        arguments |= {name: tensor(x, device) for name, x in arrays.items()}
     results = function(**arguments, return_lse=True)
     if device != "cpu":
         results = [x.double().cpu().numpy() for x in results]
@@ -154,6 +180,6 @@ def largest_error(results: Any, expected: Any) -> float:
     return float(np.max([np.abs(error).max() for error in errors]))
 
 
-def _tensor(x: Array, device: str) -> Any:
+def tensor(x: Array, device: str) -> Any:
     torch = import_module("torch")
     return torch.tensor(x.astype(float), dtype=getattr(torch, x.dtype.name), device=device)
