@@ -8,7 +8,8 @@ from tilewise.arrays.accept import accept_inputs, accept_parts, add_ranges
 from tilewise.arrays.detect import framework_of
 from tilewise.arrays.framework import Framework
 from tilewise.arrays.merge import check_parts, convert_lse, merge_parts
-from tilewise.problem.call import Array, Arrays, Call, Options, check_options, flag, present
+from tilewise.problem.call import Array, Arrays, Call, Options, check_options, flag, present, within
+from tilewise.problem.shapes import MAX_LENGTH
 
 Window = int | tuple[int | None, int | None] | None
 Range = tuple[Any, Any] | None
@@ -24,6 +25,8 @@ def attention(
     causal: bool = False,
     window: Window = None,
     mask: Array = None,
+    key_indices: Array = None,
+    key_block: int = 1,
     q_range: Range = None,
     k_range: Range = None,
     q_offset: Any = None,
@@ -57,6 +60,9 @@ def attention(
         window: `(left, right)` sees `p - left <= t <= p + right`, with None for no bound.
             With `causal`, an int W sees the last W keys, the query's own included.
         mask: booleans that broadcast to `(..., Hq, Sq, Sk)`; True is visible.
+        key_indices: integers that broadcast to `(..., H, Sq, n)`, where H is 1, Hkv or Hq. A query
+            sees only the rows of k that it lists, in any order. A negative entry is unused.
+        key_block: with m, an entry e lists the keys `e * m` to `e * m + m - 1`.
         q_range, k_range: `(start, stop)`, the rows that are not padding. Each bound is an int,
             None, or one per batch entry.
         q_offset: by default the last query stands on the last key; 0 aligns the first ones.
@@ -92,6 +98,8 @@ def attention(
     inputs = {"q": q, "k": k, "v": v}
     if not mask is bias is sinks is alibi_slopes is None:
         inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
+    if key_indices is not None or key_block != 1:
+        options, inputs = select_keys(options, inputs, key_indices, key_block)
     framework, call = accept_call(options, inputs, _offsets(q_offset, k_offset), seed)
     if q_range is not None or k_range is not None:
         add_ranges(call, present(q_range=q_range, k_range=k_range))
@@ -174,6 +182,8 @@ def cached_attention(
     causal: bool = True,
     window: Window = None,
     mask: Array = None,
+    key_indices: Array = None,
+    key_block: int = 1,
     k_range: Range = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -209,6 +219,7 @@ def cached_attention(
             the check, such a slot ends up holding parts of either.
 
     The other options are those of `attention`. The last axis of `mask` and `bias` is the capacity.
+    With `cu_seqlens_q`, `key_indices` is `(total_q, H, n)`.
 
     >>> import numpy as np
     >>> k_cache, v_cache = np.zeros((4, 8)), np.ones((4, 1))
@@ -240,6 +251,8 @@ def cached_attention(
         inputs["v_new"] = v_new
     if not k_scale is v_scale is None:
         inputs |= present(k_scale=k_scale, v_scale=v_scale)
+    if key_indices is not None or key_block != 1:
+        options, inputs = select_keys(options, inputs, key_indices, key_block)
     indices = {"cache_lens": cache_lens}
     if cu_seqlens_q is not None:
         indices["cu_seqlens_q"] = cu_seqlens_q
@@ -286,6 +299,17 @@ def _offsets(q_offset: Any, k_offset: Any) -> Arrays:
     if k_offset is not None and (type(k_offset) is not int or k_offset != 0):
         offsets["k_offset"] = k_offset
     return offsets
+
+
+def select_keys(
+    options: Options, inputs: Arrays, key_indices: Array, key_block: Any
+) -> tuple[Options, Arrays]:
+    """The options and inputs of a call, with these two arguments."""
+    key_block = within("key_block", key_block, 1, MAX_LENGTH)
+    if key_indices is None:
+        raise ValueError(f"key_block={key_block} needs key_indices")
+    options = options._replace(key_block=key_block, backend="composite")
+    return options, inputs | {"key_indices": key_indices}
 
 
 def accept_call(

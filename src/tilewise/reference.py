@@ -124,6 +124,8 @@ class _Options:
     causal: bool = False
     window: Any = None
     mask: Any = None
+    key_indices: Any = None
+    key_block: int = 1
     q_range: Any = None
     k_range: Any = None
     q_offset: Any = None
@@ -160,6 +162,10 @@ class _Options:
             raise TypeError(
                 f"mask must hold bool; an additive mask goes in bias, got {_dtype(self.mask)}"
             )
+        if self.key_indices is not None and "int" not in str(_dtype(self.key_indices)):
+            raise TypeError(f"key_indices must hold integers, got {_dtype(self.key_indices)}")
+        if not isinstance(self.key_block, int | np.integer) or self.key_block < 1:
+            raise ValueError(f"key_block must be an int of at least 1, got {self.key_block!r}")
         if self.dropout and self.seed is None:
             raise ValueError("dropout needs a seed here, got seed=None")
 
@@ -194,6 +200,8 @@ class _Formula:
         shape = (*self.q.shape[:-1], k.shape[-2])
         self.mask = np.broadcast_to(_floats(1 if options.mask is None else options.mask), shape)
         self.bias = np.broadcast_to(_floats(0 if options.bias is None else options.bias), shape)
+        if options.key_indices is not None:
+            self.mask = self.mask * _listed(options, shape, k.shape[-3])
 
     def scores(self, queries: Any, keys: Any) -> tuple[Floats, NDArray[np.bool_]]:
         """The scores, with `-inf` where the key is hidden, and where it is visible."""
@@ -271,6 +279,19 @@ class _Formula:
 
     def _per_head(self, x: Any) -> Floats:
         return np.broadcast_to(_floats(x), self.q.shape[:-2])[..., None, None]
+
+
+def _listed(options: _Options, shape: tuple[int, ...], kv_heads: int) -> NDArray[np.bool_]:
+    """Whether `key_indices` lists each key for each row. `shape` is `(..., Hq, Sq, Sk)`."""
+    entries, (*rows, keys) = _floats(options.key_indices), shape
+    if (entries * options.key_block >= keys).any():
+        raise ValueError(f"key_indices holds {entries.max():.0f}, which lies past the {keys} keys")
+    if entries.ndim > 2 and entries.shape[-3] == kv_heads:
+        entries = entries.repeat(shape[-3] // max(kv_heads, 1), axis=-3)
+    lists = np.broadcast_to(entries.clip(-1).astype(int), (*rows, entries.shape[-1]))
+    blocks = np.zeros((*rows, keys + 1), bool)  # the last column takes the unused entries
+    np.put_along_axis(blocks, lists, True, axis=-1)
+    return blocks[..., np.arange(keys) // options.key_block]
 
 
 def _per_sequence(x: Any) -> NDArray[Any]:

@@ -9,7 +9,7 @@ from tilewise.arrays.framework import Framework
 from tilewise.problem.call import Array, Arrays, Call, integer
 from tilewise.problem.dtypes import FLOATS, QUANTISED
 from tilewise.problem.record import Memory
-from tilewise.problem.shapes import argument
+from tilewise.problem.shapes import MAX_LENGTH, argument
 from tilewise.problem.visibility import MAX_OFFSET
 
 _PYTHON = (list, tuple, int, float)
@@ -121,6 +121,12 @@ def _integer_array(name: str, x: Any) -> np.ndarray[Any, Any]:
     return values.astype(np.int64)
 
 
+def _narrow_entries(entries: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Within int32, since JAX would wrap the others into entries that look valid."""
+    fits = not entries.size or (entries.min() >= -MAX_LENGTH and entries.max() <= MAX_LENGTH)
+    return entries if fits else np.where(entries < 0, -1, entries.clip(0, MAX_LENGTH).astype(int))
+
+
 def _clip(x: Any) -> Any:
     if type(x) is int:
         return max(-MAX_OFFSET, min(x, MAX_OFFSET))
@@ -143,9 +149,11 @@ def _adopt(
     foreign_rows = like_q and framework.namespace is not np and not isinstance(x, _PYTHON)
     if foreign_rows or not isinstance(x, _HOST):
         raise TypeError(f"{shown} must be a {framework.name} array like q, got {type(x).__name__}")
-    dtype = None if name == "mask" else "float64"
+    dtype = None if name in ("mask", "key_indices") else "float64"
     traced = framework.adopt_traced(x, dtype if isinstance(x, _PYTHON) else None, q)
     values = _as_numpy(shown, x, dtype) if traced is None else traced
+    if name == "key_indices" and traced is None:
+        values = _narrow_entries(_integer_array(name, x))
     in_place = framework.namespace is np and isinstance(x, np.ndarray) and x.dtype.isnative
     if appends and not in_place and _is_written(name, values, earlier):
         raise TypeError(

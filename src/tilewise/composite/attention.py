@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tilewise.composite.dropout import keep_mask
-from tilewise.composite.rows import Rows
+from tilewise.composite.keys import KeyLists, KeyRange, block_size
+from tilewise.composite.rows import Rows, gather
 from tilewise.composite.toolkit import Toolkit
 from tilewise.problem import softmax, visibility
 from tilewise.problem.call import Array, Arrays, Call
@@ -25,10 +26,7 @@ def attend(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
     operations, rows = toolkit.operations, Rows(toolkit, problem, call.inputs, call.indices)
     bounds = [(0, problem.q_len)]
     if not toolkit.one_block and problem.q_len:
-        pairs = (
-            math.prod(() if problem.packed else problem.batch) * problem.q_heads * rows.k.shape[-2]
-        )
-        size = max(BLOCK_PAIRS // max(pairs, 1), 1)
+        size = max(BLOCK_PAIRS // max(_elements_per_query(problem, rows), 1), 1)
         starts = {*range(0, problem.q_len, size)}
         # A block ends with its sequence, or a NaN would reach the gradients of the next one.
         if problem.packed and (b := toolkit.contents(rows.locate(0, problem.q_len)[0])) is not None:
@@ -45,6 +43,16 @@ def attend(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
     return outputs | {name: as_output(x)[..., 0] for name, x in zip(PER_ROW, numbers, strict=True)}
 
 
+def _elements_per_query(problem: Problem, rows: Rows) -> int:
+    """Of a block's largest arrays: the scores, and any gathered keys and values."""
+    heads = math.prod(() if problem.packed else problem.batch) * problem.q_heads
+    if "key_indices" not in problem.specs:
+        return int(heads * rows.k.shape[-2])
+    keys = problem.specs["key_indices"].shape[-1] * block_size(problem)
+    columns = (problem.head_size + problem.value_size) // max(problem.heads_per_list, 1)
+    return int(heads * keys * max(columns, 1))
+
+
 class _Block:
     """Some queries against the keys that they may see. Arrays are `(..., heads, queries, keys)`."""
 
@@ -58,11 +66,13 @@ class _Block:
         first, last = visibility.span(self._i, *band, *keys, xp.minimum, xp.maximum)
         last = xp.where(visibility.visible(self._i, sequence.q_start, sequence.q_stop), last, first)
 
-        span = self._span(first + sequence.k_first, last + sequence.k_first, rows.k.shape[-2])
-        self._queries, self._keys = slice(start, stop), slice(*span)
-        self._q = rows.q[..., self._queries, :]
-        self._k, self._v = rows.k[..., self._keys, :], rows.v[..., self._keys, :]
-        self._j = toolkit.arange(*span) - sequence.k_first
+        self._rows, self._queries = rows, slice(start, stop)
+        self._keys = (
+            KeyLists(toolkit, problem, call, rows, self._b, self._queries)
+            if "key_indices" in call.inputs
+            else KeyRange(toolkit, problem, rows, sequence, (first, last))
+        )
+        self._q, self._j = rows.q[..., self._queries, :], self._keys.j
         self._h = toolkit.arange(0, problem.q_heads)[:, None, None]
         self._p, self._t = self._i + sequence.q_offset, self._j + sequence.k_offset
         self._in_band = visibility.visible(self._j, first, last)
@@ -95,14 +105,16 @@ class _Block:
 
     def _sum_values(self, weights: Array, visible: Array) -> Array:
         operations, xp = self._operations, self._operations.xp
-        if not self._problem.packed:
-            return self._product(weights, self._only_seen(self._v, visible))
+        if not self._problem.packed or isinstance(self._keys, KeyLists):
+            return self._keys.product(weights, self._only_seen(self._keys.v, visible))
         # Sequences share this product, so a value that is not finite is kept out of it.
-        junk = (~(abs(self._v) < math.inf)).any(-1)[..., None]
+        junk = (~(abs(self._keys.v) < math.inf)).any(-1)[..., None]
         sees_junk = (
-            self._product(*(operations.cast(x, operations.real) for x in (visible, junk))) > 0
+            self._keys.product(*(operations.cast(x, operations.real) for x in (visible, junk))) > 0
         )
-        return xp.where(sees_junk, math.nan, self._product(weights, xp.where(junk, 0.0, self._v)))
+        return xp.where(
+            sees_junk, math.nan, self._keys.product(weights, xp.where(junk, 0.0, self._keys.v))
+        )
 
     def _scores(self) -> Array:
         """-inf for a hidden pair. Whatever is computed for such a pair reaches no gradient."""
@@ -121,8 +133,8 @@ class _Block:
 
         visible = self._in_band & value(graph.all_of(rules.mask, rules.unhidden)) & (self._h >= 0)
         q = xp.where(visible.any(-1)[..., None], self._q, 0.0)
-        k = self._toolkit.swap(self._only_seen(self._k, visible), -2, -1)
-        known[graph.SCORE] = self._product(q, k) * self._problem.scale
+        k = self._toolkit.swap(self._only_seen(self._keys.k, visible), -2, -1)
+        known[graph.SCORE] = self._keys.product(q, k) * self._problem.scale
         for place, fault in enumerate(rules.faults):
             failed = self._toolkit.contents((self._in_band & value(fault)).any())
             if failed and options.rules is not None:
@@ -136,28 +148,13 @@ class _Block:
         scores = xp.where(visible, value(rules.score), -math.inf)
         if rules.faults:  # where no error could be raised, the row is NaN
             scores = xp.where(self._in_band & value(graph.any_of(*rules.faults)), math.nan, scores)
+        if isinstance(self._keys, KeyLists):
+            scores = xp.where(self._keys.outside, math.nan, scores)
         return scores + xp.zeros_like(known[graph.SCORE])
-
-    def _span(self, first: Array, last: Array, keys: Any) -> tuple[Any, Any]:
-        """The rows of k that hold every key in sight; all of them, if that is not known."""
-        starts, stops = map(self._toolkit.contents, (first + 0 * last, last + 0 * first))
-        if starts is None or stops is None:
-            return 0, keys
-        some = starts < stops
-        return (int(starts[some].min()), int(stops[some].max())) if some.any() else (0, 0)
-
-    def _product(self, x: Array, y: Array) -> Array:
-        """`x @ y`, where the heads of x are the query heads and those of y the KV heads."""
-        heads, group, queries = self._problem.kv_heads, self._problem.group, x.shape[-2]
-        grouped = x.reshape((*x.shape[:-3], heads, group * queries, x.shape[-1]))
-        product = self._toolkit.matmul(grouped, y)
-        return product.reshape((*product.shape[:-3], heads * group, queries, product.shape[-1]))
 
     def _only_seen(self, rows: Array, visible: Array) -> Array:
         """Zeros for the keys or values that no query sees, since 0 * NaN is NaN."""
-        seen, problem = visible.any(-2), self._problem
-        seen = seen.reshape((*seen.shape[:-2], problem.kv_heads, problem.group, seen.shape[-1]))
-        return self._operations.xp.where(seen.any(-2)[..., None], rows, 0.0)
+        return self._operations.xp.where(self._keys.seen(visible)[..., None], rows, 0.0)
 
     def _per_head(self, name: str, absent: float) -> Array:
         """An input that broadcasts to `(..., Hq)`."""
@@ -167,23 +164,16 @@ class _Block:
         x = _widen(self._toolkit, x)
         if not self._problem.packed:
             return x[..., None, None]
-        return operations.xp.where(self._in_sequence, self._gather(x, self._b, self._h), absent)
+        return operations.xp.where(self._in_sequence, gather(x, self._b, self._h), absent)
 
     def _per_pair(self, x: Array) -> Array:
         """A mask or a bias."""
-        if self._problem.packed:
-            return self._gather(x, self._b, self._h, 0 * self._i, self._j)
+        if self._problem.packed or isinstance(self._keys, KeyLists):
+            return gather(x, *self._rows.unravel(self._b), self._h, self._i, self._j)
         if self._toolkit.one_block:
             return x
-        parts = zip(x.shape[::-1], (self._keys, self._queries), strict=False)
+        parts = zip(x.shape[::-1], (self._keys.span, self._queries), strict=False)
         return x[(..., *[slice(None) if size == 1 else part for size, part in parts][::-1])]
-
-    def _gather(self, x: Array, *indices: Array) -> Array:
-        """`x[indices]`, as if x had been broadcast. An index past its end belongs to no pair."""
-        if 0 in x.shape:
-            return x.sum().reshape(()) != 0 if "bool" in str(x.dtype) else x.sum()
-        own = zip(indices[len(indices) - x.ndim :], x.shape, strict=True)
-        return x[tuple(index.clip(0, size - 1) for index, size in own)]
 
 
 def _widen(toolkit: Toolkit, x: Array) -> Array:

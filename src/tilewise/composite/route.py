@@ -8,6 +8,7 @@ import numpy as np
 from tilewise.arrays import finite
 from tilewise.arrays.accept import host_index
 from tilewise.composite.attention import attend
+from tilewise.composite.keys import check_entries
 from tilewise.composite.rows import with_heads
 from tilewise.composite.toolkit import Toolkit
 from tilewise.problem import quantise
@@ -30,6 +31,8 @@ def run(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
         call, sequences = call._replace(indices=indices), check_sequences(problem, indices)
         if "block_table" in indices:
             check_pages(problem, sequences, indices["block_table"])
+    if "key_indices" in call.inputs:
+        check_entries(toolkit, problem, call)
     checks = call.options.check_finite and toolkit.contents(call.inputs["q"][..., :0]) is not None
     if checks:
         finite.check_inputs(call)

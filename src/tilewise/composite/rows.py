@@ -17,6 +17,14 @@ def with_heads(toolkit: Toolkit, x: Array, axes: str) -> Array:
     return x[None] if axes == "sd" else toolkit.swap(x, -3, -2) if axes == "shd" else x
 
 
+def gather(x: Array, *indices: Array) -> Array:
+    """`x[indices]`, as if x had been broadcast. An index outside it belongs to no visible pair."""
+    if 0 in x.shape:
+        return x.sum().reshape(()) != 0 if "bool" in str(x.dtype) else x.sum()
+    own = zip(indices[len(indices) - x.ndim :], x.shape, strict=True)
+    return x[tuple(index.clip(0, size - 1) for index, size in own)]
+
+
 class Rows:
     """The keys of a packed call lie end to end, as do those of a cache that packed queries read."""
 
@@ -30,7 +38,9 @@ class Rows:
         self.sequences = resolve_sequences(problem, indices, reach, toolkit.adopt, xp)
         self._number = self._number_sequences()
         self.q = toolkit.operations.cast(self._rows_of("q"), toolkit.operations.real)
-        self.k, self.v = self._stored("k"), self._stored("v")
+        self._capacity = problem.k_len
+        if "key_indices" not in inputs:  # or else only the listed keys are read, by `take`
+            self.k, self.v = self._stored("k"), self._stored("v")
 
     def locate(self, start: Any, stop: Any) -> tuple[Array, Array, Sequences]:
         """For these queries: (their sequences' numbers, their rows in those, those sequences).
@@ -49,6 +59,37 @@ class Rows:
         if self._problem.options.kind == "cached":
             sequences = sequences._replace(k_first=number * self._capacity)
         return number, rows - sequences.q_first, sequences
+
+    def unravel(self, number: Array) -> list[Array]:
+        """A sequence's index along each batch axis."""
+        indices: list[Array] = []
+        for size in reversed(self._problem.batch):
+            size = size if type(size) is not int else max(size, 1)
+            indices, number = [number % size, *indices], number // size
+        return indices
+
+    def take(self, name: str, number: Array, head: Array, key: Array) -> Array:
+        """These rows of the keys or the values, in the accumulator type, on one more axis."""
+        operations, problem = self._toolkit.operations, self._problem
+        leading = self.unravel(number)
+        if (size := problem.page_size) is not None:
+            leading, key = [gather(self._indices["block_table"], number, key // size)], key % size
+
+        def rows(name: str) -> Array:
+            x = self._rows_of(name)
+            if problem.options.kind != "cached":  # so that a gradient is summed in the wider type
+                x = operations.cast(x, operations.real)
+            if 0 in x.shape:  # there is nothing to index
+                zeros = 0 * key[..., None] * self._toolkit.arange(0, x.shape[-1])
+                return (
+                    operations.cast(zeros, operations.real)
+                    + operations.cast(x, operations.real).sum()
+                )
+            own = zip((*leading, head, key)[::-1], x.shape[-2::-1], strict=False)
+            places = [index.clip(0, length - 1) for index, length in own]
+            return operations.cast(x[tuple(places[::-1])], operations.real)
+
+        return rows(name) * rows(f"{name}_scale") if f"{name}_scale" in self._inputs else rows(name)
 
     def _number_sequences(self) -> Array:
         number = self._toolkit.adopt(0)

@@ -37,6 +37,7 @@ class Options(NamedTuple):
     numbers: tuple[int | float, ...] = ()  # the Python numbers that they captured
     # Set where it would be unclear which positions a rule sees if q and k differed in length.
     equal_lengths: bool = False
+    key_block: int = 1  # the keys that an entry of "key_indices" stands for
 
 
 class Call(NamedTuple):

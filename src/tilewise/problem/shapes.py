@@ -63,6 +63,17 @@ class Problem:
         return self.q_heads // max(self.kv_heads, 1)
 
     @property
+    def shares_lists(self) -> bool:
+        """Whether the query heads of a group have the same lists in `key_indices`."""
+        heads = _named_sizes(self.specs["key_indices"].shape, self.axes["key_indices"])["h"]
+        return bool(heads == 1 or heads == self.kv_heads)
+
+    @property
+    def heads_per_list(self) -> int:
+        """The query heads that can meet the keys of a list together."""
+        return self.group if self.shares_lists else 1
+
+    @property
     def packed(self) -> bool:
         """Whether the sequences' queries follow each other along one axis."""
         return "cu_seqlens_q" in self.specs
@@ -145,6 +156,11 @@ def check_shapes(
     return _Checker(options, specs, known).problem()
 
 
+def _named_sizes(shape: Shape, axes: str) -> dict[str, int]:
+    """The sizes of an array's last axes by their roles, with 1 for those that it lacks."""
+    return dict.fromkeys("hsd", 1) | dict(zip(axes[::-1], shape[::-1], strict=False))
+
+
 def default_scale(head_size: int) -> float:
     return 1 / math.sqrt(head_size)
 
@@ -194,6 +210,8 @@ class _Checker:
             self._check_broadcast(name, (*batch, q.heads))
         for name in PER_SEQUENCE:
             self._check_broadcast(name, batch)
+        if "key_indices" in specs:
+            axes["key_indices"] = self._list_axes(batch, q, k)
 
         sizes = (q.heads, k.heads, q.length, k_len, q.size, v.size)
         return Problem(options, specs, axes, batch, *sizes, page_size)
@@ -318,6 +336,23 @@ class _Checker:
                     f"to be appended to, {cache.label} must have the sequences {batch}"
                 )
         return {name: new.axes for name, new in news.items()}
+
+    def _list_axes(self, batch: Shape, q: _Rows, k: _Rows) -> str:
+        """Check `key_indices`, and return its axes."""
+        shape, packed = self.specs["key_indices"].shape, "cu_seqlens_q" in self.specs
+        axes = "hsd" if not packed else "sd" if len(shape) == 2 else "shd"
+        sizes = _named_sizes(shape, axes)
+        if (
+            not shape
+            or not self._broadcasts((*shape[:-3], sizes["s"]), (*batch * (not packed), q.length))
+            or all(self.known(sizes["h"] != heads) for heads in (1, k.heads, q.heads))
+        ):
+            target = (q.length, "H", "n") if packed else (*batch, "H", q.length, "n")
+            raise ValueError(
+                f"key_indices must broadcast to ({', '.join(map(str, target))}), where H is 1, "
+                f"the {k.heads} heads of the keys or the {q.heads} of q, got {shape}"
+            )
+        return axes
 
     def _check_broadcast(self, name: str, target: Shape) -> None:
         if name in self.specs and not self._broadcasts(shape := self.specs[name].shape, target):

@@ -39,7 +39,10 @@ _LATER: dict[str, Any] = {
     # The dispatcher does not look into an optional list, and no other list can have a default. So
     # this tensor, which is never read, is mapped by `vmap` whenever a captured one is.
     "Tensor? witness=None": None,
+    "Tensor? key_indices=None": None,
+    "int key_block=1": 1,
 }
+_LISTS = [*_LATER].index("Tensor? key_indices=None")
 
 
 def signature(own: Sequence[str], written: Sequence[str] = ()) -> str:
@@ -68,6 +71,9 @@ def flatten(call: Call, *own: Any) -> tuple[Any, ...]:
         later += [[x for type, x in typed if type == wanted] for wanted in ("int", "float")]
         if captured := [x for name, x in inputs.items() if is_captured(name)]:
             later += [captured, torch.stack([x.new_zeros((), dtype=torch.bool) for x in captured])]
+    if "key_indices" in inputs:
+        later += [*_LATER.values()][len(later) : _LISTS]
+        later += [inputs["key_indices"], options.key_block]
     return (
         *[inputs.get(name) for name in INPUTS],
         *[tensors.get(name) for name in _INDICES],
@@ -85,7 +91,11 @@ def unflatten(arguments: Sequence[Any], own: int) -> tuple[Call, list[Any]]:
         present(**{name: next(rest) for name in names}) for names in (INPUTS, _INDICES, _SCALARS)
     )
     options, owns = Options(*[next(rest) for _ in _OPTIONS]), [next(rest) for _ in range(own)]
-    slots, largest, equal, text, *lists, captured, _ = [next(rest, x) for x in _LATER.values()]
+    later = [next(rest, x) for x in _LATER.values()]
+    slots, largest, equal, text, *lists, captured, _ = later[:_LISTS]
+    key_indices, key_block = later[_LISTS:]
+    if key_indices is not None:
+        inputs["key_indices"], options = key_indices, options._replace(key_block=key_block)
     options = options._replace(check_slots=slots, return_max=largest, equal_lengths=equal)
     if text is not None:
         rules, numbers = parse(text), dict(zip(("int", "float"), map(iter, lists), strict=True))
