@@ -8,14 +8,17 @@ from tilewise.cache import CacheFullError, KVCache
 from tilewise.cpu.threads import get_num_threads, set_num_threads
 from tilewise.rules.picture import picture
 from tilewise.rules.trace import lookup
+from tilewise.weights import attention_weights, key_mass
 
 __version__ = "0.1.0"
 __all__ = [
     "CacheFullError",
     "KVCache",
     "attention",
+    "attention_weights",
     "cached_attention",
     "get_num_threads",
+    "key_mass",
     "lookup",
     "merge",
     "picture",

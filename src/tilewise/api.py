@@ -100,7 +100,7 @@ def attention(
         inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
     if key_indices is not None or key_block != 1:
         options, inputs = select_keys(options, inputs, key_indices, key_block)
-    framework, call = accept_call(options, inputs, _offsets(q_offset, k_offset), seed)
+    framework, call = accept_call(options, inputs, given_offsets(q_offset, k_offset), seed)
     if q_range is not None or k_range is not None:
         add_ranges(call, present(q_range=q_range, k_range=k_range))
     if mask_mod is not None or score_mod is not None:
@@ -159,7 +159,7 @@ def varlen_attention(
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must list the sequences' row offsets, got None")
     inputs = {"q": q, "k": k, "v": v} | present(sinks=sinks, alibi_slopes=alibi_slopes)
-    indices = _offsets(q_offset, k_offset)
+    indices = given_offsets(q_offset, k_offset)
     indices |= present(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     framework, call = accept_call(options, inputs, indices, seed)
     if mask_mod is not None or score_mod is not None:
@@ -294,7 +294,7 @@ def merge(
     return merge_parts(framework, outs, lses, unit)
 
 
-def _offsets(q_offset: Any, k_offset: Any) -> Arrays:
+def given_offsets(q_offset: Any, k_offset: Any) -> Arrays:
     offsets = {} if q_offset is None else {"q_offset": q_offset}
     if k_offset is not None and (type(k_offset) is not int or k_offset != 0):
         offsets["k_offset"] = k_offset

@@ -15,8 +15,16 @@ from tilewise.rules.pairwise import call_on_tensors
 
 def unfused(q, k, v, **options):
     """`(out, lse)` for q `(B, Hq, Sq, D)` and k, v `(B, Hkv, Sk, *)`, computed in q's dtype."""
+    k = k.expand(max(len(k), len(v)), -1, -1, -1)
+    weights, lse = unfused_weights(q, k, **options)
+    out = weights @ v.to(q.dtype).repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    return out, lse.expand(out.shape[:-1]) / math.log(options.get("lse_base", math.e))
+
+
+def unfused_weights(q, k, **options):
+    """The weights `(B, Hq, Sq, Sk)` after dropout, and the natural lse."""
     option, dtype = options.get, q.dtype
-    k, v = (x.to(dtype).repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    k = k.to(dtype).repeat_interleave(q.shape[1] // k.shape[1], dim=1)
     p, t = _positions(q, k, options)
 
     def per_head(name):
@@ -46,12 +54,11 @@ def unfused(q, k, v, **options):
     lse = torch.where(empty[..., 0], -math.inf, scores.logsumexp(-1))
 
     if rate := option("dropout"):
-        batch = max(len(q), len(k), len(v))
+        batch = max(len(q), len(k))
         sequence, head = np.arange(batch)[:, None, None, None], np.arange(q.shape[1])[:, None, None]
         keep = keep_mask(rate, option("seed"), sequence, head, p.numpy(), t.numpy())
         weights = weights * torch.from_numpy(keep) / (1 - rate)
-    out = weights @ v
-    return out, lse.expand(out.shape[:-1]) / math.log(option("lse_base", math.e))
+    return weights, lse
 
 
 def visible(q, k, options):

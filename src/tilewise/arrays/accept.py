@@ -74,7 +74,7 @@ def _refuse_ambiguous_range(name: str, bounds: list[Any], call: Call) -> None:
         two = np.shape(call.indices["cu_seqlens_q"]) == (3,)
     else:
         batched = "q" if "block_table" in call.indices else "qkv"
-        two = any(call.inputs[x].shape[-4:-3] == (2,) for x in batched)
+        two = any(call.inputs[x].shape[-4:-3] == (2,) for x in batched if x in call.inputs)
     if two and all(x is not None and np.ndim(x) == 0 for x in bounds):
         raise ValueError(
             f"{name}={bounds} is ambiguous for a batch of two; write {name}=(0, {bounds}) for "

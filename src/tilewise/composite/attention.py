@@ -32,14 +32,22 @@ def attend(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
         if problem.packed and (b := toolkit.contents(rows.locate(0, problem.q_len)[0])) is not None:
             starts.update((np.flatnonzero(np.diff(b.ravel())) + 1).tolist())
         bounds = list(pairwise([*sorted(starts), problem.q_len]))
-    blocks = [_Block(toolkit, problem, call, rows, *x).attend() for x in bounds]
-    out, *numbers = (operations.xp.concatenate(x, -2) for x in zip(*blocks, strict=True))
+    outs: list[Array] = []
+    per_row, mass = [], problem.options.kind == "mass"
+    for start, stop in bounds:
+        out, *numbers = _Block(toolkit, problem, call, rows, start, stop).attend()
+        if mass:  # keep only the running total, so that memory stays linear
+            out = out.sum(-2)[..., None, :] + (outs.pop() if outs else 0.0)
+        outs.append(out)
+        per_row.append(numbers)
+    out, *numbers = (operations.xp.concatenate(x, -2) for x in (outs, *zip(*per_row, strict=True)))
 
     def as_output(x: Array) -> Array:
         axes = problem.axes["out"]
         return x[0] if axes == "sd" else toolkit.swap(x, -3, -2) if axes == "shd" else x
 
-    outputs = {"out": operations.cast(as_output(out), problem.dtype), "unrounded": as_output(out)}
+    out = as_output(out)[..., 0, :] if mass else as_output(out)
+    outputs = {"out": operations.cast(out, problem.out_dtype), "unrounded": out}
     return outputs | {name: as_output(x)[..., 0] for name, x in zip(PER_ROW, numbers, strict=True)}
 
 
@@ -50,7 +58,7 @@ def _elements_per_query(problem: Problem, rows: Rows) -> int:
         return int(heads * rows.k.shape[-2])
     keys = problem.specs["key_indices"].shape[-1] * block_size(problem)
     columns = (problem.head_size + problem.value_size) // max(problem.heads_per_list, 1)
-    return int(heads * keys * max(columns, 1))
+    return int(heads * (keys * max(columns, 1) + (0 if problem.value_size else problem.k_len)))
 
 
 class _Block:
@@ -95,13 +103,12 @@ class _Block:
             places = self._b, self._h, self._p, self._t
             kept = keep_mask(operations, options.dropout, self._call.inputs["seed"], *places)
             weights, factor = xp.where(kept, weights, 0.0), factor / (1 - options.dropout)
-        return (
-            self._sum_values(weights, scores != -math.inf) * factor,
-            lse,
-            row_max,
-            row_sum,
-            largest,
-        )
+        visible = scores != -math.inf
+        if "v" in self._call.inputs:
+            out = self._sum_values(weights, visible) * factor
+        else:
+            out = self._keys.spread(xp.where(visible, weights * factor, 0.0))
+        return out, lse, row_max, row_sum, largest
 
     def _sum_values(self, weights: Array, visible: Array) -> Array:
         operations, xp = self._operations, self._operations.xp

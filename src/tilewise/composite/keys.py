@@ -36,6 +36,17 @@ class KeyRange:
         seen = seen.reshape((*seen.shape[:-2], problem.kv_heads, problem.group, seen.shape[-1]))
         return seen.any(-2)
 
+    def spread(self, x: Array) -> Array:
+        """x, which has a column for each of these keys, with zeros for all the others."""
+        if self._toolkit.one_block:
+            return x
+        xp, sizes = (
+            self._toolkit.operations.xp,
+            (self.span.start, self._problem.k_len - self.span.stop),
+        )
+        before, after = (_zeros(self._toolkit, x, size) for size in sizes)
+        return xp.concatenate([before, x, after], -1)
+
     def _span(self, first: Array, last: Array, keys: Any) -> tuple[Any, Any]:
         """The rows of k that hold every key in sight; all of them, if that is not known."""
         starts, stops = map(self._toolkit.contents, (first + 0 * last, last + 0 * first))
@@ -65,7 +76,8 @@ class KeyLists:
         kv_head = toolkit.arange(0, self._lists)[:, None, None]
         kv_head = kv_head if problem.shares_lists else kv_head // problem.group
         keys = keys + 0 * (kv_head + b + toolkit.arange(queries.start, queries.stop)[:, None])
-        self.k, self.v = (rows.take(name, b, kv_head, keys) for name in "kv")
+        self.k, self._k_len = rows.take("k", b, kv_head, keys), problem.k_len
+        self.v = rows.take("v", b, kv_head, keys) if "v" in call.inputs else self.k[..., :0]
         of_head = toolkit.arange(0, problem.q_heads) // (self._share or 1)
         self.j = keys[..., of_head, :, :]
         self.outside = (outside | (kv_head < 0))[..., of_head, :, :]  # the rows with a bad entry
@@ -80,8 +92,22 @@ class KeyLists:
         """For each row of `k`, whether some head sees it."""
         return self._by_list(visible).any(-3)
 
+    def spread(self, x: Array) -> Array:
+        """x, which has a column for each listed key, with a column for each row of k instead."""
+        operations, size = self._toolkit.operations, self._k_len
+        # The entries that stand for no key go to a spare column.
+        columns = operations.xp.where((self.j >= 0) & (self.j < size), self.j, size)
+        columns = operations.xp.broadcast_to(columns, x.shape)
+        return operations.scatter(_zeros(self._toolkit, x, size + 1), columns, x)[..., :-1]
+
     def _by_list(self, x: Array) -> Array:
         return x.reshape((*x.shape[:-3], self._lists, self._share, *x.shape[-2:]))
+
+
+def _zeros(toolkit: Toolkit, like: Array, columns: Any) -> Array:
+    operations = toolkit.operations
+    row = operations.cast(0 * toolkit.arange(0, columns), operations.real)
+    return operations.xp.zeros_like(like.sum(-1))[..., None] + row
 
 
 def block_size(problem: Problem) -> Any:

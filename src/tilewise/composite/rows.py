@@ -40,7 +40,8 @@ class Rows:
         self.q = toolkit.operations.cast(self._rows_of("q"), toolkit.operations.real)
         self._capacity = problem.k_len
         if "key_indices" not in inputs:  # or else only the listed keys are read, by `take`
-            self.k, self.v = self._stored("k"), self._stored("v")
+            self.k = self._stored("k")
+            self.v = self._stored("v") if "v" in inputs else self.k[..., :0]
 
     def locate(self, start: Any, stop: Any) -> tuple[Array, Array, Sequences]:
         """For these queries: (their sequences' numbers, their rows in those, those sequences).

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 Array = Any  # NumPy, torch or JAX
 Arrays = dict[str, Array]
-Kind = Literal["dense", "packed", "cached"]
+# The last two kinds are dense calls that have no v. Their "out" is the weights, or those summed
+# over the queries.
+Kind = Literal["dense", "packed", "cached", "weights", "mass"]
 BACKENDS = ("cpu", "triton", "composite")
 _LARGEST = sys.float_info.max
 

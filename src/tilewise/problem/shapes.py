@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilewise.problem.call import PER_SEQUENCE, Options, is_captured
-from tilewise.problem.dtypes import FLOATS, HALVES, INTEGERS, QUANTISED
+from tilewise.problem.dtypes import FLOATS, HALVES, INTEGERS, QUANTISED, accumulator
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**30  # indices within a sequence, and the sum of two, fit int32
@@ -46,7 +46,7 @@ class Problem:
     q_len: int  # the rows of a sequence, or of all of them when packed
     k_len: int  # likewise; for a cache, a sequence's capacity
     head_size: int
-    value_size: int
+    value_size: int  # 0 in a call without v
     page_size: int | None
 
     @property
@@ -105,7 +105,14 @@ class Problem:
 
     @cached_property
     def out_shape(self) -> Shape:
-        return self._shape(self.q_heads, self.q_len, self.value_size)
+        if "v" in self.specs:
+            return self._shape(self.q_heads, self.q_len, self.value_size)
+        weights = self._shape(self.q_heads, self.q_len, self.k_len)
+        return (*weights[:-2], self.k_len) if self.options.kind == "mass" else weights
+
+    @property
+    def out_dtype(self) -> str:
+        return accumulator(self.dtype) if self.options.kind == "mass" else self.dtype
 
     def gradient_shape(self, name: str) -> Shape:
         """The shape in which a back end writes a gradient, before broadcast axes are summed.
@@ -185,7 +192,8 @@ class _Checker:
         self._check_dtypes()
         packed = "cu_seqlens_q" in specs
         q = self._rows("q", packed)
-        k, v = (self._rows(name, options.kind == "packed") for name in "kv")
+        k = self._rows("k", options.kind == "packed")
+        v = self._rows("v", options.kind == "packed") if "v" in specs else k._replace(size=0)
         self._check_heads(q, k, v)
         batch = self._batch(q, k, v)
 
@@ -286,8 +294,9 @@ class _Checker:
             return batch
         together = self._broadcast(batch, k.batch, v.batch)
         if together is None or ("cu_seqlens_q" in specs and self._differ(together, batch)):
+            keys = f"{k.label} and {v.label}" if "v" in specs else k.label
             raise ValueError(
-                f"the leading axes of {k.label} and {v.label} must broadcast with "
+                f"the leading axes of {keys} must broadcast with "
                 f"the sequences of {q.label}, which are {batch}"
             )
         return together

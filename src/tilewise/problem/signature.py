@@ -43,7 +43,8 @@ def trace_signature(options: Options, entries: dict[str, Entry], record: Record)
     """Check the shapes in `record`, and complete it as `Signature.guards` does."""
     first = check_shapes(options, _specs(entries, record.__getitem__))
     tracer = GuardTracer(record)
-    head_sizes = {entries[name].sizes.stop - 1 for name in "qv"}  # these are part of the structure
+    # The head sizes are part of the structure.
+    head_sizes = {entries[name].sizes.stop - 1 for name in "qv" if name in entries}
     traced = check_shapes(
         options, _specs(entries, lambda at: record[at] if at in head_sizes else tracer.size(at))
     )

@@ -32,11 +32,18 @@ class Operations(NamedTuple):
     cast: Callable[[Array, str], Array]
     erf: Callable[[Array], Array]
     detach: Callable[[Array], Array]
+    # `scatter(base, columns, x)` is `base` with x at those columns of each row, perhaps in place.
+    scatter: Callable[[Array, Array, Array], Array]
 
 
 def numpy_operations(real: str = "float32") -> Operations:
     erf = np.vectorize(math.erf, otypes=[real])
-    return Operations(np, real, "int64", np.asarray, np.asarray, erf, np.asarray)
+
+    def scatter(base: Array, columns: Array, x: Array) -> Array:
+        np.put_along_axis(base, columns, x, -1)
+        return base
+
+    return Operations(np, real, "int64", np.asarray, np.asarray, erf, np.asarray, scatter)
 
 
 def torch_operations(real: str, device: Any) -> Operations:
@@ -48,7 +55,10 @@ def torch_operations(real: str, device: Any) -> Operations:
     def cast(x: Array, dtype: str) -> Array:
         return x.to(getattr(torch, dtype))
 
-    return Operations(torch, real, "int64", array, cast, torch.erf, torch.detach)
+    def scatter(base: Array, columns: Array, x: Array) -> Array:
+        return base.scatter(-1, columns, x)
+
+    return Operations(torch, real, "int64", array, cast, torch.erf, torch.detach, scatter)
 
 
 def jax_operations(real: str) -> Operations:
@@ -56,7 +66,12 @@ def jax_operations(real: str) -> Operations:
     import jax
 
     xp, integer = jax.numpy, jax.dtypes.canonicalize_dtype(int).name
-    return Operations(xp, real, integer, xp.asarray, xp.asarray, jax.lax.erf, jax.lax.stop_gradient)
+    erf, detach = jax.lax.erf, jax.lax.stop_gradient
+
+    def scatter(base: Array, columns: Array, x: Array) -> Array:
+        return xp.put_along_axis(base, columns, x, -1, inplace=False)
+
+    return Operations(xp, real, integer, xp.asarray, xp.asarray, erf, detach, scatter)
 
 
 def evaluate(
