@@ -1,6 +1,7 @@
 """The forward and backward pass on arrays that have contents: find the plan, allocate, and run.
 
-Autodiff, `torch.compile`, `jax.jit` and ring attention are all built on this pair.
+Autodiff, `torch.compile`, `jax.jit` and ring attention are all built on this pair. Each pass also
+has a tangent, and those two give forward mode and every second derivative.
 """
 
 import math
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from tilewise.arrays import finite
 from tilewise.arrays.framework import Eager, Keep
 from tilewise.arrays.plans import Plan, find_plan
+from tilewise.problem.backend import TangentBackend
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.problem.dtypes import accumulator
 from tilewise.problem.record import Record
@@ -87,6 +89,58 @@ def backward(
         if into is not None:
             into[name][...] = gradients[name]
     return gradients
+
+
+def forward_tangent(framework: Eager, call: Call, saved: Arrays, tangents: Arrays) -> Arrays:
+    """The tangents of "out", "lse" and "unrounded", where the inputs have these `tangents`.
+
+    `saved` has the forward pass's "row_max", "row_sum" and "unrounded", which are contiguous. A
+    tangent has the name and the shape of its input. One that is left out is zero, and saves work.
+    """
+    plan, call, record = find_plan(framework, call)
+    backend, shape = _with_tangents(plan), plan.signature.out_shape(record)
+    results = {"out": plan.empty(shape), "lse": plan.empty_wide(shape[:-1])}
+    if plan.empty is not plan.empty_wide:
+        results["unrounded"] = plan.empty_wide(shape)
+    given = {name: saved[name] for name in (*_SAVED, "unrounded")}
+    given |= _name_tangents(tangents, call.inputs)
+    backend.forward_tangent(call, record, given, _name_tangents(results, results))
+    return {"unrounded": results["out"]} | results
+
+
+def backward_tangent(
+    framework: Eager,
+    call: Call,
+    upstream: Arrays,
+    tangents: Arrays,
+    wanted: Collection[str],
+    rounded: bool = True,
+) -> Arrays:
+    """The tangents of the gradients that `backward` returns for the same arguments.
+
+    `tangents` has those of some inputs, what `forward_tangent` returns for them, and perhaps the
+    tangents of "d_out" and "d_lse".
+    """
+    _with_tangents(find_plan(framework, call)[0])
+    tangents = {name: x for name, x in tangents.items() if name != "out"}
+    primals = call.inputs | upstream | {"lse": upstream["row_max"]}
+    return backward(framework, call, upstream | _name_tangents(tangents, primals), wanted, rounded)
+
+
+def _with_tangents(plan: Plan) -> TangentBackend:
+    if plan.signature.first.options.kind not in ("dense", "packed"):
+        raise NotImplementedError("only attention and varlen_attention have tangent kernels")
+    if not isinstance(plan.backend, TangentBackend):
+        raise NotImplementedError("only the CPU back end has tangent kernels")
+    return plan.backend
+
+
+def _name_tangents(tangents: Arrays, primals: Arrays) -> Arrays:
+    """The tangents as a back end takes them. A kernel would read past the end of a short one."""
+    for name, x in tangents.items():
+        if (shape := tuple(x.shape)) != (expected := tuple(primals[name].shape)):
+            raise ValueError(f"the tangent of {name} must have shape {expected}, got {shape}")
+    return {f"t_{name}": x for name, x in tangents.items()}
 
 
 class _Recipe(NamedTuple):

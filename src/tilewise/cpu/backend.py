@@ -1,4 +1,4 @@
-"""The CPU back end: the host's side of the forward and the backward pass."""
+"""The CPU back end: the host's side of the forward and the backward pass, and of their tangents."""
 
 import ctypes
 import math
@@ -17,6 +17,7 @@ from tilewise.cpu.kernels.append import append
 from tilewise.cpu.kernels.backward import backward
 from tilewise.cpu.kernels.decode import decode
 from tilewise.cpu.kernels.forward import forward
+from tilewise.cpu.kernels.forward_tangent import forward_tangent
 from tilewise.cpu.kernels.mask_summary import summarise
 from tilewise.cpu.kernels.structure import Storage, Structure
 from tilewise.cpu.kernels.task import Kernel
@@ -65,6 +66,15 @@ class CpuBackend:
             for name, x in outputs.items():
                 empty = -math.inf if name in ("lse", "row_max", "max") else 0.0
                 self._memory.numpy(x)[-report.spare_rows :] = empty
+
+    def forward_tangent(self, call: Call, record: Record, given: Arrays, results: Arrays) -> None:
+        arrays = given | results
+        arrays = self._with_summary(arrays, record) if "mask" in call.inputs else arrays
+        launcher = self._find_launcher(call, record, arrays)
+        self._advise_huge_pages(results)
+        workspace = launcher.start(call.options, record) or self._refuse(call, record)
+        self._finish_forward(call, launcher, workspace, results)
+        launcher.release(workspace)
 
     def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
         arrays, bias_bytes = self._backward_arrays(call, upstream, gradients), (0, 0)
@@ -138,7 +148,7 @@ class CpuBackend:
         if structure.has("d_out"):
             kernels[records.BACKWARD] = backward, structure
             return kernels
-        kernels[records.FORWARD] = forward, structure
+        kernels[records.FORWARD] = forward_tangent if structure.has_tangents else forward, structure
         # The backward pass must rebuild the very scores that `row_max` was taken from.
         if not training and not structure.has("seed"):
             kernels[records.DECODE] = decode, structure

@@ -21,7 +21,8 @@ from tilewise.problem.signature import Signature, Sizes
 # The arrays that have a row for each key, and those whose vectors run along the keys.
 KEY_ROWS = ("k", "v", "k_scale", "v_scale", "d_k", "d_v", "k_total", "v_total")
 ALONG_KEYS = ("mask", "bias", "d_bias", "k_scale", "v_scale")
-# An array that a pass adds has the axes of this name in `Problem.axes`.
+# An array that a pass adds has the axes of this name in `Problem.axes`. A tangent `t_x` has
+# the axes of `x`.
 LIKE = {
     **dict.fromkeys(("unrounded", "d_out", "d_q", "d_k", "d_v", "k_total", "v_total"), "out"),
     **dict.fromkeys(("row_max", "row_sum", "max", "d_lse", "d_sinks", "d_alibi_slopes"), "lse"),
@@ -68,8 +69,9 @@ class Placement(NamedTuple):
 def storage(problem: Problem, name: str, entry: Entry, record: Record) -> Storage:
     """What a kernel is compiled to expect of an array."""
     assert entry.dtype is not None
-    axes, shape = problem.axes.get(LIKE.get(name, name), ""), record[entry.sizes]
-    if name in ALONG_KEYS:  # here a last axis of size 1 is broadcast, and else it is just short
+    primal = name.removeprefix("t_")
+    axes, shape = problem.axes.get(LIKE.get(primal, primal), ""), record[entry.sizes]
+    if primal in ALONG_KEYS:  # here a last axis of size 1 is broadcast, and else it is just short
         is_last = axes[-1] in ("s" if name.endswith("_scale") else "d")
         along = is_last and entry.unit_stride and shape[-1] > 1
         return Storage(name, entry.dtype, along or problem.k_len <= 1)
@@ -138,7 +140,7 @@ def build_layout(
         partial_bytes=structure.partial_size * structure.real.bits // 8,
         search_chunk=chunk if structure.searches else 0,
         pyramid_words=pyramid_words(structure.rules),
-        columns=structure.head_size + structure.value_size,
+        columns=structure.columns,
     )
     fields = (*constants, *map(At, sizes), *settings, *tables)
     return np.array([x if isinstance(x, At) else At(ONE, x) for x in fields], np.int64)
@@ -148,7 +150,7 @@ def _place_array(problem: Problem, name: str, entry: Entry | None, record: Recor
     nowhere = (0,) * len(problem.batch)
     if entry is None:
         return Placement(Operand(), nowhere)
-    address = At(entry.address)
+    address, name = At(entry.address), name.removeprefix("t_")
     if is_captured(name):
         pairs = zip(positions(entry.sizes), positions(entry.strides), strict=True)
         axes = tuple(x for size, stride in pairs for x in (At(size), At(stride)))

@@ -1,6 +1,6 @@
 """What a back end offers."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from tilewise.problem.call import Arrays, Call
 from tilewise.problem.record import Record
@@ -24,4 +24,19 @@ class Backend(Protocol):
         They are contiguous and of `Problem.gradient_shape`. Those of q, k and v have the dtype of q
         or its accumulator's, and the rest the accumulator's. `upstream` has "row_max", "row_sum",
         "unrounded", "d_out" and perhaps "d_lse". All but "d_out" are contiguous.
+        """
+
+
+@runtime_checkable
+class TangentBackend(Backend, Protocol):
+    """A back end that also gives the tangents of both passes. That of the array `x` is `t_x`.
+
+    If `upstream` has tangents, `backward` fills `gradients` with the gradients' tangents. It then
+    needs "t_unrounded" and "t_lse", which must belong to the inputs' tangents.
+    """
+
+    def forward_tangent(self, call: Call, record: Record, given: Arrays, results: Arrays) -> None:
+        """Fill `results`: "t_out", "t_lse" and perhaps "t_unrounded", which are contiguous.
+
+        `given` has "row_max", "row_sum", "unrounded" and the tangents of some inputs.
         """

@@ -13,7 +13,7 @@ Leaves:
 `read` takes one index for each axis of the array that its key names, and widens the element to
 the node's type. A negative index counts from the end. With an index outside the array it reads
 nothing, gives 0, and *fails*. The arrays of `BROADCAST` are indexed as if they had been broadcast,
-and never fail.
+and never fail. The same holds for their tangents, whose names start with `t_`.
 
 The other operators are in `OPERATORS`, and follow IEEE 754 for every argument. Further:
 
@@ -265,7 +265,7 @@ def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
 def can_fail(node: Node) -> bool:
     """Whether this operation itself, whatever its operands do, fails for some values."""
     if node.op == "read":
-        return bool(node.args) and node.key not in BROADCAST
+        return bool(node.args) and node.key.removeprefix("t_") not in BROADCAST
     if node.op in ("floordiv", "mod"):
         return node.args[1].op != "constant" or node.args[1].key == 0
     return False

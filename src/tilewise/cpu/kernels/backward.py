@@ -1,16 +1,20 @@
-"""The backward kernel: one sweep of five products over the tiles that the forward pass visits."""
+"""The backward kernel: one sweep of five products over the tiles that the forward pass visits.
+
+Every step works on dual numbers. So in a call with tangents, the same sweep is the tangent of the
+backward pass: it writes the gradients' tangents in their place, from up to twelve products.
+"""
 
 from functools import partial
 
 from tilewise.cpu.kernels import ordering, sweep
 from tilewise.cpu.kernels.dropout import Dropout
+from tilewise.cpu.kernels.dual_products import DualDotProducts, DualKeys
+from tilewise.cpu.kernels.dual_rules import DualRules
 from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient
-from tilewise.cpu.kernels.pack import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.prefetch import ChunkPrefetcher
-from tilewise.cpu.kernels.products import DotProducts
 from tilewise.cpu.kernels.rule_gradients import RuleGradients
-from tilewise.cpu.kernels.scores import TileRules
+from tilewise.cpu.kernels.saved_softmax import SavedSoftmax
 from tilewise.cpu.kernels.softmax_gradient import SoftmaxGradient
 from tilewise.cpu.kernels.task import Task, Worker
 from tilewise.cpu.simd.control import when
@@ -26,17 +30,18 @@ def _differentiate(task: Task) -> None:
     """A gradient that the call does not want traces no code."""
     structure, panel = task.structure, Panel(task)
     chunk_size, tile_size = structure.backward_chunk, structure.backward_tile
-    q = DotProducts(panel, "q", tile_size, task.worker.real("scale"))
-    k = PackedKeys(panel, "k", chunk_size, along=True, across=structure.has("d_q"))
-    v = PackedKeys(panel, "v", chunk_size, along=True)
+    q = DualDotProducts(panel, "q", tile_size, task.worker.real("scale"))
+    k = DualKeys(panel, "k", chunk_size, along=True, across=structure.has("d_q"))
+    v = DualKeys(panel, "v", chunk_size, along=True)
     d_arrays = RuleGradients(panel, chunk_size, tile_size)
-    rules = TileRules(panel, chunk_size, tile_size, d_arrays.extras)
+    rules = DualRules(panel, chunk_size, tile_size, d_arrays.extras)
     dropout = Dropout(panel, chunk_size)
-    softmax = SoftmaxGradient(panel, rules, d_arrays, dropout, tile_size)
-    d_out = DotProducts(panel, "d_out", tile_size) if softmax.needs_d_weights else None
+    saved = SavedSoftmax(panel, rules, dropout)
+    softmax = SoftmaxGradient(panel, saved, d_arrays, tile_size)
+    d_out = DualDotProducts(panel, "d_out", tile_size) if softmax.needs_d_weights else None
     d_q = QueryGradient(panel)
-    d_v = KeyGradient(panel, "v", softmax.live_rows("d_out"))
-    d_k = KeyGradient(panel, "k", softmax.live_rows("q"))
+    d_v = KeyGradient(panel, "v", saved.live_rows("d_out"))
+    d_k = KeyGradient(panel, "k", saved.live_rows("q"))
     prefetcher = ChunkPrefetcher(panel, chunk_size, ("q", "d_out", "unrounded"), ("d_q",))
 
     for chunk in sweep.chunks(rules.mask, partial(ordering.next_turn, task)):
@@ -52,13 +57,14 @@ def _differentiate(task: Task) -> None:
             prefetcher.plan(chunk)
             d_arrays.clear(chunk)
             for tile in sweep.tiles(rules.mask, chunk, tile_size):
-                # S = K Q^T and dP = V dO^T, and from them P and dS.
-                products = q.multiply(k, tile, rules.prefetch(tile) or prefetcher.queue)
-                d_weights = d_out.multiply(v, tile, prefetcher.queue) if d_out else None
+                queue = prefetcher.queue
+                products = q.multiply(k, tile, rules.prefetch(tile) or queue)  # S = K Q^T
+                d_weights = d_out.multiply(v, tile, queue) if d_out else None  # dP = V dO^T
+                # P = softmax(rules(S)), and dS = P * (dP - delta) taken back through the rules.
                 weights, d_products = softmax.differentiate(products, d_weights, tile)
-                d_v.accumulate(weights.along_rows, tile)  # dV += P^T dO
-                d_k.accumulate(d_products.along_rows, tile)  # dK += dS^T Q
-                d_q.accumulate(d_products.along_keys, k, tile)  # dQ += dS K
+                d_v.accumulate(weights, tile)  # dV += P^T dO
+                d_k.accumulate(d_products, tile)  # dK += dS^T Q
+                d_q.accumulate(d_products, k, tile)  # dQ += dS K
             d_arrays.commit(chunk)
         turn.await_keys()
         d_v.commit(chunk, turn)

@@ -1,11 +1,13 @@
 """The gradients of q, k and v: where they are summed, and how they reach their arrays."""
 
+from tilewise.cpu.kernels.dual import Dual, result_terms
+from tilewise.cpu.kernels.dual_products import DualFactors, DualKeys, DualWeightedSums
 from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.ordering import Turn
-from tilewise.cpu.kernels.pack import PackedKeys, Source
+from tilewise.cpu.kernels.pack import Source
 from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.partials import Partial, deliver
-from tilewise.cpu.kernels.products import KeySums, WeightedSums
+from tilewise.cpu.kernels.products import KeySums
 from tilewise.cpu.kernels.rows import Row, blank, columns
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.simd.control import loop, subroutine, when
@@ -17,12 +19,9 @@ class QueryGradient:
 
     def __init__(self, panel: Panel) -> None:
         self._panel = panel
-        self._sums = WeightedSums(panel, "d_q") if panel.structure.has("d_q") else None
-        if self._sums:
-            for strip in panel.strips(panel.rows):
-                self._sums.clear(strip)
+        self._sums = DualWeightedSums(panel, "d_q") if panel.structure.has("d_q") else None
 
-    def accumulate(self, d_products: Matrix, keys: PackedKeys, tile: Tile) -> None:
+    def accumulate(self, d_products: DualFactors, keys: DualKeys, tile: Tile) -> None:
         if self._sums:
             self._sums.accumulate(d_products, keys, tile)
 
@@ -51,14 +50,14 @@ class QueryGradient:
 class KeyGradient:
     """dK += dS^T Q, or dV += P^T dO, for one chunk at a time."""
 
-    def __init__(self, panel: Panel, name: str, rows: Source) -> None:
+    def __init__(self, panel: Panel, name: str, rows: Dual[Source]) -> None:
         task, structure = panel.task, panel.structure
         self._panel, self._name, self._wanted = panel, name, structure.has(f"d_{name}")
         if not self._wanted:
             return
         self._size = size = structure.size_of(name)
         self._sums = Matrix.padded(task, structure.real, structure.backward_chunk + SLACK, size)
-        self._product = KeySums(panel, rows, size)
+        self._products = rows.map(lambda source: KeySums(panel, source, size))
 
     def clear(self, chunk: Chunk, turn: Turn) -> None:
         if not self._wanted:
@@ -68,9 +67,10 @@ class KeyGradient:
             for column, _ in columns(self._size, structure.lanes):
                 self._sums.at(slot, column).store(constant(structure.vector, 0.0))
 
-    def accumulate(self, factors: Matrix, tile: Tile) -> None:
+    def accumulate(self, factors: DualFactors, tile: Tile) -> None:
         if self._wanted:
-            self._product.add(self._sums[tile.slot, 0], factors, tile)
+            for x, product in result_terms(self._panel.structure, factors.tiles, self._products):
+                product.add(self._sums[tile.slot, 0], x.along_rows, tile)
 
     def commit(self, chunk: Chunk, turn: Turn) -> None:
         """Add to the running total; the last panel to do so writes the gradient itself."""

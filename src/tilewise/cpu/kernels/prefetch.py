@@ -70,11 +70,14 @@ class ChunkPrefetcher:
     def __init__(self, panel: Panel, size: int, inputs: Names, outputs: Names) -> None:
         """`inputs` and `outputs` name the arrays that have the panel's rows."""
         task, structure = panel.task, panel.structure
-        self._panel, self._size, self._inputs = panel, size, inputs
-        self._outputs = tuple(filter(structure.has, outputs))
+        self._panel, self._size = panel, size
+        self._keys, self._inputs, self._outputs = (
+            tuple(filter(structure.has, (*names, *(f"t_{name}" for name in names))))
+            for names in (("k", "v"), inputs, outputs)
+        )
         self._lines = {
             name: _lines(structure.size_of(name) * task[name].element.bits // 8)
-            for name in ("k", "v", *inputs, *self._outputs)
+            for name in (*self._keys, *self._inputs, *self._outputs)
         }
         self.queue = PrefetchQueue(task, sum(self._lines.values()) * max(size, structure.panel))
         self._first_seen = task.worker.allocate(I64, 1)
@@ -116,7 +119,7 @@ class ChunkPrefetcher:
         return cast(Value, start)
 
     def _add_keys(self, task: Task, start: Value, stop: Value) -> None:
-        for name in "kv":
+        for name in self._keys:
             for _, count, page, row in page_runs(task, start, stop):
                 address = row_address(task, name, page, row)
                 self.queue.add(address, task[name].strides.row, count, self._lines[name])

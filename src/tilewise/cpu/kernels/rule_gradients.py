@@ -7,8 +7,9 @@ rows or a diagonal. Every sum has a fixed order, and `ordering` gives a task its
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tilewise.cpu.kernels import ordering
+from tilewise.cpu.kernels import dual, ordering
 from tilewise.cpu.kernels.dense_reads import is_dense
+from tilewise.cpu.kernels.dual import Dual
 from tilewise.cpu.kernels.hoisting import OVERHANG, Diagonals, is_per_key, is_per_row
 from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.pack import transpose_matrix
@@ -19,14 +20,14 @@ from tilewise.cpu.kernels.rule_inputs import INPUTS, before, key_inputs, row_inp
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.lanes import sum_each
-from tilewise.cpu.simd.values import BOOL, Value, constant, round_up, where
+from tilewise.cpu.simd.values import BOOL, Value, constant, round_up
 from tilewise.rules import analysis, derivative, graph
 from tilewise.rules.builtin import SLOPE
 from tilewise.rules.graph import SCORE, Node
 
 Add = Callable[[Value, Value, Sequence[Value]], None]  # a key's rank, its gradient, the `indices`
 # From a key's rank, dS, the live lanes and the `extras`, to the gradient of the scaled product.
-ThroughRules = Callable[[Value, Value, Value, Sequence[Value]], Value]
+ThroughRules = Callable[[Value, Dual[Value], Value, Sequence[Dual[Value]]], Dual[Value]]
 
 
 class RuleGradients:
@@ -35,7 +36,7 @@ class RuleGradients:
         reads = [x for x in derivative.leaves(score)[1:] if structure.has(f"d_{x.key}")]
         slopes = derivative.gradients(score, wrt=[SCORE, *reads])
         reads = [x for x in reads if slopes[x] is not derivative.ZERO]
-        self._slopes = [slopes[x] for x in (SCORE, *reads)]
+        self._structure, self._slopes = structure, [slopes[x] for x in (SCORE, *reads)]
         self._sums = [_kind(x)(panel, x, chunk_size, tile_size) for x in reads]
         # What to compute beside each score.
         self.extras = [*self._slopes, *(index for x in self._sums for index in x.indices)]
@@ -50,16 +51,17 @@ class RuleGradients:
         adders = [x.begin(strip, tile) for x in self._sums]
 
         def differentiate(
-            rank: Value, d_score: Value, live: Value, extras: Sequence[Value]
-        ) -> Value:
+            rank: Value, d_score: Dual[Value], live: Value, extras: Sequence[Dual[Value]]
+        ) -> Dual[Value]:
             """Returns the product's gradient. `d_score` is 0 in the lanes that are not `live`."""
             values = dict(zip(self.extras, extras, strict=True))
             d_product, *terms = (
-                d_score if slope is derivative.ONE else where(live, d_score * values[slope], 0.0)
+                d_score if slope is derivative.ONE else dual.where(live, d_score * values[slope])
                 for slope in self._slopes
             )
             for sums, add, term in zip(self._sums, adders, terms, strict=True):
-                add(rank, term, [values[index] for index in sums.indices])
+                indices = [values[index].primal for index in sums.indices]
+                add(rank, dual.result(self._structure, term), indices)
             return d_product
 
         yield differentiate

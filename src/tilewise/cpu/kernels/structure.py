@@ -66,6 +66,7 @@ class Structure:
 
     def size_of(self, name: str) -> int:
         """The columns of an array of rows."""
+        name = name.removeprefix("t_")
         if name in ("q", "k", "d_q"):
             return self.head_size
         assert name in ("v", "out", "unrounded", "d_out")
@@ -83,6 +84,16 @@ class Structure:
     def searches(self) -> bool:
         """Whether the kernels have to find the tiles that a `mask_mod` shows."""
         return self.rules is not None and self.rules.mask is not None
+
+    @cached_property
+    def has_tangents(self) -> bool:
+        """Whether the kernel is to give the tangents of its pass's results; see `dual`."""
+        return self.has("t_lse")
+
+    @property
+    def columns(self) -> int:
+        """Of a key and its value, and as many again for their tangents."""
+        return (self.head_size + self.value_size) * (2 if self.has_tangents else 1)
 
     @property
     def hides_pairs(self) -> bool:
@@ -186,4 +197,4 @@ class Structure:
 
     @property
     def _row_bytes(self) -> int:
-        return (self.head_size + self.value_size) * self.real.bits // 8
+        return self.columns * self.real.bits // 8

@@ -96,7 +96,7 @@ class Worker:
     def spend(self, vectors: Value) -> None:
         """Count scores that the schedule could not foresee. After a slice, a thread pauses."""
         structure = self.structure
-        cost = structure.head_size + structure.value_size + records.SOFTMAX_COST
+        cost = structure.columns + records.SOFTMAX_COST
         self._spent.value += vectors * (
             cost * (records.BACKWARD_WORK if structure.has("d_out") else 1)
         )
