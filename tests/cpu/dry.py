@@ -23,6 +23,7 @@ class Planned(NamedTuple):
     items: Item  # of columns, in the order in which they are handed out, which `previous` follows
     order: np.ndarray  # the place of each of those in the table of items
     bias_order: BiasOrder | None  # of columns, by each task's identity
+    heads: int  # the tasks of each item
     threads: int
     stops: list[int]  # the task numbers at which all threads return to Python
 
@@ -77,4 +78,5 @@ def _planned(kernel, structure, last, stops):
     items = Item(*table(last.items, count, words(Item))[order].T)
     items = items._replace(previous=np.argsort(order)[items.previous.clip(0, count - 1)])
     bias_order = last.bias_order and BiasOrder(*table(last.bias_order, last.stop, 2).T)
-    return Planned(kernel, structure, items, order, bias_order or None, last.threads, stops)
+    sizes = last.heads, last.threads, stops
+    return Planned(kernel, structure, items, order, bias_order or None, *sizes)

@@ -22,8 +22,9 @@ def target(request, monkeypatch):
     assert targets.current_target().name == request.param
 
 
-def one_sequence(queries, keys, group=1, size=128, threads=THREADS, **options):
-    q, k = (np.empty((1, *shape, size), np.float32) for shape in [(group, queries), (1, keys)])
+def one_sequence(queries, keys, group=1, kv_heads=1, size=128, threads=THREADS, **options):
+    shapes = (group * kv_heads, queries), (kv_heads, keys)
+    q, k = (np.empty((1, *shape, size), np.float32) for shape in shapes)
     return dry_run(tilewise.attention, q, k, k, threads=threads, **options)
 
 
@@ -145,11 +146,11 @@ def busy_share(planned, finish):
         for task in range(start, stop):
             heapq.heapreplace(free, finish(task, free[0]))
         now = max(free)
-    return planned.items.cost.sum() / (THREADS * now)
+    return planned.heads * planned.items.cost.sum() / (THREADS * now)
 
 
 def independent(planned):
-    return lambda task, start: start + planned.items.cost[task]
+    return lambda task, start: start + planned.items.cost[task // planned.heads]
 
 
 def in_turn(planned):
@@ -158,17 +159,18 @@ def in_turn(planned):
     commit = 0.05  # the share of a chunk's time that the addition takes, generously
 
     def finish(task, start):
-        item = table[task]
+        rank, head = divmod(task, planned.heads)
+        item = table[rank]
         chunks = np.arange(item.key_start // size, -(-item.key_stop // size))
-        step = planned.items.cost[task] / len(chunks)
+        step = item.cost / len(chunks)
         done = start + step * np.arange(1, len(chunks) + 1)
         waiting = chunks >= item.previous_start // size
         if waiting.any():
-            first, times = passed[item.previous]
+            first, times = passed[item.previous, head]
             delay = np.zeros(len(chunks))
             delay[waiting] = times[chunks[waiting] - first] + commit * step - done[waiting]
             done += np.maximum.accumulate(np.maximum(delay, 0))
-        passed[task] = chunks[0], done
+        passed[rank, head] = chunks[0], done
         return done[-1]
 
     return finish
@@ -198,6 +200,17 @@ def test_one_long_sequence_keeps_64_threads_busy_forward(length, options):
 def test_one_long_sequence_keeps_64_threads_busy_backward(length, options):
     planned = one_sequence(length, length, gradients="qkv", **options)["backward"]
     assert busy_share(planned, in_turn(planned)) > 0.8
+
+
+@pytest.mark.parametrize("kv_heads", [8, 2, 1])
+@pytest.mark.parametrize("options", [{}, {"causal": True}], ids=str)
+def test_8_heads_keep_64_threads_busy_from_4k_tokens(kv_heads, options):
+    """Just past a round number, panels of a round size would leave a last round of a few tasks."""
+    for length in 4096, 4112, 4200, 6200, 9000:
+        shape = length, length, 8 // kv_heads, kv_heads
+        launches = one_sequence(*shape, gradients="qkv", **options)
+        for kernel, finish in ("forward", independent), ("backward", in_turn):
+            assert busy_share(launches[kernel], finish(launches[kernel])) > 0.8, (kernel, length)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 131_072), (1, 500_000), (16, 500_000)])

@@ -123,8 +123,26 @@ class Items:
         prompt = SLICE_COST * settings.lanes // (self._work * self._width * keys)
         prompt = where(self.searches, maximum(prompt, SPARSE_PANEL), prompt)
         rows = minimum(minimum(rows, settings.panel), prompt)
-        result: Value = maximum(rows // settings.block, 1) * settings.block
-        return result
+        result = Variable(maximum(rows // settings.block, 1) * settings.block)
+        with when((threads > FEW_THREADS) & (total > 0)):
+            result.value = self._fill_last_round(result.value)
+        return result.value
+
+    def _fill_last_round(self, most: Value) -> Value:
+        """The panel of `most` rows, or as few as half, with which equal tasks would end soonest.
+
+        The threads run such tasks in rounds, and a last round for a few leaves the others idle.
+        """
+        workspace, settings, sequences = self._workspace, self._settings, self.totals.sequences
+        length = ceil_div(self.totals.queries * workspace.constants.group, sequences)
+        best, shortest = Variable(most), Variable(MAX_COST)
+        for fewer in loop(0, most // 2 + 1, settings.block):
+            rows = most - fewer
+            tasks = ceil_div(length, rows) * sequences * workspace.sizes.kv_heads
+            time = ceil_div(tasks, settings.threads) * (rows + settings.lanes // 2)  # see `_cost`
+            best.value = where(time < shortest.value, rows, best.value)
+            shortest.value = minimum(time, shortest.value)
+        return best.value
 
     def _list_panels(self, n: Value, sequence: Sequence) -> None:
         """A sequence's panels, from the last to the first.
