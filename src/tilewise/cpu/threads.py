@@ -57,7 +57,7 @@ class Team(NamedTuple):
 
     size: int
     handover_cost: int  # the work, in FMA instructions, that repays bringing in another of them
-    openmp_entry: int = 0  # the address of torch's `GOMP_parallel`, or 0 for Python's own threads
+    openmp_entry: int = 0  # see `openmp.find_entry`; 0 for Python's own threads
     # Asked for fewer than its whole team, OpenMP would end the others and start them again later.
     openmp_threads: int = 0
 
@@ -89,9 +89,9 @@ def _team(chosen: int | None, torch_threads: int | None) -> Team:
     """
     size = chosen or torch_threads or _default_threads()
     if torch_threads and size <= torch_threads and not _forked():
-        runtime = ctypes.CDLL(sys.modules["torch"]._C.__file__)
-        if hasattr(runtime, "GOMP_parallel"):
-            entry = ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
+        from tilewise.cpu import openmp  # here, since this import loads LLVM
+
+        if entry := openmp.find_entry():
             return Team(size, OPENMP_HANDOVER_COST, entry, torch_threads)
     return Team(size, POOL_HANDOVER_COST)
 
