@@ -1,4 +1,4 @@
-"""Writes saved results into the tables of docs/performance.md, and draws docs/speed.svg.
+"""Writes saved results into the tables of the README and docs/performance.md, and draws the chart.
 
     python benchmarks/update_docs.py FOLDER
 
@@ -10,6 +10,7 @@ the alphabet counts. A table that has no file stays as it is.
 import argparse
 import json
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -17,6 +18,42 @@ from tilewise.cli.bench import chart, report
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 SCRIPTS = ("call_costs", "rule_costs", "models")
+
+# The jobs in the README's table, each with the patterns of the workloads that stand for it.
+JOBS = {
+    "Masks and biases that you write as Python functions": ["rule-*"],
+    "Decoding a batch, or one long sequence": [
+        *("decode", "decode-long", "decode-paged*", "decode-draft"),
+        *("changing-kvcache-32", "changing-kvcache-256"),
+    ],
+    "Training with dropout, a learned bias, a window or packed batches": [
+        *("train-dropout", "train-bias", "train-window", "train-packed"),
+    ],
+    "Inference with a window, padding or packed batches": [
+        *("window", "padded", "packed", "documents", "changing-padded", "changing-packed"),
+    ],
+    "Plain or causal attention, in inference or training": [
+        *("encoder", "vision", "prefill", "prefix", "train-encoder", "train-prefill"),
+    ],
+    "Decoding one short sequence": [
+        *("decode-tiny", "changing-decode-*", "changing-append-*", "changing-kvcache-1"),
+    ],
+}
+# The workloads in the README's chart, with their names there.
+CHARTED = {
+    "rule-neighbourhood-2d": "Neighbourhoods in an image (mask_mod)",
+    "rule-t5": "T5's position bias (score_mod)",
+    "train-dropout": "Training with dropout",
+    "train-bias": "Training with a learned bias",
+    "train-packed": "Training on packed sequences",
+    "train-prefill": "Causal training on 4k tokens",
+    "decode-paged": "Decoding 32 sequences from a paged cache",
+    "decode-long": "Decoding one sequence of 128k tokens",
+    "decode-tiny": "Decoding one sequence of 256 tokens",
+    "window": "A sliding window",
+    "prefill": "Reading a prompt of 4k tokens",
+    "encoder": "An encoder such as BERT",
+}
 
 
 def read(folder, prefix):
@@ -94,6 +131,38 @@ def script_block(runs):
     return f"{report.aligned(list(rows.values()))}\n\n{runs[0]['run']}"
 
 
+def jobs_block(data):
+    """The least and the greatest speed-up of each job, over its workloads and dtypes."""
+    lines = []
+    for job, patterns in JOBS.items():
+        rows = [r for r in data["results"] if any(fnmatchcase(r["name"], p) for p in patterns)]
+        if speedups := [row["speedup"] for row in rows if row["speedup"]]:
+            lines.append({"Job": job, "Speed-up": f"{min(speedups):.1f}x to {max(speedups):.1f}x"})
+    return report.aligned(lines)
+
+
+def charted(data):
+    """`data` with only the chart's workloads in float32, the fastest first."""
+    rows = [
+        row | {"name": CHARTED[row["name"]]}
+        for row in data["results"]
+        if row["name"] in CHARTED and row["workload"]["dtype"] == "float32" and row["speedup"]
+    ]
+    return data | {"results": sorted(rows, key=lambda row: -row["speedup"])}
+
+
+def filled(page, blocks):
+    """The text of the page, with each block between its two markers."""
+    text = page.read_text(encoding="utf-8")
+    for name, block in blocks.items():
+        before, begin, rest = text.partition(f"<!-- begin {name} -->")
+        _, end, after = rest.partition("<!-- end -->")
+        if not end:
+            raise SystemExit(f"{page} needs the lines <!-- begin {name} --> and <!-- end -->")
+        text = f"{before}{begin}\n\n{block}\n\n{end}{after}"
+    return text
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
@@ -109,17 +178,12 @@ def main():
     if not blocks:
         parser.error(f"{args.folder} holds no results")
 
-    page = args.docs / "performance.md"
-    text = page.read_text(encoding="utf-8")
-    for name, block in blocks.items():
-        before, begin, rest = text.partition(f"<!-- begin {name} -->")
-        _, end, after = rest.partition("<!-- end -->")
-        if not end:
-            parser.error(f"{page} needs the lines <!-- begin {name} --> and <!-- end -->")
-        text = f"{before}{begin}\n\n{block}\n\n{end}{after}"
-    page.write_text(text, encoding="utf-8")
+    pages = {args.docs / "performance.md": blocks}
+    pages |= {args.docs.parent / "README.md": {"jobs": jobs_block(merged(bench))}} if bench else {}
+    for page, text in [(page, filled(page, blocks)) for page, blocks in pages.items()]:
+        page.write_text(text, encoding="utf-8")
     if bench:
-        chart.save(merged(bench), args.docs / "speed.svg")
+        chart.save(charted(merged(bench)), args.docs / "speed.svg")
     print(f"Updated: {', '.join(blocks)}.")
 
 

@@ -1,8 +1,10 @@
 """The manual's tables come from saved results."""
 
+import fnmatch
 import json
 import shutil
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 
@@ -22,8 +24,10 @@ def save(path, seconds, error=None):
 
 @pytest.fixture
 def page(tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["update_docs.py", str(tmp_path), "--docs", str(tmp_path)])
-    return shutil.copy(update_docs.DOCS / "performance.md", tmp_path / "performance.md")
+    (docs := tmp_path / "docs").mkdir()
+    monkeypatch.setattr("sys.argv", ["update_docs.py", str(tmp_path), "--docs", str(docs)])
+    shutil.copy(update_docs.DOCS.parent / "README.md", tmp_path)
+    return shutil.copy(update_docs.DOCS / "performance.md", docs / "performance.md")
 
 
 def test_the_later_run_of_a_row_replaces_its_table_and_nothing_else(page, tmp_path):
@@ -34,7 +38,13 @@ def test_the_later_run_of_a_row_replaces_its_table_and_nothing_else(page, tmp_pa
     after = page.read_text(encoding="utf-8")
     assert after.count("123.45 ms") == 2 and "987.65" not in after
     assert after.partition("<!-- begin sweep")[2] == before.partition("<!-- begin sweep")[2]
-    assert "<svg" in (tmp_path / "speed.svg").read_text(encoding="utf-8")
+    assert "An encoder such as BERT" in page.with_name("speed.svg").read_text(encoding="utf-8")
+    assert (tmp_path / "README.md").read_text(encoding="utf-8").count("4.1x to 4.1x") == 2
+
+
+def test_the_readme_names_only_workloads_that_exist():
+    patterns = [*update_docs.CHARTED, *chain(*update_docs.JOBS.values())]
+    assert [p for p in patterns if not fnmatch.filter((w.name for w in suites.CPU), p)] == []
 
 
 def test_a_run_in_which_tilewise_failed_changes_nothing(page, tmp_path, capsys):
