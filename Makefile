@@ -15,7 +15,7 @@ WORKERS := 2
 # OpenMP workers that spin would take the cores from the other test processes.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest $(if $(WORKERS),-n $(WORKERS) --dist loadfile)
 
-.PHONY: demo test lint gpu torch-versions
+.PHONY: demo test lint gpu recipes torch-versions
 
 demo: $(BENCH_TOOLS)
 	$(TILEWISE) check
@@ -33,6 +33,16 @@ gpu: $(DEV_TOOLS)
 	$(TILEWISE) check --device cuda
 	$(PYTEST)
 	$(TILEWISE) bench --device cuda
+
+# The programs of docs/recipes.md that need other packages or download a model, so CI does not run
+# them. They use the built package, in an environment of its own.
+RECIPES := build/recipes
+
+recipes:
+	test -x $(RECIPES)/bin/python || python3 -m venv $(RECIPES)
+	$(RECIPES)/bin/python -m pip install --quiet torch==2.13.0
+	$(RECIPES)/bin/python -m pip install --quiet '.[jax]' pytest $$(sed -n 's/^pip install //p' docs/recipes.md)
+	$(RECIPES)/bin/python -m pytest --noconftest -m recipes tests/test_recipes.py
 
 # The torch tests on the oldest, the pinned and the newest torch, each installed with the gpu extra
 # in an environment of its own. That takes several gigabytes a version, so CI does not run it.

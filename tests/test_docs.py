@@ -1,7 +1,8 @@
 """The Python examples of the manual run.
 
 A page's blocks share one namespace, in order. A block with `>>>` prompts is a doctest. One that
-is no program, such as a signature, is fenced as `py` and not as `python`.
+is no program, such as a signature, is fenced as `py` and not as `python`. The recipes are
+separate programs, which test_recipes.py runs.
 """
 
 import doctest
@@ -13,12 +14,11 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+WITH_EXAMPLES = [p for p in PAGES if BLOCK.search(p.read_text()) and p.name != "recipes.md"]
 LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)")
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": page.stem}
