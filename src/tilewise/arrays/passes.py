@@ -156,7 +156,9 @@ def _gradient_recipes(plan: Plan, wanted: Collection[str], rounded: bool) -> lis
     first, recipes = plan.signature.first, []
     broadcast = {name for name in wanted if first.gradient_shape(name) != first.specs[name].shape}
     # Where broadcast axes remain to be summed, round after the sum.
-    narrow = QKV if rounded and broadcast.isdisjoint(QKV) else ()
+    # Under `key_indices`, no task knows whether it is the last to add to a key's gradient.
+    summed = "key_indices" in first.specs or not broadcast.isdisjoint(QKV)
+    narrow = QKV if rounded and not summed else ()
     for name in wanted:
         dtype = first.dtype if name in narrow else accumulator(first.dtype)
         empty = plan.empty if name in narrow else plan.empty_wide

@@ -118,12 +118,10 @@ def block_size(problem: Problem) -> Any:
 
 def check_entries(toolkit: Toolkit, problem: Problem, call: Call) -> None:
     """Raise for an entry past the last key, if the contents are known."""
-    entries, options = call.inputs["key_indices"], problem.options
+    entries = call.inputs["key_indices"]
     if toolkit.contents(_is_outside(toolkit, problem, entries).any()):
         contents: Array = toolkit.contents(entries)
-        selection.check_largest_entry(
-            int(contents.max()), problem.k_len, options.key_block, options.kind == "cached"
-        )
+        selection.check_largest_entry(int(contents.max()), problem.k_len, problem.options)
 
 
 def _is_outside(toolkit: Toolkit, problem: Problem, given: Array) -> Array:

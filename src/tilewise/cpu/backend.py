@@ -29,6 +29,7 @@ from tilewise.cpu.summary import allocate_summary
 from tilewise.problem.call import INDICES, OUTPUTS, Array, Arrays, Call
 from tilewise.problem.dtypes import accumulator
 from tilewise.problem.record import Entry, Memory, Record, locate
+from tilewise.problem.selection import check_largest_entry
 from tilewise.problem.sequences import Sequences, check_pages, check_sequences, refuse_nan
 from tilewise.problem.signature import Signature
 
@@ -42,12 +43,16 @@ class CpuBackend:
     def __init__(self, signature: Signature, call: Call, memory: Memory) -> None:
         self._signature, self._memory = signature, memory
         self._wide = accumulator(signature.first.dtype)
+        self._selects = "key_indices" in call.inputs
+        self._summarises = "mask" in call.inputs and not self._selects
         self._launchers: dict[Hashable, Launcher] = {}  # by the structure of what a pass adds
 
     def forward(self, call: Call, record: Record, outputs: Arrays) -> None:
         if self._signature.first.without_nan:
             self._refuse_nan(call, record)
-        arrays = self._with_summary(outputs, record) if "mask" in call.inputs else outputs
+        if self._selects:
+            self._check_entries(call, record)
+        arrays = self._with_summary(outputs, record) if self._summarises else outputs
         launcher = self._find_launcher(call, record, arrays)
         if outputs["out"].nbytes >= LARGE // 2:
             self._advise_huge_pages(outputs)
@@ -69,7 +74,7 @@ class CpuBackend:
 
     def forward_tangent(self, call: Call, record: Record, given: Arrays, results: Arrays) -> None:
         arrays = given | results
-        arrays = self._with_summary(arrays, record) if "mask" in call.inputs else arrays
+        arrays = self._with_summary(arrays, record) if self._summarises else arrays
         launcher = self._find_launcher(call, record, arrays)
         self._advise_huge_pages(results)
         workspace = launcher.start(call.options, record) or self._refuse(call, record)
@@ -78,7 +83,7 @@ class CpuBackend:
 
     def backward(self, call: Call, record: Record, upstream: Arrays, gradients: Arrays) -> None:
         arrays, bias_bytes = self._backward_arrays(call, upstream, gradients), (0, 0)
-        arrays = self._with_summary(arrays, record) if "mask" in call.inputs else arrays
+        arrays = self._with_summary(arrays, record) if self._summarises else arrays
         launcher = self._find_launcher(call, record, arrays)
         if max(map(_nbytes, gradients.values()), default=0) >= LARGE:
             self._advise_huge_pages(gradients)
@@ -142,7 +147,7 @@ class CpuBackend:
                 append,
                 replace(structure, written=self._signature.first.written),
             )
-        if structure.has("mask"):
+        if structure.has("summary"):
             bare = Structure(structure.target, "float32", 1, 1, False, False, structure.arrays[:2])
             kernels[records.SUMMARISE] = summarise, bare
         if structure.has("d_out"):
@@ -213,6 +218,13 @@ class CpuBackend:
         if "block_table" in indices:
             check_pages(problem, sequences, indices["block_table"])
         return sequences
+
+    def _check_entries(self, call: Call, record: Record) -> None:
+        """The kernels pass over an entry that lies past the keys, so they do not rely on this."""
+        if (entries := self._memory.numpy(call.inputs["key_indices"])).size:
+            check_largest_entry(
+                int(entries.max()), record[self._signature.sizes.k_len], call.options
+            )
 
     def _refuse_nan(self, call: Call, record: Record) -> None:
         for name in self._signature.first.without_nan:

@@ -123,8 +123,8 @@ class Launcher:
         record.frombytes(self._pack(
             self._default_scale if scale is None else scale, options.softcap or 0.0,
             *((1 / (1 - rate), dropout.threshold(rate)) if rate else (1.0, 0)),
-            options.left, options.right, options.check_slots, options.equal_lengths,
-            *current_team(), *bias_bytes, *options.numbers,
+            options.key_block, options.left, options.right, options.check_slots,
+            options.equal_lengths, *current_team(), *bias_bytes, *options.numbers,
             workspace.address, workspace.size, *self._request,
         ))  # fmt: skip
         while needed := self._prologue(record):

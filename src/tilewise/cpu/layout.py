@@ -38,6 +38,7 @@ class Scalars(NamedTuple):
     softcap: Any
     dropout_gain: Any
     dropout_threshold: Any
+    key_block: Any
     left: Any
     right: Any
     check_slots: Any
@@ -50,7 +51,7 @@ class Scalars(NamedTuple):
     bias_entry_bytes: Any
 
 
-SCALAR_FORMAT = "3d11q"
+SCALAR_FORMAT = "3d12q"
 
 
 class At(NamedTuple):
@@ -75,6 +76,8 @@ def storage(problem: Problem, name: str, entry: Entry, record: Record) -> Storag
         is_last = axes[-1] in ("s" if name.endswith("_scale") else "d")
         along = is_last and entry.unit_stride and shape[-1] > 1
         return Storage(name, entry.dtype, along or problem.k_len <= 1)
+    if name == "key_indices":  # which is read an entry at a time
+        return Storage(name, entry.dtype, False)
     if is_captured(name):
         return Storage(name, entry.dtype, entry.unit_stride)
     return Storage(name, entry.dtype, "d" not in axes or entry.unit_stride or shape[-1] <= 1)
@@ -110,7 +113,8 @@ def build_layout(
 
     operands = [x.operand._replace(axes=add(x.axes)) for x in placements]
     constants = Constants(
-        *scalars[:4],
+        *scalars[:5],
+        list_entries=At(entries["key_indices"].sizes.stop - 1) if structure.selects else 0,
         page_size=At(sizes.page_size),
         operand_count=len(operands),
         scratch_bytes=scratch_bytes,
@@ -120,12 +124,14 @@ def build_layout(
     )
     chunk = structure.backward_chunk if structure.has("d_out") else structure.chunk
     settings = Settings(
-        *scalars[4:],
+        *scalars[5:],
         kernels=add(kernels),
         packed_queries=problem.packed,
         packed_keys=problem.options.kind == "packed",
         cached=problem.options.kind == "cached",
         has_q_offset="q_offset" in entries,
+        selects=structure.selects,
+        shares_lists=structure.selects and problem.shares_lists,
         d_bias=len(INDICES) + names.index("d_bias") if "d_bias" in names else 0,
         batch_axes=len(signature.batch),
         batch=add(map(At, signature.batch)),

@@ -5,6 +5,8 @@ Every back end sorts a list, which puts the unused entries first and makes repea
 
 from typing import Any
 
+from tilewise.problem.call import Options
+
 
 def counts(entry: Any, previous: Any) -> Any:
     """Whether an entry of a sorted list is in use, and no repeat. -1 comes before the first."""
@@ -16,7 +18,8 @@ def entry_count(k_len: Any, key_block: Any) -> Any:
     return (k_len + key_block - 1) // key_block
 
 
-def check_largest_entry(largest: int, k_len: int, key_block: int, cached: bool) -> None:
+def check_largest_entry(largest: int, k_len: int, options: Options) -> None:
+    key_block, cached = options.key_block, options.kind == "cached"
     if largest >= entry_count(k_len, key_block):
         block = f", whose block starts at key {largest * key_block}" * (key_block > 1)
         keys = f"the cache has room for {k_len} keys" if cached else f"k has {k_len} rows"

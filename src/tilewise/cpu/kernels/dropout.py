@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from tilewise.cpu.kernels.key_list import key_at
 from tilewise.cpu.kernels.matmul import SLACK
 from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.simd.control import loop
-from tilewise.cpu.simd.lanes import lane_numbers
 from tilewise.cpu.simd.values import U32, Value, where
 from tilewise.problem import dropout
 
@@ -33,8 +33,9 @@ class Dropout:
         if self.active:
             lanes = self._task.structure.lanes
             for slot in loop(*chunk.slots, lanes):
-                t = (self._task.sequence.k_offset + chunk.origin + slot).to(U32)
-                self._columns[slot] = dropout.column_key(t + lane_numbers(U32, lanes), dropout.mix)
+                keys = key_at(self._task, chunk.origin + slot, lanes).to(U32)
+                t = keys + self._task.sequence.k_offset.to(U32)
+                self._columns[slot] = dropout.column_key(t, dropout.mix)
 
     def of_strip(self, strip: Value, tile: Tile) -> Callable[[Value, Value], Value]:
         """Gives a vector with its dropped lanes at 0, for a key of the tile by its rank."""

@@ -2,6 +2,7 @@
 
 from tilewise.cpu.kernels.dual import Dual, result_terms
 from tilewise.cpu.kernels.dual_products import DualFactors, DualKeys, DualWeightedSums
+from tilewise.cpu.kernels.key_list import key_at
 from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.ordering import Turn
 from tilewise.cpu.kernels.pack import Source
@@ -80,8 +81,9 @@ class KeyGradient:
         totals, results = task[f"{self._name}_total"], task[f"d_{self._name}"]
         with subroutine():
             for slot in loop(0, self._count(chunk, turn)):
-                total = Row(totals, totals.address(task.kv_head, chunk.origin + slot))
-                result = Row(results, results.address(task.kv_head, chunk.origin + slot))
+                key = key_at(task, chunk.origin + slot)
+                total = Row(totals, totals.address(task.kv_head, key))
+                result = Row(results, results.address(task.kv_head, key))
                 before = Row(totals, where(turn.first, blank(), total.address))
                 for destination, chosen in ((result, turn.last), (total, ~turn.last)):
                     with when(chosen):
@@ -92,5 +94,7 @@ class KeyGradient:
     def _count(self, chunk: Chunk, turn: Turn) -> Value:
         """A panel that sees none of a chunk's keys skips it, unless it starts or ends the sum."""
         task = self._panel.task
+        if task.structure.selects:
+            return chunk.keys.count
         keys = minimum(task.sequence.k_len - chunk.origin, task.structure.backward_chunk)
         return where(chunk.keys.some | turn.first | turn.last, keys, 0)

@@ -125,8 +125,13 @@ class Hoisted:
     ) -> None:
         """The roots in `bounded` are evaluated on intervals, for which diagonals are of no use."""
         self.panel, self.chunk_size, worker = panel, chunk_size, panel.task.worker
-        diagonals = [x for x in frontier(roots, is_per_diagonal) if chunk_size][:MAX_DIAGONALS]
-        nodes = frontier(roots, lambda x: self.is_row_or_key(x) or x in diagonals or is_dense(x))
+        in_order = not panel.structure.selects  # listed keys have no diagonals or dense reads
+        diagonals = (
+            frontier(roots, is_per_diagonal)[:MAX_DIAGONALS] if chunk_size and in_order else []
+        )
+        nodes = frontier(
+            roots, lambda x: self.is_row_or_key(x) or x in diagonals or (in_order and is_dense(x))
+        )
         dense = [x for x in nodes if not self.is_row_or_key(x) and x not in diagonals]
         nodes = [x for x in nodes if x not in dense]
         nodes += frontier(bounded, self.is_row_or_key)

@@ -1,7 +1,9 @@
 """Backward tasks that add to the same gradient pass each chunk of keys in a fixed order.
 
 That keeps the sums' bits the same from run to run, with no copy of a gradient for each thread. A
-task waits only for tasks that were handed out before it, so they are running or done.
+task waits only for tasks that were handed out before it, so they are running or done. Under
+`key_indices` no two tasks have the same chunks, so a task waits until the one before it has passed
+the last key of its own chunk.
 
 The tasks take turns at a few copies of a captured array's gradient, which the host adds up. Unless
 each chunk has elements of its own there, a task has its copy to itself from start to finish.
@@ -10,11 +12,12 @@ each chunk has elements of its own there, a task has its copy to itself from sta
 from typing import cast
 
 from tilewise.cpu.kernels import records
+from tilewise.cpu.kernels.key_list import key_at
 from tilewise.cpu.kernels.sweep import Chunk
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import when
 from tilewise.cpu.simd.memory import Index
-from tilewise.cpu.simd.values import Value, maximum, minimum, where
+from tilewise.cpu.simd.values import BOOL, Value, constant, maximum, minimum, where
 from tilewise.rules import graph
 from tilewise.rules.rules import Rules
 
@@ -29,15 +32,18 @@ class Turn:
         # Whether no panel adds to this chunk of dk and dv before this one; and none after it.
         self.first = task.item.previous_start >= chunk.origin + task.structure.backward_chunk
         self.last = task.item.next_stop <= chunk.origin
+        self._follows = ~self.first
+        if task.structure.selects:  # the host has cleared the gradients
+            self._passed = key_at(task, chunk.keys.stop - 1) + 1
+            self._follows = task.item.previous_start != records.NO_KEY
+            self.first = self.last = constant(BOOL, False)
 
     def await_arrays(self) -> None:
         """Wait to add to the gradients of the bias and of the captured arrays."""
         _await_arrays(self._task, self._passed)
 
     def await_keys(self) -> None:
-        task = self._task
-        with when(~self.first):
-            _await(task, task.identity(task.item.previous), self._passed)
+        _await_previous(self._task, self._follows, self._passed)
 
     def end(self) -> None:
         _announce(self._task, self._passed)
@@ -49,6 +55,8 @@ def next_turn(task: Task, place: Value, candidate: Value) -> Value:
     It starts or ends the sums of some chunks. A turn just before its work, and one at its last
     chunk, tell the next task that all earlier ones have passed the chunks in between.
     """
+    if task.structure.selects:
+        return candidate
     item, size = task.item, task.structure.backward_chunk
     needed = minimum(minimum(candidate - size, item.key_stop - 1), item.next_stop + (size - 1))
     return where(item.previous_start >= place + size, place, maximum(needed & -size, place))
@@ -56,6 +64,8 @@ def next_turn(task: Task, place: Value, candidate: Value) -> Value:
 
 def finish(task: Task) -> None:
     _await_arrays(task, FINISHED)  # for the chunks that this task has no keys in
+    if task.structure.selects:
+        _await_previous(task, task.item.previous_start != records.NO_KEY, FINISHED)
     _announce(task, FINISHED)
 
 
@@ -95,6 +105,11 @@ def _await_arrays(task: Task, passed: Index) -> None:
             shares = worker.keys_start_at_zero & adds_by_chunk(structure.rules, name)
             with when(before >= 0):
                 _await(task, Task(worker, before).identity(), where(shares, passed, FINISHED))
+
+
+def _await_previous(task: Task, exists: Value, passed: Index) -> None:
+    with when(exists):
+        _await(task, task.identity(task.item.previous), passed)
 
 
 def _await(task: Task, other: Value, passed: Index) -> None:

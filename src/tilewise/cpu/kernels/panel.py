@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilewise.cpu.kernels.key_list import list_keys
 from tilewise.cpu.kernels.rows import Row
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import loop
@@ -68,6 +69,8 @@ class Panel:
         self.task, self.structure = task, task.structure
         self.rows = Range.upto(task.rows)
         self.keys = Range(task.item.key_start, task.item.key_stop)
+        if self.structure.selects:
+            self.keys = Range.upto(list_keys(task))
         self.query, self.head, self.first, self.last = (PerRow(task, I32) for _ in range(4))
 
         group, start, sequence = task.worker.constants.group, task.item.row_start, task.sequence
@@ -81,7 +84,7 @@ class Panel:
             self.query[strip] = query = step + first_query.to(I32)
             self.head[strip] = row + (task.kv_head.to(I32) - step) * group.to(I32)
             span = visibility.span(query, *band, *keys, minimum, maximum)
-            self.first[strip], self.last[strip] = span
+            self.first[strip], self.last[strip] = keys if self.structure.selects else span
 
     def blocks(self) -> Iterator[Range]:
         for start in loop(0, self.rows.stop, self.structure.block):

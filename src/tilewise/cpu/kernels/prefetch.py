@@ -38,9 +38,16 @@ class PrefetchQueue:
 
     def add(self, address: Value, stride: Index, rows: Index, lines: int) -> None:
         """Rows of so many lines each."""
+        self._add(lambda i: address + i * stride, rows, lines)
+
+    def add_each(self, addresses: Pointer, rows: Index, lines: int) -> None:
+        """Likewise, for rows that lie anywhere."""
+        self._add(addresses.__getitem__, rows, lines)
+
+    def _add(self, address: Callable[[Value], Value], rows: Index, lines: int) -> None:
         end, offsets = self._lines + self._length[0], lane_numbers(I64, lines) * CACHE_LINE
         for i in loop(0, rows):
-            end[i * lines] = offsets + (address + i * stride)
+            end[i * lines] = offsets + address(i)
         self._length[0] += rows * lines
 
     def spread(self, steps: Value) -> None:
@@ -105,9 +112,12 @@ class ChunkPrefetcher:
                 ahead = Task(task.worker, number)
                 with when(last):
                     self._add_rows(ahead, self._inputs)
-                start = where(last, self._first_key(ahead), chunk.following)
-                stop = minimum((start // self._size + 1) * self._size, ahead.item.key_stop)
-                self._add_keys(ahead, start, stop)
+                if structure.selects:  # the next task's keys are not known before it sorts them
+                    self._add_listed(chunk.following)
+                else:
+                    start = where(last, self._first_key(ahead), chunk.following)
+                    stop = minimum((start // self._size + 1) * self._size, ahead.item.key_stop)
+                    self._add_keys(ahead, start, stop)
             self.queue.spread(structure.trips(chunk.vectors, depth))
 
     def _first_key(self, ahead: Task) -> Value:
@@ -123,6 +133,13 @@ class ChunkPrefetcher:
             for _, count, page, row in page_runs(task, start, stop):
                 address = row_address(task, name, page, row)
                 self.queue.add(address, task[name].strides.row, count, self._lines[name])
+
+    def _add_listed(self, start: Value) -> None:
+        stop = minimum(start + self._size, self._panel.keys.stop)
+        for name in "kv":
+            rows = KeyRows(self._panel.task, name, self._size)
+            rows.locate(start, stop, start)
+            self.queue.add_each(rows.addresses, maximum(stop - start, 0), self._lines[name])
 
     def _add_rows(self, task: Task, names: Names) -> None:
         group, item = task.worker.constants.group, task.item

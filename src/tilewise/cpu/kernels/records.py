@@ -24,6 +24,8 @@ class Constants(NamedTuple):
     softcap: Field
     dropout_gain: Field
     dropout_threshold: Field
+    key_block: Field
+    list_entries: Field  # of each list in `key_indices`
     page_size: Field
     operand_count: Field
     scratch_bytes: Field  # of each thread
@@ -33,6 +35,8 @@ class Constants(NamedTuple):
     numbers: Field  # the numbers that the rules captured, as int64 or float64
     # The prologue fills in the rest.
     group: Field = 0  # the query heads of a KV head
+    list_heads: Field = 0  # those of them that share a list in `key_indices`; 0 without lists
+    list_bytes: Field = 0  # the end of each thread's scratch that holds its list
     float_mode: Field = 0  # the caller's, which every thread takes on
     sequences: Field = 0  # the address of a table of `Sequence`
     starts: Field = 0  # the address of a table: where each sequence starts in each operand
@@ -153,7 +157,7 @@ class Report(NamedTuple):
     bias_copies: Field  # of the bias's gradient, beside the gradient itself
     spare_rows: Field  # of a packed q, past the last offset, whose results the host fills in
     sequences: Field  # the table of `Sequence`, in words from the start of the workspace
-    unseen_keys: Field  # the rows of k that no query sees
+    unseen_keys: Field  # the rows of k that no query sees; under `key_indices`, any may be one
     bias_copy: Field  # the first of the copies, in words from the start of the workspace
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tilewise.cpu.kernels.key_list import key_at
 from tilewise.cpu.kernels.task import Operand, Task
 from tilewise.cpu.simd.casts import FLOAT8_UNIT, narrow, widen
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, when
 from tilewise.cpu.simd.lanes import lane_numbers, transpose
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer, gather, scatter, zeros
-from tilewise.cpu.simd.values import I64, U8, Type, Value, constant, minimum, where
+from tilewise.cpu.simd.values import F64, I32, I64, U8, Type, Value, constant, minimum, where
 from tilewise.problem.dtypes import QUANTISED
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 
@@ -127,6 +128,9 @@ class KeyRows:
     def locate(self, start: Value, stop: Value, origin: Value) -> None:
         """Find the keys [start, stop). Key j gets the slot `j - origin`; later slots get junk."""
         task, lanes = self.task, self.task.structure.lanes
+        if task.structure.selects:
+            self._locate_listed(start, stop, origin)
+            return
         steps = lane_numbers(I64, lanes) * self.array.strides.row
         if task.structure.paged and task.structure.has(scales := f"{self.name}_scale"):
             for _, _, page, row in page_runs(task, start, stop):  # so that their misses overlap
@@ -138,14 +142,25 @@ class KeyRows:
                 if self.scales is not None:
                     self.scales[slot] = self._load_scales(page, row + i, minimum(count - i, lanes))
 
-    def _load_scales(self, page: Index, row: Value, count: Value) -> Value:
+    def _locate_listed(self, start: Value, stop: Value, origin: Value) -> None:
+        task, lanes = self.task, self.task.structure.lanes
+        for key in loop(start, stop, lanes):
+            page, row = page_and_row(task, key_at(task, key, lanes))
+            self.addresses[key - origin] = row_address(task, self.name, page, row)
+            if self.scales is not None:
+                self.scales[key - origin] = self._load_scales(page, row, lanes)
+
+    def _load_scales(self, page: Index, row: Value, count: Index) -> Value:
+        """Of the rows from `row` on, or of a vector of rows."""
         task, name = self.task, f"{self.name}_scale"
         unit = constant(task.structure.vector, 1.0 if self.array.dtype == "int8" else FLOAT8_UNIT)
         if not task.structure.has(name):
             return unit
-        address = row_address(task, name, page, row)
-        Pointer.at(address + task[name].strides.head, U8).prefetch(2)  # for the next task
-        return Row(task[name], address).load(0, count) * unit
+        array, address = task[name], row_address(task, name, page, row)
+        if row.type.lanes:
+            return widen(gather(address, array.element), array.dtype, task.structure.real) * unit
+        Pointer.at(address + array.strides.head, U8).prefetch(2)  # for the next task
+        return Row(array, address).load(0, count) * unit
 
 
 def page_runs(task: Task, start: Value, stop: Value) -> Iterator[tuple[Value, Value, Index, Value]]:
@@ -160,6 +175,16 @@ def page_runs(task: Task, start: Value, stop: Value) -> Iterator[tuple[Value, Va
         page = task.page(entry.value)
         key.value, entry.value = minimum(page_start + size, stop), entry.value + 1
         yield first, key.value - first, page, first - page_start
+
+
+def page_and_row(task: Task, keys: Value) -> tuple[Index, Value]:
+    """For a vector of keys, each one's page and its row in that page."""
+    if not task.structure.paged:
+        return 0, keys
+    size, keys = task.worker.constants.page_size.to(I32), keys.to(I32)
+    columns = ((keys.to(F64) + 0.5) * (1.0 / size.to(F64))).to(I32)  # keys // size
+    pages = gather(task.sequence.pages + 8 * columns.to(I64), I64)
+    return pages, (keys - columns * size).to(I64)
 
 
 def row_address(task: Task, name: str, page: Index, row: Value) -> Value:

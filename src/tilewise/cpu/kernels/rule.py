@@ -186,7 +186,8 @@ class _Evaluation:
     def _read(self, node: Node) -> Value:
         array, values = self._renderer.arrays[node.key], [self._values[x] for x in node.args]
         vectors = [isinstance(x, Value) and x.type.lanes > 0 for x in values]
-        narrow = self._narrow and any(vectors)
+        # The extent of a mask or a bias is not known here, so its offsets may pass int32.
+        narrow = self._narrow and any(vectors) and node.key not in graph.BROADCAST
         if narrow:
             self.doubts.append(array.outgrows_int32())
         indices: list[Value | Ramp] = []

@@ -37,7 +37,7 @@ class RuleGradients:
         slopes = derivative.gradients(score, wrt=[SCORE, *reads])
         reads = [x for x in reads if slopes[x] is not derivative.ZERO]
         self._structure, self._slopes = structure, [slopes[x] for x in (SCORE, *reads)]
-        self._sums = [_kind(x)(panel, x, chunk_size, tile_size) for x in reads]
+        self._sums = [_kind(x, structure.selects)(panel, x, chunk_size, tile_size) for x in reads]
         # What to compute beside each score.
         self.extras = [*self._slopes, *(index for x in self._sums for index in x.indices)]
         self.wanted = bool(reads)
@@ -81,11 +81,13 @@ class RuleGradients:
             sums.finish()
 
 
-def _kind(read: Node) -> "type[_Sums]":
+def _kind(read: Node, listed: bool) -> "type[_Sums]":
     if is_per_row(read):
         return _ByRow
     if is_per_key(read):
         return _ByKey
+    if listed:
+        return _Scattered
     if analysis.level(read) == "diagonal":
         return _ByDiagonal
     return _Dense if is_dense(read) else _Scattered

@@ -1,5 +1,6 @@
 """The values of a rule's inputs, for a row of a panel and for keys."""
 
+from tilewise.cpu.kernels.key_list import key_at
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.rule import Known
 from tilewise.cpu.kernels.rule_arrays import Ramp
@@ -19,8 +20,10 @@ def row_inputs(panel: Panel, row: Index) -> dict[Node, Value]:
 
 def key_inputs(panel: Panel, key: Value, lanes: int = 0) -> Known:
     """With `lanes`, of so many keys from `key` on."""
-    inputs = {COLUMN: key, KV_IDX: key + panel.task.sequence.k_offset}
-    return {node: Ramp(x, lanes) if lanes else x for node, x in inputs.items()}
+    scattered = panel.structure.selects
+    column = key_at(panel.task, key, lanes if scattered else 0)
+    inputs = {COLUMN: column, KV_IDX: column + panel.task.sequence.k_offset}
+    return {node: Ramp(x, lanes) if lanes and not scattered else x for node, x in inputs.items()}
 
 
 def before(key: Value, stop: Value, lanes: int) -> Value:

@@ -9,6 +9,7 @@ from tilewise.cpu.simd.targets import Target
 from tilewise.cpu.simd.values import Type, Value, ceil_div, round_up
 from tilewise.problem.dtypes import QUANTISED, accumulator
 from tilewise.rules.builtin import Composed, compose
+from tilewise.rules.graph import all_of
 from tilewise.rules.rules import Rules
 
 Count = TypeVar("Count", int, Value)
@@ -78,12 +79,20 @@ class Structure:
     @cached_property
     def composed(self) -> Composed:
         """The built-in rules and the user's, in their order."""
-        return compose(self.rules, self.softcap, [array.name for array in self.arrays])
+        rules = compose(self.rules, self.softcap, [array.name for array in self.arrays])
+        if self.selects and rules.mask is not None:  # scattered keys have no tiles to skip
+            return rules._replace(mask=None, unhidden=all_of(rules.mask, rules.unhidden))
+        return rules
+
+    @property
+    def selects(self) -> bool:
+        """Whether the kernels count keys by their rank in a list; see `key_list`."""
+        return self.has("key_indices")
 
     @property
     def searches(self) -> bool:
         """Whether the kernels have to find the tiles that a `mask_mod` shows."""
-        return self.rules is not None and self.rules.mask is not None
+        return self.rules is not None and self.rules.mask is not None and not self.selects
 
     @cached_property
     def has_tangents(self) -> bool:

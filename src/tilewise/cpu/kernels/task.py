@@ -48,6 +48,11 @@ class Worker:
         self.scratch_bytes += round_up(count * element.bits // 8, CACHE_LINE)
         return pointer
 
+    @property
+    def list_room(self) -> Pointer:
+        """The part of the scratch whose size only a call decides; see `key_list`."""
+        return self._scratch + (self.constants.scratch_bytes - self.constants.list_bytes)
+
     def real(self, name: str) -> Value:
         """One of the constants that are floats."""
         value: Value = getattr(self.constants, name)

@@ -22,10 +22,10 @@ from tilewise.rules import graph
 def hide_unseen(panel: Panel, keys: KeyRows, chunk: Chunk) -> None:
     """Replace by zeros the `keys` that no row of the panel sees, unless they are finite anyway."""
     structure = panel.structure
-    if structure.has("bias") or (structure.rules and structure.rules.score is not None):
+    by_score = structure.has("bias") or (structure.rules and structure.rules.score is not None)
+    if by_score or chunk.seen is None:
         _hide_by_scores(panel, keys, chunk.keys, chunk.origin)
         return
-    assert chunk.seen is not None
     for granule in loop(chunk.slots.start // GRANULE, ceil_div(chunk.slots.stop, GRANULE)):
         for place in set_bits(chunk.seen[granule] ^ (2**GRANULE - 1)):
             keys.hide(granule * GRANULE + place)

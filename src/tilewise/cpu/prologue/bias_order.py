@@ -27,7 +27,7 @@ def order_bias_sums(workspace: Workspace, items: Items, order: Pointer) -> Point
     heads = where(gradient.head != 0, items.heads, 1)
     whole_queries = (gradient.head != 0) | (items.panel_rows % group == 0)
     alike = (entries == items.totals.sequences) | _start_alike(workspace, items)
-    by_panel = (gradient.row != 0) & whole_queries & alike
+    by_panel = (gradient.row != 0) & whole_queries & alike & (settings.selects == 0)
     panels = where(by_panel, ceil_div(workspace.sizes.q_len * group, items.panel_rows), 1)
     shares = entries * heads * panels
 

@@ -67,7 +67,8 @@ def resolve_sequences(workspace: Workspace) -> Totals:
     sizes = workspace.sizes
     report.spare_rows = where(settings.packed_queries != 0, sizes.q_len - q_rows.value, 0)
     k_rows = where(settings.packed_keys != 0, 1, count.value) * sizes.k_len
-    report.unseen_keys = k_rows - where(sizes.q_heads != 0, seen_keys.value, 0)
+    sweeps = (sizes.q_heads != 0) & (settings.selects == 0)
+    report.unseen_keys = k_rows - where(sweeps, seen_keys.value, 0)
     # With no sequence, the loop has not seen the only offset.
     with when((count.value == 0) & (settings.packed_queries != 0)):
         for i in loop(INDICES.index("cu_seqlens_q"), INDICES.index("cu_seqlens_k") + 1):

@@ -44,6 +44,8 @@ class Settings(NamedTuple):
     packed_keys: Field
     cached: Field
     has_q_offset: Field
+    selects: Field
+    shares_lists: Field
     d_bias: Field  # its place among the operands, or 0
     batch_axes: Field
     # Where these tables start, in words from the `Constants`:
