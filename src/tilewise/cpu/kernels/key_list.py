@@ -11,7 +11,7 @@ from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.integers import is_below
 from tilewise.cpu.simd.lanes import bit_length, lane_numbers
-from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
+from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
 from tilewise.cpu.simd.values import (
     BOOL,
     I32,
@@ -113,8 +113,8 @@ def _sort(task: Task, numbers: Pointer, spare: Pointer, count: Value, bits: Valu
             for a, b in ((numbers, spare), (spare, numbers))
         )
 
-        def digit(i: Value, source: Pointer = source, shift: Value = step * width) -> Index:
-            return source[i].to(I64) >> shift & digits - 1
+        def digit(i: Value, source: Pointer = source, shift: Value = step * width) -> Value:
+            return (source[i].to(I64) >> shift) & (digits - 1)
 
         for d in loop(0, digits, 1 << DIGIT_BITS[0]):
             places[d] = constant(I32.times(1 << DIGIT_BITS[0]), 0)

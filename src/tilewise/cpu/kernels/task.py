@@ -51,7 +51,8 @@ class Worker:
     @property
     def list_room(self) -> Pointer:
         """The part of the scratch whose size only a call decides; see `key_list`."""
-        return self._scratch + (self.constants.scratch_bytes - self.constants.list_bytes)
+        fixed: Value = self.constants.scratch_bytes - self.constants.list_bytes
+        return self._scratch + fixed
 
     def real(self, name: str) -> Value:
         """One of the constants that are floats."""

@@ -43,6 +43,8 @@ KEYS_PER_ROW = 16  # has at least so many, to keep the partial results far small
 MAX_PARTS = 256  # is long enough for there to be no more parts than this;
 LONG_KEYS = 2**15  # but for that last rule has no more keys than this, which would hold up a Ctrl-C
 
+LIST_PARTS = 16  # at most, since each part of a list in `key_indices` reads all of its entries
+
 APPEND_TOKENS = 256  # of an item of the append
 SUMMARY_BYTES = 2**18  # of the mask, for an item of its summary
 MASK, SUMMARY = len(INDICES), len(INDICES) + 1  # if present, they come first among the arrays
@@ -60,6 +62,9 @@ class Items:
         )
         self._work = where(self.backward, BACKWARD_WORK, 1)
         self._width = self._settings.columns + SOFTMAX_COST  # the cost of a vector of scores
+        constants, self._selects = workspace.constants, self._settings.selects != 0
+        listed = constants.list_entries * constants.key_block
+        self._listed = where(self._selects, minimum(listed, MAX_LENGTH), MAX_LENGTH)  # by a row
         self.panel_rows = self._choose_panel_rows()
         with when(self.searches):
             self._reserve_pyramids()
@@ -94,10 +99,15 @@ class Items:
 
     def _decodes(self, sequence: Sequence) -> Value:
         """Whether the decode kernel serves this sequence."""
-        settings, rows = self._settings, sequence.q_len * self._workspace.constants.group
-        long = sequence.k_stop - sequence.k_start >= KEYS_PER_ROW * rows
+        settings = self._settings
+        rows = self._rows_with_same_keys(sequence.q_len * self._workspace.constants.group)
+        long = minimum(sequence.k_stop - sequence.k_start, self._listed) >= KEYS_PER_ROW * rows
         suits: Value = rows <= where(long, settings.decode_rows, settings.few_rows)
         return suits & (self._workspace.code(records.DECODE) != 0)
+
+    def _rows_with_same_keys(self, rows: Value) -> Value:
+        """How many of these rows may share a panel: all of them, or those of one list."""
+        return maximum(where(self._selects, self._workspace.constants.list_heads, rows), 1)
 
     def _reserve_pyramids(self) -> None:
         settings = self._settings
@@ -120,6 +130,7 @@ class Items:
         starved = (threads > FEW_THREADS) & (total < 4 * MIN_PANEL * threads)
         rows = maximum(total // tasks, where(starved, MIN_PANEL // 2, MIN_PANEL))
         keys = minimum(self.totals.most_keys, settings.left + settings.right + 1)
+        keys = maximum(minimum(keys, self._listed), 1)
         prompt = SLICE_COST * settings.lanes // (self._work * self._width * keys)
         prompt = where(self.searches, maximum(prompt, SPARSE_PANEL), prompt)
         rows = minimum(minimum(rows, settings.panel), prompt)
@@ -149,18 +160,15 @@ class Items:
 
         The rows before and after those that see keys get panels too, for their zeros to be written.
         """
-        group, size = self._workspace.constants.group, self.panel_rows
+        group = self._workspace.constants.group
         live = sequence.q_start * group, sequence.q_stop * group
         keys = sequence.k_start, sequence.k_stop
-        part_length = _part_length(live[1] - live[0], keys[1] - keys[0])
+        part_length = self._split(live[1] - live[0], keys[1] - keys[0])
         later = _Panel(Variable(0), Variable(0), Variable(0))
         for run in loop(0, 3):
             first = where(run == 0, live[1], where(run == 1, live[0], 0))
             last = where(run == 0, sequence.q_len * group, where(run == 1, live[1], live[0]))
-            panels = ceil_div(last - first, size)
-            for i in loop(0, panels):
-                start = first + (panels - 1 - i) * size
-                stop = minimum(start + size, last)
+            for start, stop in self._panels_backwards(first, last):
                 band = sequence.lower, sequence.upper
                 key_start, _ = visibility.span(start // group, *band, *keys, minimum, maximum)
                 _, key_stop = visibility.span((stop - 1) // group, *band, *keys, minimum, maximum)
@@ -168,6 +176,23 @@ class Items:
                 self._list_parts(
                     Item(n, start, stop, key_start, key_stop, 0, 0), part_length, later
                 )
+
+    def _panels_backwards(self, first: Value, last: Value) -> Iterator[tuple[Value, Value]]:
+        """(start, stop) of each panel of these rows."""
+        size, together = self.panel_rows, self._rows_with_same_keys(last - first)
+        panels = ceil_div(together, size)
+        for passed in loop(0, last - first, together):
+            end = last - passed
+            for i in loop(0, panels):
+                start = end - together + (panels - 1 - i) * size
+                yield start, minimum(start + size, end)
+
+    def _split(self, rows: Value, keys: Value) -> Value:
+        """The length of a part. Listed keys are taken to be spread evenly over all the keys."""
+        met = minimum(keys, self._listed)
+        length = _part_length(rows, met)
+        parts = maximum(minimum(ceil_div(met, length), LIST_PARTS), 1)
+        return where(self._selects & (parts > 1), ceil_div(keys, parts), length)
 
     def _list_parts(self, panel: Item, length: Value, later: "_Panel") -> None:
         """A panel's keys, cut at the multiples of `length`, each linked to the `later` panel's."""
@@ -183,7 +208,7 @@ class Items:
             with when(working & visibility.visible(rank, 0, later.parts.value)):
                 previous_start.value = self[previous].key_start
                 self[previous].next_stop = stop
-            cost = self._cost(rows, stop - start)
+            cost = self._cost(rows, minimum(stop - start, ceil_div(self._listed, parts)))
             split = parts, part, self._strips.value
             self._add(
                 Item(*panel[:3], start, stop, cost, cost, *split, previous, previous_start.value)
