@@ -1,3 +1,4 @@
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -5,32 +6,31 @@ from pathlib import Path
 import torch
 
 import tilewise
+from tests.transformers.models import pair
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "continuous_batching.py"
 
 
 def test_continuous_batching_generates_what_each_request_would_alone(monkeypatch):
-    example, freed, free = runpy.run_path(str(EXAMPLE)), [], tilewise.KVCache.free
+    serve, freed, free = runpy.run_path(str(EXAMPLE))["serve"], [], tilewise.KVCache.free
+    monkeypatch.setitem(inspect.unwrap(serve).__globals__, "CHUNK", 8)
     monkeypatch.setattr(
         tilewise.KVCache, "free", lambda cache, name: (freed.append(name), free(cache, name))
     )
-    model, cache, requests = example["main"]()
-    assert len(freed) > len(requests), "the cap should have evicted a request"
-    assert cache.bytes_used == 0
+    ours, eager = pair("gemma2")
+    cache = tilewise.transformers.cache_for(ours, page_size=4, max_bytes=28 * 1024)
+    tokens = torch.randint(3, 64, (6, 30), generator=torch.Generator().manual_seed(0)).tolist()
+    prompts = [tokens[0][:11] + x[:n] for x, n in zip(tokens, [20, 5, 0, 18, 1, 9], strict=True)]
+    options = {"max_new_tokens": 6, "do_sample": False}
+    stop = int(eager.generate(torch.tensor(prompts[:1]), **options)[0, -3])
 
-    def attend(layer, q, k, v):
-        window = example["WINDOWS"][layer]
-        rows = [x.numpy() for x in (q, k, v)]
-        out, _ = tilewise.reference.dense(*rows, layout="bshd", causal=True, window=window)
-        return torch.from_numpy(out).float()
-
-    for request in requests:
-        tokens = torch.tensor(request.tokens)
-        with torch.no_grad():
-            logits = model.cpu()(tokens, torch.arange(len(tokens)), attend)
-        assert len(tokens) == request.length
-        assert logits.argmax(1)[-13:-1].tolist() == request.tokens[-12:]
+    answers = serve(ours, cache, prompts, 6, stop)
+    assert len(freed) > len(prompts) + 1, "the cap should have evicted a request"
+    assert cache.bytes_used == 0 and len(answers[0]) < 6
+    for prompt, answer in zip(prompts, answers, strict=True):
+        expected = eager.generate(torch.tensor([prompt]), **options, eos_token_id=stop)
+        assert prompt + answer == expected[0].tolist()
 
 
 def test_the_manual_gives_the_quantisation_errors_that_are_measured():

@@ -63,6 +63,11 @@ class Step:
             self._starts[sequence] + (self._forest.depth if self._forest else rank)
         )
 
+    @functools.cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's window, or None for a layer that has none."""
+        return tuple(place.window for place in self._places)
+
     def attend(
         self,
         layer: int,

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilewise.problem.call import PER_SEQUENCE, Options, is_captured
-from tilewise.problem.dtypes import FLOATS, HALVES, INTEGERS, QUANTISED, accumulator
+from tilewise.problem.dtypes import FLOATS, INTEGERS, QUANTISED, accumulator, cache_dtypes
 
 MAX_HEAD_SIZE = 1024
 MAX_LENGTH = 2**30  # indices within a sequence, and the sum of two, fit int32
@@ -226,8 +226,7 @@ class _Checker:
 
     def _check_dtypes(self) -> None:
         kind, like_q = self.options.kind, (self.specs["q"].dtype,)
-        narrower = (*(HALVES if like_q == ("float32",) else ()), *QUANTISED)
-        stored = like_q + narrower if kind == "cached" else like_q
+        stored = cache_dtypes(*like_q) if kind == "cached" else like_q
         allowed = {"k": stored, "v": stored, "k_new": like_q, "v_new": like_q, "mask": ("bool",)}
         floating = ("q", "bias", "sinks", "alibi_slopes", "k_scale", "v_scale")
         allowed |= dict.fromkeys(floating, FLOATS)

@@ -8,10 +8,11 @@ from tilewise.requirements import require
 require("transformers")
 
 from tilewise.transformers.cache import InPlaceCache  # noqa: E402
+from tilewise.transformers.cache_setup import cache_for  # noqa: E402
 from tilewise.transformers.keywords import UNRELATED_KEYWORDS  # noqa: E402
 from tilewise.transformers.layer import attention_forward  # noqa: E402
 from tilewise.transformers.registration import register  # noqa: E402
 
-__all__ = ["UNRELATED_KEYWORDS", "InPlaceCache", "attention_forward"]
+__all__ = ["UNRELATED_KEYWORDS", "InPlaceCache", "attention_forward", "cache_for"]
 
 register()

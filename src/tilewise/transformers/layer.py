@@ -9,10 +9,11 @@ import tilewise
 from tilewise.arrays.torch.devices import why_unserved
 from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.problem.shapes import MAX_HEAD_SIZE
+from tilewise.transformers.cache_step import attend_on_step, check_servable
 from tilewise.transformers.fallback import Visibility, fall_back
 from tilewise.transformers.keywords import UNRELATED_KEYWORDS, code_of
 from tilewise.transformers.mask import LazyMask, plain
-from tilewise.transformers.packing import Packing, packing_of
+from tilewise.transformers.packing import Packing, is_tower, packing_of
 from tilewise.transformers.structure import Structure
 
 _VARLEN_OPTIONS = {"causal", "window", "scale", "softcap", "dropout", "sinks"}
@@ -37,6 +38,7 @@ def attention_forward(
     cu_seq_lens_k: Tensor | None = None,
     indices: Tensor | None = None,
     output_attentions: bool | None = None,
+    cache_step: Any = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention with the signature of transformers' `AttentionInterface`.
@@ -58,6 +60,7 @@ def attention_forward(
             model, they apply only to the self-attention of the text whose rows they count.
         indices: `(B, Sq, n)` or `(B, Hq, Sq, n)`, the keys that each query may see; -1 is none.
         output_attentions: sends the call to the model's eager attention.
+        cache_step: a step of a `KVCache`, which then stores and supplies the keys and values.
         others: ignored, unless the model's eager attention reads one, which then gets the call.
             Those of paged and block-sparse kernels raise `ValueError`.
 
@@ -70,6 +73,26 @@ def attention_forward(
     tensor([1.0000, 1.5000, 2.0000])
     """
     code = code_of(type(module))
+    options: dict[str, Any]
+    if not code.has_sinks:
+        sinks = None
+    if dropout and not module.training:
+        dropout = 0.0
+    # A vision tower gets the model's keywords too, but its keys are not kept.
+    if cache_step is not None and not is_tower(module):
+        causal = attention_mask is not None or _band(module, is_causal, None)["causal"]
+        unserved = {name: others.get(name) for name in code.unserved}
+        unserved |= {
+            "position_bias": position_bias,
+            "indices": indices if code.has_indices else None,
+        }
+        unserved |= {"dropout": dropout or None, "output_attentions": output_attentions or None}
+        options = {"scale": scaling, "softcap": softcap, "sinks": sinks if s_aux is None else s_aux}
+        options["window"] = None if code.eager else sliding_window
+        check_servable(module, causal, unserved, options["sinks"])
+        qkv, positions = (query, key, value), others.get("position_ids")
+        return attend_on_step(cache_step, module, qkv, attention_mask, positions, options), None
+
     batch, _, q_len, head_size = query.shape
     _, _, k_len, value_size = value.shape
     one_query = type(q_len) is int and q_len == 1  # a tracer's sizes are no ints
@@ -87,10 +110,6 @@ def attention_forward(
         packing = packing_of(module, query, key, attention_mask, offsets, code.has_offsets)
     if indices is not None and code.has_indices:
         selected = _selected(indices, k_len)
-    if not code.has_sinks:
-        sinks = None
-    if dropout and not module.training:
-        dropout = 0.0
 
     reason = why_unserved(query)
     if not (0 < head_size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE):

@@ -43,8 +43,9 @@ _READS = {"add", "__add__", "__radd__", "cat", "eq", "__eq__", "scaled_dot_produ
 class _Values:
     """Eager's mask, which a `LazyMask` shares with its aliases."""
 
-    def __init__(self, request: Request, dtype: torch.dtype) -> None:
+    def __init__(self, request: Request, original: Request, dtype: torch.dtype) -> None:
         self.request, self.dtype = request, dtype
+        self.original = original  # as the model made it, which `request` may have simplified
         self.tensor: Tensor | None = None
         self.exposed = False  # to code that may write to it
 
@@ -231,9 +232,8 @@ def build_mask(
         return request.evaluate(eager_mask, dtype=dtype)
     # One row costs less than a rule in every layer. A cache that forbids the skip may have its
     # steps compiled, and the row keeps its size from step to step.
-    if not (everything or causal) and q_length == 1:
-        request = request.as_padding()
-    return _lazy(Contents(request, _Values(request, dtype)))
+    simplest = request.as_padding() if not (everything or causal) and q_length == 1 else request
+    return _lazy(Contents(simplest, _Values(simplest, request, dtype)))
 
 
 def _must_be_dense(attention_mask: Tensor | None, device: torch.device | str) -> bool:

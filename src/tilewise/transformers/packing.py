@@ -116,8 +116,16 @@ def _exact_or_whole(packing: Packing, length: int) -> Packing:
     return Packing(cu_q.where(counted, whole), cu_k.where(counted, whole), exact=True)
 
 
+def is_tower(module: torch.nn.Module) -> bool:
+    """Whether the layer belongs to a model's image or audio encoder."""
+    config = getattr(module, "config", None)
+    if config is None:
+        return False
+    return not hasattr(config, "vocab_size") or any(hasattr(config, x) for x in _NOT_TEXT)
+
+
 def _is_text_self_attention(module: torch.nn.Module, config: Any) -> bool:
-    if not hasattr(config, "vocab_size") or any(hasattr(config, x) for x in _NOT_TEXT):
+    if is_tower(module):
         return False
     crossing = "Cross" in type(module).__name__ or getattr(module, "is_cross_attention", False)
     if crossing or any(getattr(config, x, None) for x in _TWO_SEQUENCES):

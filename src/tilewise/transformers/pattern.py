@@ -6,13 +6,14 @@ options can they use the Hopper kernels.
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import torch
 
 from tilewise.rules import graph
 from tilewise.rules.graph import KV_IDX, Q_IDX, B, Node
-from tilewise.rules.rules import parse
+from tilewise.rules.rules import Rules, parse
 
 
 class Pattern(NamedTuple):
@@ -22,6 +23,8 @@ class Pattern(NamedTuple):
     behind: tuple[int, ...] = ()  # kv_idx > q_idx - number
     around: tuple[int, ...] = ()  # abs(q_idx - kv_idx) <= number
     first: tuple[int, ...] = ()  # q_idx >= number, which is how transformers writes "always"
+    # (array, number, number): (kv_idx - array[b]) // number == (q_idx - array[b]) // number
+    chunks: tuple[tuple[int, int, int], ...] = ()
     sequences: int | None = None  # array[b, q_idx] == array[b, kv_idx]
     positions: int | None = None  # the conditions above read their indices from this array
     complete: bool = True  # whether there is no other condition
@@ -62,11 +65,21 @@ def _match(text: str) -> Pattern:
         tuple(place for node, place in form.items() if node in conditions)
         for form in forms.values()
     )
+    chunks = {node: places for node, places in _chunk_forms(rules, numbers) if node in conditions}
     causal = KV_IDX <= Q_IDX
-    rest = conditions.difference([causal, graph.constant(True)], *forms.values())
-    return pattern._replace(
-        causal=causal in conditions, behind=behind, around=around, first=first, complete=not rest
-    )
+    rest = conditions.difference([causal, graph.constant(True)], chunks, *forms.values())
+    pattern = pattern._replace(causal=causal in conditions, behind=behind, around=around)
+    return pattern._replace(first=first, chunks=tuple(chunks.values()), complete=not rest)
+
+
+def _chunk_forms(
+    rules: Rules, numbers: dict[int, Node]
+) -> Iterator[tuple[Node, tuple[int, int, int]]]:
+    for place, array in enumerate(rules.arrays):
+        if (array.type, array.ndim) == ("int", 1):
+            start = graph.read(array.name, "int", B)
+            for (i, m), (j, n) in product(numbers.items(), repeat=2):
+                yield graph.apply("eq", (KV_IDX - start) // m, (Q_IDX - start) // n), (place, i, j)
 
 
 def _conjuncts(node: Node | None) -> Iterator[Node]:

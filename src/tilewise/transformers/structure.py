@@ -60,7 +60,7 @@ def structure_of(request: Request) -> Structure:
     elif request.mask_function is bidirectional_mask_function:
         structure = Structure({})
     else:
-        rule = _for_every_head(request.mask_function)
+        rule = for_every_head(request.mask_function)
         try:
             traced = trace(rule, None, torch.empty(0, device=request.device))
         except (TypeError, ValueError, AttributeError):  # it uses something that a rule cannot
@@ -73,7 +73,7 @@ def structure_of(request: Request) -> Structure:
     )
 
 
-def _for_every_head(function: Callable[..., Any]) -> Callable[..., Any]:
+def for_every_head(function: Callable[..., Any]) -> Callable[..., Any]:
     """transformers evaluates a mask for head 0, and gives it to all."""
     return lambda b, h, q_idx, kv_idx: function(b, h - h, q_idx, kv_idx)
 
@@ -96,7 +96,8 @@ def _lower(request: Request, rule: Callable[..., Any], traced: Traced) -> Struct
         return Structure(as_rule)
     right = 0 if pattern.causal else min(rights) if rights else None
     band = _band(request, min(lefts) if lefts else None, right)
-    return Structure(band, cu_seqlens) if pattern.complete else Structure(band | as_rule)
+    complete = pattern.complete and not pattern.chunks
+    return Structure(band, cu_seqlens) if complete else Structure(band | as_rule)
 
 
 def _band(request: Request, left: Any, right: Any) -> dict[str, Any]:
