@@ -31,7 +31,7 @@ STACK = re.compile(r"\(%rsp\)|\[sp\b")
 
 
 def triple(target, system="linux"):
-    return f"{'aarch64' if target == 'neon' else 'x86_64'}-{SYSTEMS[system]}"
+    return f"{'aarch64' if 'neon' in target else 'x86_64'}-{SYSTEMS[system]}"
 
 
 @functools.cache
@@ -139,6 +139,20 @@ def test_neon_multiplies_by_an_element_and_never_duplicates_it(kernel):
         assert 2 * len(matching(r"fmla .*\.s\[\d\]", loop)) >= len(matching("fmla", loop))
 
 
+@pytest.mark.parametrize(
+    ("target", "instruction", "count", "most_instructions"),
+    [("amx", "tdpbf16ps", 4, 40), ("neon_bf16", "bfmmla", 24, 55)],
+)
+def test_a_full_step_of_matrix_instructions_is_short_and_never_spills(
+    target, instruction, count, most_instructions
+):
+    loops = listing("forward", ml_dtypes.bfloat16, target).inner_loops("multiply")
+    full = [loop for loop in loops if len(matching(instruction, loop)) == count]
+    assert len(full) >= 2
+    for loop in full:
+        assert len(loop) <= most_instructions and not matching(STACK, loop), loop
+
+
 BFLOAT16, FLOAT8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 
 
@@ -146,7 +160,7 @@ BFLOAT16, FLOAT8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 @pytest.mark.parametrize(
     ("target", "system", "dtype", "cache_dtype", "size"),
     [
-        ("avx512_bf16", "linux", BFLOAT16, FLOAT8, 72),
+        ("amx", "linux", BFLOAT16, FLOAT8, 72),
         ("avx512_bf16", "windows", BFLOAT16, BFLOAT16, 511),
         ("avx512", "windows", np.float16, np.int8, 127),
         ("avx512", "macos", BFLOAT16, FLOAT8, 72),
@@ -154,6 +168,7 @@ BFLOAT16, FLOAT8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
         ("avx2", "windows", np.float16, FLOAT8, 19),
         ("avx2", "macos", np.float64, np.int8, 19),
         ("neon", "linux", np.float16, FLOAT8, 19),
+        ("neon_bf16", "linux", BFLOAT16, np.int8, 19),
         ("neon", "macos", BFLOAT16, np.int8, 511),
         ("neon", "windows", np.float64, FLOAT8, 19),
         ("portable", "linux", np.float16, FLOAT8, 19),

@@ -11,7 +11,7 @@ import tilewise
 from tests.behaviour.accuracy import check_forward, check_gradients
 from tests.behaviour.backend import DEPTH
 from tests.behaviour.draw import STRUCTURES, Structure, cached_case, dense_case, packed_case
-from tilewise.cpu.simd import targets
+from tilewise.cpu.simd import host, targets
 
 # Each target compiles its own kernels, so the usual run takes one structure for each width of a
 # number, and spreads the features over them.
@@ -23,14 +23,33 @@ ON_EVERY_TARGET = [
 ]
 
 
-@pytest.mark.parametrize("structure", ON_EVERY_TARGET, ids=str)
-@pytest.mark.parametrize("target", targets.TARGETS)
+@pytest.mark.parametrize(
+    ("target", "structure"),
+    [
+        (name, structure)
+        for name, target in targets.TARGETS.items()
+        for structure in ON_EVERY_TARGET
+        # In other dtypes, a target for bfloat16 has the code of the next one.
+        if structure.dtype == torch.bfloat16 or not (target.pairs or target.matrix)
+    ],
+    ids=str,
+)
 def test_any_mix_of_options_sizes_and_strides(fenced_backend, choose_target, target, structure):
     choose_target(target)
     for rng in fenced_backend.generators(4, target, structure):
         for draw in dense_case, packed_case, cached_case:
             check_forward(fenced_backend, draw(rng, structure, fenced_backend), rng)
         check_gradients(fenced_backend, dense_case(rng, structure, fenced_backend), rng)
+
+
+@pytest.mark.parametrize("target", ["amx", "neon_bf16"])
+def test_a_matrix_instruction_takes_no_key_from_beyond_its_tile(choose_target, target):
+    """The first 64 queries end at an odd key, in the middle of an instruction's depth."""
+    choose_target(target)
+    q = k = torch.zeros(1, 1, 128, 8, dtype=torch.bfloat16)
+    v = torch.ones_like(k)
+    v[:, :, 66:] = torch.nan
+    assert tilewise.attention(q, k, v, causal=True, q_offset=1)[:, :, :64].eq(1).all()
 
 
 def test_a_padded_key_that_shares_a_word_with_a_visible_one_stays_hidden(choose_target):
@@ -60,19 +79,40 @@ def test_a_feature_that_a_virtual_machine_hides_is_not_used(monkeypatch, hidden,
         assert flags.issuperset(targets.current_target().features)
 
 
-def test_intel_uses_the_slow_bfloat16_dot_product_only_on_request(monkeypatch):
-    flags = frozenset([*targets.TARGETS["avx512_bf16"].features, "amx-tile", "amx-bf16"])
-    monkeypatch.setattr(targets, "host_features", lambda: flags)
+INTEL = {*targets.TARGETS["avx512_bf16"].features, "amx-tile", "amx-bf16"}
+
+
+@pytest.mark.parametrize(("granted", "expected"), [(True, "amx"), (False, "avx512")])
+def test_intel_gets_amx_if_the_system_grants_it_and_never_the_slow_dot_product(
+    monkeypatch, granted, expected
+):
+    monkeypatch.setattr(host.llvm, "get_process_triple", lambda: "x86_64-unknown-linux-gnu")
+    monkeypatch.setattr(host.llvm, "get_host_cpu_features", lambda: dict.fromkeys(INTEL, True))
+    monkeypatch.setattr(host, "_request_tiles", lambda: granted)
+    monkeypatch.setattr(targets, "host_features", host.host_features.__wrapped__)
     monkeypatch.delenv("TILEWISE_TARGET", raising=False)
-    assert targets.current_target() == targets.TARGETS["avx512"]
+    assert targets.current_target() == targets.TARGETS[expected]
+    assert not targets.current_target().pairs
+    monkeypatch.setenv("TILEWISE_TARGET", "amx")
+    assert targets.current_target().has("amx-tile") == granted
     monkeypatch.setenv("TILEWISE_TARGET", "avx512_bf16")
     assert targets.current_target() == targets.TARGETS["avx512_bf16"]
 
 
-def test_apple_chips_widen_bfloat16(monkeypatch):
-    monkeypatch.setattr(targets, "host_features", lambda: frozenset(["neon", "bf16"]))
+@pytest.mark.parametrize(
+    ("cpuinfo", "expected"),
+    [
+        ("Features\t: fp asimd i8mm bf16 dgh\nCPU implementer\t: 0x41\n", "neon_bf16"),
+        ("Features\t: fp asimd asimddp\nCPU implementer\t: 0x41\n", "neon"),
+        ("Features\t: fp asimd i8mm bf16 bti\nCPU implementer\t: 0x61\n", "neon"),
+        ("", "neon"),
+    ],
+    ids=["Graviton 3", "Graviton 2", "Linux on an Apple chip", "macOS"],
+)
+def test_only_arms_own_cores_get_bfmmla(monkeypatch, cpuinfo, expected):
+    monkeypatch.setattr(targets, "host_features", lambda: host.arm_features(cpuinfo))
     monkeypatch.delenv("TILEWISE_TARGET", raising=False)
-    assert targets.current_target().name == "neon" and not targets.current_target().pairs
+    assert targets.current_target() == targets.TARGETS[expected]
 
 
 def test_an_unknown_target_is_refused(choose_target):

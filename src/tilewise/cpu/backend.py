@@ -156,7 +156,7 @@ class CpuBackend:
         kernels[records.FORWARD] = forward_tangent if structure.has_tangents else forward, structure
         # The backward pass must rebuild the very scores that `row_max` was taken from.
         if not training and not structure.has("seed"):
-            kernels[records.DECODE] = decode, structure
+            kernels[records.DECODE] = decode, structure.on_vectors()
         return kernels
 
     def _with_summary(self, arrays: Arrays, record: Record) -> Arrays:

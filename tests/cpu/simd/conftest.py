@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from tilewise.cpu.simd.control import loop
+from tilewise.cpu.simd.host import host_features
 from tilewise.cpu.simd.jit import compile_kernel
 from tilewise.cpu.simd.memory import Pointer
-from tilewise.cpu.simd.targets import TARGETS, host_features
+from tilewise.cpu.simd.targets import TARGETS
 from tilewise.cpu.simd.values import Type
 
 NATIVE = [name for name, target in TARGETS.items() if host_features().issuperset(target.features)]

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.task import Task
+from tilewise.cpu.kernels.units.amx import AmxUnit
 from tilewise.cpu.kernels.units.epilogue import Epilogue
+from tilewise.cpu.kernels.units.mmla import MmlaUnit
 from tilewise.cpu.kernels.units.vector import VectorUnit
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
 from tilewise.cpu.simd.values import U32, Type, Value, ceil_div, round_up
@@ -15,7 +17,12 @@ from tilewise.cpu.simd.values import U32, Type, Value, ceil_div, round_up
 if TYPE_CHECKING:
     from tilewise.cpu.kernels.prefetch import PrefetchQueue
 
-SLACK = 8  # spare rows of a buffer, for a register tile that overhangs its end
+SLACK = 16  # spare rows of a buffer, for a register tile that overhangs its end
+_UNITS: dict[str | None, type[VectorUnit | AmxUnit]] = {
+    None: VectorUnit,
+    "mmla": MmlaUnit,
+    "amx": AmxUnit,
+}
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,8 @@ class Product:
         self._run(c, a, b, Epilogue(adds=True, rescale=rescale))
 
     def _run(self, c: Matrix, a: Matrix, b: Matrix, epilogue: Epilogue) -> None:
-        VectorUnit(self).multiply(c, a, b, epilogue)
+        matrix = self.task.structure.matrix if b.pointer.element == U32 else None
+        _UNITS[matrix](self).multiply(c, a, b, epilogue)
 
     def prefetching(self) -> AbstractContextManager[Callable[[], None]]:
         """Around a unit's inner loop, which calls what this yields once in each `Unit.trip`."""

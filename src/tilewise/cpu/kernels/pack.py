@@ -115,6 +115,10 @@ class PackedKeys:
             self._across = self._along
         elif across:
             self._across = Matrix.padded(task, word(structure), size // per_word, columns)
+        self._by_column = None  # matrix instructions load a run of keys for each column
+        if across and structure.matrix:
+            height = round_up(columns, structure.lanes)
+            self._by_column = Matrix.padded(task, word(structure), height, size // per_word)
 
     def pack(self, chunk: Chunk) -> None:
         structure, rows = self._panel.structure, self._rows
@@ -129,14 +133,21 @@ class PackedKeys:
             pack_along(structure, self._along, rows.__getitem__, chunk.slots, rows.size)
         if self._across is not None and self._across is not self._along:
             pack_across(structure, self._across, rows.__getitem__, chunk.slots, rows.size)
+        if self._across is not None and self._by_column is not None:
+            first = structure.words(chunk.slots.start) & -structure.lanes
+            count = structure.words(chunk.slots.stop) - first
+            source, to = self._across[first, 0], self._by_column[0, first]
+            transpose_matrix(structure, to, source, count, rows.size)
 
     def along(self, tile: Tile) -> Matrix:
         assert self._along is not None
         return self._along[tile.slot, 0]
 
     def across(self, tile: Tile) -> Matrix:
-        assert self._across is not None
-        return self._across[tile.slot // self._panel.structure.per_word, 0]
+        """A row for each word of keys. Its transpose is the left operand of a product."""
+        matrix = self._across if self._by_column is None else self._by_column.T
+        assert matrix is not None
+        return matrix[tile.slot // self._panel.structure.per_word, 0]
 
 
 class TransposedRows:

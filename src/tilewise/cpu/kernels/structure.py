@@ -33,6 +33,10 @@ class Unit(NamedTuple):
 
 
 VECTOR = Unit(height=6, step=6, trip=24)  # 6 x 4 sums + 4 + 1 operands fit 32 registers
+MATRIX_UNITS = {
+    "mmla": Unit(height=6, step=12, trip=48),  # a step of the inner loop takes four keys
+    "amx": Unit(height=16, step=32, trip=256),
+}
 
 
 class Storage(NamedTuple):
@@ -74,7 +78,11 @@ class Structure:
         return self.value_size
 
     def unpaired(self) -> "Structure":
-        return replace(self, target=replace(self.target, pairs=False))
+        return replace(self, target=replace(self.target, pairs=False, matrix=None))
+
+    def on_vectors(self) -> "Structure":
+        """For a kernel that has no `Product`, and so no use for matrix instructions."""
+        return replace(self, target=replace(self.target, matrix=None))
 
     @cached_property
     def composed(self) -> Composed:
@@ -125,15 +133,25 @@ class Structure:
     @cached_property
     def per_word(self) -> int:
         """The elements in a lane of a matmul's operands: 2 for bfloat16 pairs, else 1."""
-        return 2 if self.dtype == "bfloat16" and self.target.pairs else 1
+        return 2 if self.dtype == "bfloat16" and (self.target.pairs or self.matrix) else 1
 
     def words(self, count: Count) -> Count:
         """The words that hold so many elements."""
         return cast(Count, ceil_div(count, self.per_word))
 
     @property
+    def matrix(self) -> str | None:
+        """The matrix instructions that compute the products, if any do."""
+        return self.target.matrix if self.dtype == "bfloat16" else None
+
+    @property
     def unit(self) -> Unit:
-        return VECTOR
+        return MATRIX_UNITS[self.matrix] if self.matrix else VECTOR
+
+    @property
+    def longest_depth(self) -> int:
+        """The most words that a product sums over, where it sums over keys or rows."""
+        return self.words(max(self.tile, self.block))
 
     def trips(self, vectors: Value, depth: int) -> Value:
         """The cache lines that a product can prefetch, by its vectors of C and its elements."""
@@ -189,10 +207,13 @@ class Structure:
         """With far more keys than rows it is faster up to here, because it packs no key.
 
         But each score costs it a sum across lanes, and it takes a quantised cache without pairs.
+        Nor can it use matrix instructions.
         """
         short = self.head_size < 2 * self.lanes * self.per_word
         unpaired = self.per_word == 2 and any(x.dtype in QUANTISED for x in self.arrays)
-        return self.few_rows if short or unpaired else max(3 * self.lanes // 2, self.few_rows)
+        if short or unpaired or self.matrix:
+            return self.few_rows
+        return max(3 * self.lanes // 2, self.few_rows)
 
     @property
     def partial_columns(self) -> int:

@@ -1,6 +1,7 @@
 """A kernel's outermost loop, and a task's view of the call."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import cast
 
 from tilewise.cpu.kernels import records
@@ -9,6 +10,7 @@ from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.simd.casts import STORAGE, widen
 from tilewise.cpu.simd.control import Variable, repeat_while, return_if, when
 from tilewise.cpu.simd.float_mode import float_mode, set_float_mode
+from tilewise.cpu.simd.matrix import configured_tiles
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer, gather
 from tilewise.cpu.simd.values import F64, I64, U8, Type, Value, maximum, minimum, round_up, where
 from tilewise.problem.call import INDICES
@@ -22,7 +24,8 @@ def trace_thread(kernel: Kernel, structure: Structure, argument: Pointer) -> int
     worker = Worker(structure, argument)
     own_mode = float_mode()
     set_float_mode(worker.constants.float_mode)  # or the bits would depend on who runs a task
-    kernel(worker)
+    with configured_tiles() if structure.matrix == "amx" else nullcontext():
+        kernel(worker)
     set_float_mode(own_mode)
     return worker.scratch_bytes
 

@@ -22,8 +22,10 @@ from tilewise.cpu.simd.values import (
     U64,
     Type,
     Value,
+    compute,
     constant,
     fma,
+    intrinsic,
     maximum,
     minimum,
     shuffle,
@@ -103,24 +105,33 @@ def round_to_pairs(a: Value, b: Value) -> Value:
 
 def dot_pairs(a: Value, b: Value, total: Value) -> Value:
     """`total` plus, in each lane, the dot product of two bfloat16 pairs."""
-    if not program().target.has("avx512bf16"):
-        total = fma((a & 0xFFFF0000).view(F32), (b & 0xFFFF0000).view(F32), total)
-        return fma((a << 16).view(F32), (b << 16).view(F32), total)
-    pairs = "<32 x bfloat>"
-    left, right = (program().define(pairs, f"bitcast {x} to {pairs}") for x in (a, b))
-    call = f"@llvm.x86.avx512bf16.dpbf16ps.512({total}, {pairs} {left}, {pairs} {right})"
-    return Value(total.type, program().define(str(total.type), f"call {total.type} {call}"))
+    if program().target.has("avx512bf16") and total.type.lanes == 16:
+        return bfloat_intrinsic("x86.avx512bf16.dpbf16ps.512", total, a, b)
+    if program().target.has("bf16") and total.type.lanes == 4:
+        return bfloat_intrinsic("aarch64.neon.bfdot.v4f32.v8bf16", total, a, b)
+    total = fma((a & 0xFFFF0000).view(F32), (b & 0xFFFF0000).view(F32), total)
+    return fma((a << 16).view(F32), (b << 16).view(F32), total)
+
+
+def bfloat_intrinsic(name: str, total: Value, a: Value, b: Value) -> Value:
+    """Call an instruction that adds products of two vectors of pairs to `total`."""
+    type = f"<{2 * a.type.lanes} x bfloat>"
+    operands = (f"{type} {program().define(type, f'bitcast {x} to {type}')}" for x in (a, b))
+    return intrinsic(name, total.type, total, *operands)
 
 
 def _to_bfloat(x: Value) -> Value:
     lanes = x.type.lanes
+    type, result = f"<{lanes} x bfloat>", U16.times(lanes)
     if program().target.has("avx512bf16") and lanes in (16, 32):
-        type, result = f"<{lanes} x bfloat>", U16.times(lanes)
         call = f"cvtneps2bf16.512({x})"
         if lanes == 32:
             call = f"cvtne2ps2bf16.512({section(x, 16, 16)}, {section(x, 0, 16)})"
         name = program().define(type, f"call {type} @llvm.x86.avx512bf16.{call}")
-        return Value(result, program().define(str(result), f"bitcast {type} {name} to {result}"))
+        return compute(result, f"bitcast {type} {name} to {result}")
+    if program().target.has("bf16") and lanes in (4, 8):
+        name = program().define(type, f"fptrunc {x} to {type}")
+        return compute(result, f"bitcast {type} {name} to {result}")
     bits = x.view(U32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return where(x != x, 0x7FC0, rounded).to(U16)

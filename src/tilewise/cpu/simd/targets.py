@@ -1,10 +1,9 @@
 """The instruction sets that kernels are shaped for."""
 
-import functools
 import os
 from dataclasses import dataclass, replace
 
-import llvmlite.binding as llvm
+from tilewise.cpu.simd.host import ARM_DESIGN, host_features
 
 
 @dataclass(frozen=True)
@@ -13,7 +12,8 @@ class Target:
     vector_bytes: int
     registers: int
     features: tuple[str, ...]  # what the code may use, by LLVM's names
-    pairs: bool = False  # bfloat16 is multiplied two at a time, without widening
+    pairs: bool = False  # vectors of bfloat16 are multiplied two at a time, without widening
+    matrix: str | None = None  # the matrix instructions for bfloat16: "amx" or "mmla"
     fast_with: tuple[str, ...] = ()  # further flags, of the CPUs on which this target pays
 
     def has(self, feature: str) -> bool:
@@ -22,29 +22,25 @@ class Target:
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-# Of the CPUs with a bfloat16 dot product, only AMD's run it faster than float32. Intel's and
-# Apple's run it at half the rate. Every AMD CPU has this flag, and no Intel CPU does.
-_AMD = ("sse4a",)
+_AMX = (*_AVX512, "avx512bf16", "amx-tile", "amx-bf16")
+# A flag does not say that an instruction is fast. Intel's bfloat16 dot product runs at half the
+# rate of float32, and so do both the dot product and BFMMLA on Apple's chips.
+_AMD = ("sse4a",)  # every AMD CPU has this flag, and no Intel CPU does
+_ARM = (ARM_DESIGN,)
 
 # Best first.
 TARGETS = {
     target.name: target
     for target in (
+        Target("amx", 64, 32, _AMX, matrix="amx"),
         Target("avx512_bf16", 64, 32, (*_AVX512, "avx512bf16"), pairs=True, fast_with=_AMD),
         Target("avx512", 64, 32, _AVX512),
         Target("avx2", 32, 16, _AVX2),
+        Target("neon_bf16", 16, 32, ("neon", "bf16"), pairs=True, matrix="mmla", fast_with=_ARM),
         Target("neon", 16, 32, ("neon",)),
         Target("portable", 16, 16, ()),
     )
 }
-
-
-@functools.cache
-def host_features() -> frozenset[str]:
-    """From the CPU's flags, not its name: a virtual machine may hide what the name implies."""
-    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        return frozenset({"neon"})  # part of the architecture; not every system lists it
-    return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
 
 
 def current_target() -> Target:
