@@ -34,6 +34,12 @@ def assembly(body: Body, target: Target, triple: str) -> str:
     return str(machine.emit_assembly(_module(body, target, machine)))
 
 
+def object_code(body: Body, target: Target, triple: str) -> bytes:
+    """The code for any machine, as an object file for an emulator."""
+    machine = _machine(target, triple)
+    return bytes(machine.emit_object(_module(body, target, machine)))
+
+
 def _machine(target: Target, triple: str) -> Any:
     features = ",".join(f"+{feature}" for feature in target.features)
     return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=2, jit=True)
