@@ -130,7 +130,8 @@ def yield_function() -> int:
 
 def _forked() -> bool:
     """Linux also tells of a fork from before this module was imported."""
-    flags = int(STATUS.read_bytes().rpartition(b")")[2].split()[6]) if STATUS.exists() else 0
+    told = sys.platform == "linux" and STATUS.exists()  # under Wine, it tells of another process
+    flags = int(STATUS.read_bytes().rpartition(b")")[2].split()[6]) if told else 0
     return os.getpid() != _importer or bool(flags & FORKED_WITHOUT_EXEC)
 
 
