@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, word
-from tilewise.cpu.kernels.panel import Panel
+from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.simd.casts import narrow, round_to_pairs
 from tilewise.cpu.simd.control import loop
 from tilewise.cpu.simd.memory import Index
-from tilewise.cpu.simd.values import U16, Value, round_up
+from tilewise.cpu.simd.values import U16, Value, round_up, where
 
 
 class Factors:
@@ -45,12 +45,16 @@ class Factors:
             store_along_keys(self._structure, self.along_keys[0, lane], rank, vectors)
 
 
-def word_ranks(structure: Structure, tile: Tile) -> Iterator[list[Value]]:
-    """A loop over the ranks of the tile's keys, those of a word at a time.
+def word_ranks(
+    structure: Structure, tile: Tile, skip: Range | None = None
+) -> Iterator[list[Value]]:
+    """A loop over the ranks of the tile's keys but those to `skip`, a word's at a time.
 
     It runs on to the end of a register tile, and the factors of those further keys must be zeros.
     """
-    for rank in loop(0, round_up(tile.keys.count, structure.unit.height), structure.per_word):
+    skip, stop = skip or Range.upto(0), round_up(tile.keys.count, structure.unit.height)
+    for n in loop(0, stop - skip.count, structure.per_word):
+        rank = where(n < skip.start, n, n + skip.count)
         yield [rank + i for i in range(structure.per_word)]
 
 

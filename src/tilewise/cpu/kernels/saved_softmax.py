@@ -10,14 +10,15 @@ from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.dual import Dual
 from tilewise.cpu.kernels.dual_products import DualTile
 from tilewise.cpu.kernels.dual_rules import DualRules
+from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.pack import Source
-from tilewise.cpu.kernels.panel import Panel, PerRow
+from tilewise.cpu.kernels.panel import Panel, PerRow, Range
 from tilewise.cpu.kernels.rows import Row, blank, columns
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.simd.control import Variable, loop, subroutine
 from tilewise.cpu.simd.elementary import EXP_DEGREE, log
-from tilewise.cpu.simd.lanes import lane_numbers, sum_each
-from tilewise.cpu.simd.values import I32, Value, constant, fma, minimum, where
+from tilewise.cpu.simd.lanes import any_lane, lane_numbers, sum_each
+from tilewise.cpu.simd.values import I32, Value, constant, fma, maximum, minimum, round_up, where
 from tilewise.problem import softmax, visibility
 
 
@@ -42,7 +43,21 @@ class SavedSoftmax:
             for strip in panel.strips(panel.rows):
                 self._prepare(strip)
 
-    def of_strip(self, products: DualTile, strip: Value, tile: Tile) -> Callable[[Value], Pairs]:
+    def interior(self, strip: Value, tile: Tile) -> Range:
+        """The ranks of the keys that every lane sees and none gives all its weight, in whole words.
+
+        It is for scores that no rule changes. These keys need no test, and most keys are such.
+        """
+        panel, structure = self._panel, self._panel.structure
+        special = any_lane((self._base[strip] == math.inf) | (self._factor[strip] >= 1.0))
+        keys = panel.seen_by_all(Range(strip, strip + structure.lanes)).clip(tile.keys)
+        start = round_up(keys.start - tile.keys.start, structure.per_word)
+        stop = (keys.stop - tile.keys.start) & -structure.per_word
+        return Range(start, where(special | tile.masked, start, maximum(start, stop)))
+
+    def of_strip(
+        self, products: DualTile, strip: Value, tile: Tile, interior: bool = False
+    ) -> Callable[[Value], Pairs]:
         """Gives the pairs of the tile's key of some rank. Past the tile's end, none is live."""
         panel, structure = self._panel, self._panel.structure
         score_of = self._rules.duals_of_strip(products, strip, tile)
@@ -60,6 +75,7 @@ class SavedSoftmax:
             live &= score.primal != -math.inf
             if shown is not None:
                 live &= shown(rank)
+            live = constant(live.type, True) if interior else live
             weight = dual.where(live, dual.exp(score - base, EXP_DEGREE[structure.dtype]) * factor)
             keep = drop(rank, gain.spread(structure.lanes)) if self._dropout.active else None
             return Pairs(live, weight, lambda x: x if keep is None else x * keep, extras)
@@ -103,12 +119,12 @@ class SavedSoftmax:
 def dot_rows(panel: Panel, strip: Value, left: str, right: str | None) -> Value:
     """For a strip's rows of two arrays. None stands for zeros: 0 for a finite row, and else NaN."""
     structure = panel.structure
-    results = panel.task.worker.allocate(structure.real, structure.lanes)
+    totals = Matrix.allocate(panel.task, structure.real, structure.lanes, structure.lanes)
     for lane in loop(0, structure.lanes):
         a = panel.row(left, strip + lane)
         b = Row(a.array, blank()) if right is None else panel.row(right, strip + lane)
         total = Variable(constant(structure.vector, 0.0))
         for column, count in columns(structure.size_of(left), structure.lanes, unroll=4):
             total.value = fma(a.load(column, count), b.load(column, count), total.value)
-        results[lane] = sum_each([total.value])[0]
-    return results.load(structure.lanes)
+        totals.at(lane).store(total.value)
+    return sum_each([totals.at(lane).load(structure.lanes) for lane in range(structure.lanes)])

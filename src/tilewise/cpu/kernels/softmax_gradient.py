@@ -1,6 +1,6 @@
 """The gradient of a tile's scores: dS = P * (dP - delta), with dP = V dO^T, delta = dO . O."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from tilewise.cpu.kernels import dual
@@ -12,8 +12,9 @@ from tilewise.cpu.kernels.products import allocate_tile
 from tilewise.cpu.kernels.rule_gradients import RuleGradients, ThroughRules
 from tilewise.cpu.kernels.saved_softmax import SavedSoftmax, dot_rows
 from tilewise.cpu.kernels.sweep import Tile
-from tilewise.cpu.simd.control import subroutine
+from tilewise.cpu.simd.control import loop, subroutine
 from tilewise.cpu.simd.values import Value
+from tilewise.rules.graph import SCORE
 
 
 class SoftmaxGradient:
@@ -43,26 +44,40 @@ class SoftmaxGradient:
         with subroutine():
             for strip in panel.strips(tile.block):
                 lane = strip - tile.block.start
-                step = self._of_strip(products, d_weights, strip, tile)
                 with self._d_arrays.of_strip(strip, tile) as through_rules:
-                    for ranks in word_ranks(structure, tile):
-                        results = [step(rank, through_rules) for rank in ranks]
-                        weights.store(ranks[0], lane, [weight for weight, _ in results])
-                        d_products.store(ranks[0], lane, [d_product for _, d_product in results])
+                    for interior, words in self._loops(strip, tile):
+                        step = self._of_strip(products, d_weights, strip, tile, interior)
+                        for ranks in words:
+                            results = [step(rank, through_rules) for rank in ranks]
+                            weights.store(ranks[0], lane, [weight for weight, _ in results])
+                            d_products.store(ranks[0], lane, [d_score for _, d_score in results])
         return weights, d_products
 
+    def _loops(self, strip: Value, tile: Tile) -> list[tuple[bool, Iterator[list[Value]]]]:
+        """(whether they are `SavedSoftmax.interior`, a loop over ranks), to cover the tile's keys.
+
+        Beside a rule or a tangent, the tests cost too little to repay compiling a second loop.
+        """
+        structure, size = self._panel.structure, self._panel.structure.per_word
+        if structure.composed.final(masked=False) is not SCORE or structure.has_tangents:
+            return [(False, word_ranks(structure, tile))]
+        interior = self._softmax.interior(strip, tile)
+        words = ([rank + i for i in range(size)] for rank in loop(*interior, size))
+        return [(True, words), (False, word_ranks(structure, tile, skip=interior))]
+
     def _of_strip(
-        self, products: DualTile, d_weights: DualTile, strip: Value, tile: Tile
+        self, products: DualTile, d_weights: DualTile, strip: Value, tile: Tile, interior: bool
     ) -> Callable[[Value, ThroughRules], tuple[Dual[Value], Dual[Value]]]:
         """Gives a key's (weight after dropout, gradient of q . k), by its rank in the tile."""
-        pairs_of, lanes = self._softmax.of_strip(products, strip, tile), self._panel.structure.lanes
+        pairs_of = self._softmax.of_strip(products, strip, tile, interior)
         delta, sole = (x.map(lambda rows: rows[strip]) for x in (self._delta, self._sole_gradient))
-        scale = self._panel.task.worker.real("scale")
+        scale, lanes = self._panel.task.worker.real("scale"), self._panel.structure.lanes
 
         def step(rank: Value, through_rules: ThroughRules) -> tuple[Dual[Value], Dual[Value]]:
             live, weight, drop, extras = pairs_of(rank)
             d_weight = drop(d_weights.load(rank, strip - tile.block.start, lanes))
-            centred = dual.where(weight.primal == 1.0, sole, d_weight - delta)
+            centred = d_weight - delta
+            centred = centred if interior else dual.where(weight.primal == 1.0, sole, centred)
             d_score = dual.where(live, weight * centred)
             return drop(weight), through_rules(rank, d_score, live, extras) * scale
 
