@@ -227,12 +227,21 @@ def test_a_sweep_covers_its_ranges_and_every_entry_point():
     assert {w.layout for w in cases} == {*sweep.LAYOUT_LACKS}
     assert {w.threads for w in cases} == {1, 4}
     assert all(any(getattr(w, option) for w in cases) for option in sweep.CHANCES)
+    assert any(w.mask and w.window for w in cases)
+    assert any(w.transposed and w.cached for w in cases)
     assert 50 < sum(bool(w.schedule) for w in cases) < 150
     assert max(w.rows for w in cases) > 16_384
     assert max(w.flops for w in cases if w.rows < sweep.LONG_TOKENS) <= sweep.MAX_FLOPS
     assert max(w.flops for w in cases) <= sweep.LONG_FLOPS
     vias = {sweep.draw(0, n, 1, missing=["jax", "transformers"]).via for n in range(50)}
     assert vias == {"numpy", "torch", "sdpa", "flash_attn"}
+
+
+@pytest.mark.parametrize("name", ["prefix", "decode", "decode-paged-int8"])
+def test_transposed_keys_and_values_reach_the_contenders_as_they_are_stored(name):
+    w = replace(small(SUITE[name]), transposed=True)
+    assert all(Torch().put(Inputs(w).operands[x]).stride(-2) == 1 for x in "kv")
+    assert set(errors(*cpu.sdpa_peers(w))) == {None}
 
 
 def test_sdpa_matches_the_oracle_with_alibi_far_behind_padding():

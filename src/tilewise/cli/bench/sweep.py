@@ -30,19 +30,20 @@ CHANCES = {  # how often an option is on, where the entry point and the layout h
     "dim_v": 0.1,
     "quantised": 0.25,
     "train": 0.35,
+    "transposed": 0.2,
 }
 LAYOUT_LACKS: dict[Layout, set[str]] = {
     "bhsd": {"quantised"},
-    "bshd": {"quantised"},
-    "fused": {"quantised"},
-    "packed": {"quantised", "mask", "bias"},
+    "bshd": {"quantised", "transposed"},
+    "fused": {"quantised", "transposed"},
+    "packed": {"quantised", "transposed", "mask", "bias"},
     "cache": {"mask", "dropout", "train"},
     "paged": {"mask", "bias", "dropout", "train"},
 }
 ENTRY_POINTS: dict[str, tuple[list[Layout], set[str]]] = {  # its layouts and its options
     "numpy": ([*LAYOUT_LACKS], {*CHANCES} - {"train"}),
     "torch": ([*LAYOUT_LACKS], {*CHANCES}),
-    "jax": ([*LAYOUT_LACKS], {*CHANCES}),
+    "jax": ([*LAYOUT_LACKS], {*CHANCES} - {"transposed"}),  # its arrays have no strides
     "sdpa": (["bhsd", "bshd"], {*CHANCES} - {"sinks", "softcap", "lse"}),
     "flash_attn": (["bshd", "packed"], {"causal", "window", "alibi", "softcap", "train"}),
     "jax.nn": (["bshd"], {"causal", "bias", "train"}),

@@ -40,6 +40,7 @@ class Workload:
     lengths: Lengths = ()  # or, with `shortest`, are exactly these
     schedule: tuple[Lengths, ...] = ()  # each call's lengths, if no call may repeat another's
     layout: Layout = "bhsd"
+    transposed: bool = False  # each head of the keys and values is stored as (size, length)
     causal: bool = False
     window: int | None = None  # keys on each side, the query's own included
     mask: Literal["keys", "documents"] | None = None  # passed as a boolean array
