@@ -42,7 +42,7 @@ def unfused_weights(q, k, **options):
     if "score_mod" in options:
         scores, seen = torch.broadcast_tensors(scores, seen)
         changed = _call(option("score_mod"), seen, p, t, scores[seen])
-        scores = scores.masked_scatter(seen, changed.to(dtype))
+        scores = scores.index_put((seen,), changed.to(dtype))
     scores = torch.where(seen, scores, -math.inf)
 
     # The sink is one more column. Where a row is empty, that column takes all of its weight.
