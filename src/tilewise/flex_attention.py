@@ -26,7 +26,7 @@ from torch.nn.attention.flex_attention import (
 from tilewise.api import attention
 from tilewise.problem.call import within
 from tilewise.requirements import require
-from tilewise.rules.census import Mask
+from tilewise.rules.tile_counts import Mask
 from tilewise.rules.trace import trace
 
 require("torch")
@@ -135,7 +135,7 @@ def create_block_mask(
     heads = [1 if n is None else within(name, n, 1) for name, n in (("B", B), ("H", H))]
     mask = Mask(trace(mask_mod, None, torch.zeros(0, device=device)), lengths)
     distinct = [n if name in mask.root.inputs else 1 for name, n in zip("bh", heads, strict=True)]
-    counts = [mask.census(b, h, block).pairs for b, h in itertools.product(*map(range, distinct))]
+    counts = [mask.count(b, h, block).pairs for b, h in itertools.product(*map(range, distinct))]
     pairs = torch.from_numpy(np.reshape(counts, (*distinct, *counts[0].shape)))
     pairs = pairs.expand(*heads, -1, -1)
     full = (pairs == block[0] * block[1]) & separate_full_blocks

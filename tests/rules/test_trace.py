@@ -357,5 +357,5 @@ def test_bad_operands_are_refused():
 
 @pytest.mark.parametrize("terms", [600, 10**9])
 def test_a_huge_rule_is_refused_at_once(terms):
-    with pytest.raises(ValueError, match="may have 1000 operations"):
+    with pytest.raises(ValueError, match="at most 1000 operations"):
         trace(None, lambda s, *_: sum(s * n for n in range(terms)), SCORES)

@@ -1,4 +1,4 @@
-"""The check that all ranks make the same call. It comes before any transfer that could hang."""
+"""Checks that all ranks make the same call, before any transfer that could hang."""
 
 import functools
 import hashlib
@@ -17,17 +17,17 @@ _R = TypeVar("_R")
 
 
 @dataclass
-class Terms:
-    """What a rank brings to a call."""
+class CallSummary:
+    """What a rank tells the others about its call."""
 
     shared: dict[str, Any] = field(default_factory=dict)  # must be the same on every rank
-    own: tuple[int, int] = (0, 0)  # lengths, which may differ
-    everyones: list[list[int]] = field(default_factory=list)  # each of `own`, by rank
+    lengths: tuple[int, int] = (0, 0)  # may differ between ranks
+    all_lengths: list[list[int]] = field(default_factory=list)  # both lengths of every rank
 
 
 @contextmanager
-def agreement(group: Any) -> Iterator[Terms]:
-    """Raise on every rank if the body raises on one, or if their shared terms differ.
+def agreement(group: Any) -> Iterator[CallSummary]:
+    """Raise on every rank if the body raises on one, or if the `shared` entries differ.
 
     When all is well it costs one all-gather of three integers.
     """
@@ -35,17 +35,19 @@ def agreement(group: Any) -> Iterator[Terms]:
         raise NotImplementedError(
             "tilewise.distributed does not work under torch.func, vmap or forward-mode autodiff"
         )
-    ranks, _ = place(group)
-    terms, failure = Terms(), None
+    ranks, _ = size_and_rank(group)
+    summary, failure = CallSummary(), None
     try:
-        yield terms
+        yield summary
     except Exception as error:
         failure = error
-    described = {name: repr(value) for name, value in terms.shared.items()}
+    described = {name: repr(value) for name, value in summary.shared.items()}
     digest = int.from_bytes(hashlib.sha256(repr(described).encode()).digest()[:7])
 
-    own = torch.tensor([-1 if failure else digest, *terms.own], device=_host_or_gpu(group))
-    digests, *terms.everyones = torch.stack(gather(own, group), dim=1).tolist()
+    message = torch.tensor(
+        [-1 if failure else digest, *summary.lengths], device=_host_or_gpu(group)
+    )
+    digests, *summary.all_lengths = torch.stack(gather(message, group), dim=1).tolist()
     if failure is None and len(set(digests)) == 1:
         return
 
@@ -58,7 +60,7 @@ def agreement(group: Any) -> Iterator[Terms]:
 
 @contextmanager
 def shared_faults(fallible: bool, group: Any) -> Iterator[list[IndexError]]:
-    """Gives a list for a rule's errors. If any rank has put one in, every rank raises at the end.
+    """Collects a rule's errors in a list. If any rank has one at the end, every rank raises it.
 
     A rank that raised at once would leave the others waiting for its keys.
     """
@@ -67,13 +69,13 @@ def shared_faults(fallible: bool, group: Any) -> Iterator[list[IndexError]]:
     if fallible:
         flags = gather(torch.tensor([len(faults)], device=_host_or_gpu(group)), group)
         if torch.cat(flags).any():
-            everyones: list[Any] = [None] * len(flags)
-            dist.all_gather_object(everyones, faults[:1], group)
-            raise next(error for errors in everyones for error in errors)
+            by_rank: list[Any] = [None] * len(flags)
+            dist.all_gather_object(by_rank, faults[:1], group)
+            raise next(error for errors in by_rank for error in errors)
 
 
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`torch.compiler.disable`, put off until a compiler runs, since it takes seconds to load."""
+    """Applies `torch.compiler.disable` only once a compiler runs, as loading it takes seconds."""
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -84,7 +86,7 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
-def place(group: Any) -> tuple[int, int]:
+def size_and_rank(group: Any) -> tuple[int, int]:
     """The number of ranks in `group`, and this one's."""
     if (rank := dist.get_rank(group)) < 0:
         raise ValueError("this process is not a member of group")

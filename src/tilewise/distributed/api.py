@@ -1,4 +1,4 @@
-"""The two collective forms of attention."""
+"""`attention` and `cached_attention` over a sequence that is split across ranks."""
 
 import math
 from typing import Any
@@ -50,8 +50,8 @@ def attention(
         q: this rank's `shard` of `(..., Hq, Sq, D)`.
         k, v: its shards of `(..., Hkv, Sk, D)` and `(..., Hkv, Sk, Dv)`.
         group: the process group; by default all processes.
-        cu_seqlens: the n + 1 offsets of the documents in the whole sequence, for every batch entry
-            alike. A query sees only its own document, as in `tilewise.varlen_attention`.
+        cu_seqlens: the n + 1 offsets of the documents in the whole sequence, shared by all batch
+            entries. A query sees only its own document, as in `tilewise.varlen_attention`.
 
     The other options are those of `tilewise.attention`, the same on every rank; the offsets are
     ints. The gradient of `sinks`, `alibi_slopes` and each array that a rule reads is this rank's
@@ -67,7 +67,7 @@ def attention(
     >>> unshard(attention(q, k, v, causal=True, cu_seqlens=[0, 2, 3])).ravel()
     tensor([1., 2., 7.])
     """
-    with agreement(group) as terms:
+    with agreement(group) as summary:
         arguments.refuse(unsupported)
         options = check_options(
             "dense", layout, causal, window, scale, softcap, dropout, False, backend, return_max
@@ -81,16 +81,16 @@ def attention(
         if cu is not None:
             mask_mod, score_mod = documents.with_own_heads(mask_mod, score_mod, problem.q_heads)
         local = arguments.add_rules(local, mask_mod, score_mod)
-        arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
+        arguments.declare(summary, local, return_lse=return_lse, lse_base=float(lse_base))
         q_offset, k_offset = arguments.offsets(problem, q_offset, k_offset)
-        terms.shared |= {
+        summary.shared |= {
             "q_offset and k_offset": (q_offset, k_offset),
             "cu_seqlens": None if cu is None else cu.tolist(),
             "seed": seed_bits(seed) if options.dropout and seed is not None else None,
         }
-        terms.own = problem.q_len, problem.k_len
+        summary.lengths = problem.q_len, problem.k_len
 
-    q_len, k_len = map(shards.whole_length, "qk", terms.everyones)
+    q_len, k_len = map(shards.whole_length, "qk", summary.all_lengths)
     if local.options.rules is not None and not causal and q_offset is None:
         check_equal_lengths(q_len, k_len)
     if cu is not None:
@@ -140,8 +140,8 @@ def cached_attention(
     on rank 0, which holds the prompt's end; it alone needs room for them.
 
     Args:
-        q: `(..., Hq, Sq, D)`, the sequence's last positions after the append; not a shard. Rank 0's
-            is used, and the others only give its shape.
+        q: `(..., Hq, Sq, D)`, the sequence's last positions after the append; not a shard. Only
+            rank 0's values are used, but every rank passes the same shape.
         k_cache, v_cache: `(..., Hkv, capacity, D or Dv)`, in the dtype of q.
         prompt_len: the prompt's whole length. By default the caches hold its shards and no more.
         generated: the tokens already stored after the prompt.
@@ -158,7 +158,7 @@ def cached_attention(
     >>> cached_attention(q, k_cache, v_cache, 1, k_new=k, v_new=torch.tensor([[5.0]]))
     tensor([[3.]])
     """
-    with agreement(group) as terms:
+    with agreement(group) as summary:
         arguments.refuse(unsupported)
         options = check_options(
             "cached", layout, causal, window, scale, softcap, 0.0, False, backend, return_max
@@ -168,21 +168,21 @@ def cached_attention(
         inputs |= present(sinks=sinks, alibi_slopes=alibi_slopes, k_new=k_new, v_new=v_new)
         local, problem = arguments.accept(options, inputs, group)
         local = arguments.add_rules(local, mask_mod, score_mod)
-        arguments.declare(terms, local, return_lse=return_lse, lse_base=float(lse_base))
+        arguments.declare(summary, local, return_lse=return_lse, lse_base=float(lse_base))
         prompt_len = None if prompt_len is None else within("prompt_len", prompt_len, 0)
         generated = within("generated", generated, 0)
-        terms.shared |= {"prompt_len": prompt_len, "generated": generated}
-        terms.own = problem.k_len, 0
-        local, generated = decode.admit(local, prompt_len, generated, group)
+        summary.shared |= {"prompt_len": prompt_len, "generated": generated}
+        summary.lengths = problem.k_len, 0
+        local, generated = decode.check_caches(local, prompt_len, generated, group)
 
     if prompt_len is None:
-        prompt_len = shards.whole_length("k_cache", terms.everyones[0])
+        prompt_len = shards.whole_length("k_cache", summary.all_lengths[0])
     outputs = decode.attend(local, prompt_len, generated, group)
     return _results(problem, outputs, unit if return_lse else None)
 
 
 def _results(problem: Problem, outputs: Arrays, unit: float | None) -> Any:
-    """In the user's shapes, where a matrix has no axis for heads."""
+    """The results in the user's shapes: if q was a matrix, they have no head axis."""
     shape = problem.out_shape
     shaped = {
         name: x.reshape(shape if name == "out" else shape[:-1]) for name, x in outputs.items()

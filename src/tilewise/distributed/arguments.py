@@ -1,4 +1,4 @@
-"""A user's arguments, checked on this rank and written down for the ranks to compare."""
+"""Checks a user's arguments on this rank, and describes them for the ranks to compare."""
 
 from typing import Any
 
@@ -11,20 +11,29 @@ from tilewise.arrays.plans import check_devices, describe
 from tilewise.arrays.torch.framework import TORCH, autocast
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.arrays.torch.watchers import opaque
-from tilewise.distributed.agreement import Terms
+from tilewise.distributed.agreement import CallSummary
 from tilewise.distributed.partial import PER_HEAD, Local
 from tilewise.problem.call import Arrays, Call, Options, integer, is_captured, present
 from tilewise.problem.sequences import check_sequences
 from tilewise.problem.shapes import Problem, argument
 from tilewise.rules.trace import Rule
 
-# Options of one process's calls, which may be passed only as None or False.
-_IDLE = ("mask", "bias", "q_range", "k_range", "check_finite", "block_table", "k_scale", "v_scale")
+# These options exist only in a single process. Here they may be passed as None or False.
+_UNSUPPORTED = (
+    "mask",
+    "bias",
+    "q_range",
+    "k_range",
+    "check_finite",
+    "block_table",
+    "k_scale",
+    "v_scale",
+)
 
 
 def refuse(unsupported: dict[str, Any]) -> None:
     for name, value in unsupported.items():
-        if name not in _IDLE or (value is not None and value is not False):
+        if name not in _UNSUPPORTED or (value is not None and value is not False):
             raise TypeError(f"tilewise.distributed does not support the option {name}")
 
 
@@ -33,13 +42,13 @@ def plain(name: str, x: Any) -> Tensor:
         raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
     tensor = x.resolve_neg()
     if opaque([tensor]) and (x.numel() or x.is_meta):
-        came = f"{type(x).__name__} of layout {x.layout} on {x.device}"
-        raise TypeError(f"{name} must be a plain dense tensor with contents, got a {came}")
+        found = f"{type(x).__name__} of layout {x.layout} on {x.device}"
+        raise TypeError(f"{name} must be a plain dense tensor with contents, got a {found}")
     return tensor
 
 
 def accept(options: Options, inputs: Arrays, group: Any) -> tuple[Local, Problem]:
-    """Check the call as if it were this rank's alone."""
+    """Check this rank's arguments as those of a call in a single process."""
     plain("q", inputs["q"])
     inputs = autocast(accept_inputs(TENSORS, inputs, options.kind), options.kind)
     inputs = {name: plain(argument(name, options.kind), x) for name, x in inputs.items()}
@@ -60,7 +69,7 @@ def add_rules(local: Local, mask_mod: Rule, score_mod: Rule) -> Local:
 
 
 def _with_heads(local: Local, q_heads: int) -> Local:
-    """Matrices as arrays of one head, and a number for all heads as one for each."""
+    """Give matrices a head axis, and expand `sinks` and `alibi_slopes` to every head."""
     changed = {}
     for name, x in local.inputs.items():
         if name in PER_HEAD:
@@ -70,27 +79,27 @@ def _with_heads(local: Local, q_heads: int) -> Local:
     return local._replace(inputs=local.inputs | changed)
 
 
-def declare(terms: Terms, local: Local, **others: Any) -> None:
-    """All that the ranks must agree on. Of q, k and v they may hold different numbers of rows."""
+def declare(summary: CallSummary, local: Local, **others: Any) -> None:
+    """Add all that the ranks must agree on. The lengths of q, k and v may differ."""
     options = local.options._asdict()
     options["causal and window"] = options.pop("left"), options.pop("right")
     options["mask_mod and score_mod"] = getattr(options.pop("rules"), "text", None)
     options["the numbers that the rules use"] = options.pop("numbers")
-    terms.shared |= options | others
+    summary.shared |= options | others
     for name, x in local.inputs.items():
         if name != "seed":
             shown = name if is_captured(name) else argument(name, local.options.kind)
             shape = list[Any](x.shape)
             if name in ("k", "v") or (name == "q" and local.options.kind != "cached"):
                 shape[local.axis] = "S"
-            terms.shared |= {
+            summary.shared |= {
                 f"the shape of {shown}": shape,
                 f"the dtype of {shown}": x.dtype,
                 f"the device type of {shown}": x.device.type,
                 f"whether {shown} needs a gradient": x.requires_grad and torch.is_grad_enabled(),
             }
             if name in PER_HEAD:
-                terms.shared[name] = x.tolist()
+                summary.shared[name] = x.tolist()
 
 
 def offsets(problem: Problem, q_offset: Any, k_offset: Any) -> tuple[int | None, int]:

@@ -9,15 +9,17 @@ from tilewise.arrays.plans import admit_append
 from tilewise.arrays.torch.autograd import needs_gradient, refuse_gradients
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import shards
-from tilewise.distributed.agreement import gather, place, shared_faults
+from tilewise.distributed.agreement import gather, shared_faults, size_and_rank
 from tilewise.distributed.partial import Local, Partial
 from tilewise.distributed.schedule import Pattern
 from tilewise.problem.call import Arrays, Call
 
 
-def admit(local: Local, prompt_len: int | None, generated: int, group: Any) -> tuple[Local, int]:
-    """The call, ready to append, and the tokens after the prompt with the new ones included."""
-    inputs, (ranks, rank) = local.inputs, place(group)
+def check_caches(
+    local: Local, prompt_len: int | None, generated: int, group: Any
+) -> tuple[Local, int]:
+    """Check the caches. Returns the call, and `generated` with the new tokens counted."""
+    inputs, (ranks, rank) = local.inputs, size_and_rank(group)
     if needs_gradient(inputs.values()):
         refuse_gradients(inputs)
     if not inputs["q"].dtype == inputs["k"].dtype == inputs["v"].dtype:
@@ -49,7 +51,7 @@ def _append(local: Local, stop: int) -> None:
 
 def attend(local: Local, prompt_len: int, generated: int, group: Any) -> Arrays:
     """Append, then attend. The ranks have agreed on the call, and `generated` counts the append."""
-    ranks, rank = place(group)
+    ranks, rank = size_and_rank(group)
     q = local.inputs["q"].detach().clone(memory_format=torch.contiguous_format)
     dist.broadcast(q, group=group, group_src=0)
     if rank == 0 and "k_new" in local.inputs:

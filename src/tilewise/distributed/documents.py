@@ -27,7 +27,7 @@ def check_lengths(cu_seqlens: Integers, q_len: int, k_len: int) -> None:
 
 
 def pack(local: Local, problem: Problem) -> Local:
-    """q, k and v as `(S, heads, D)`. The batch shares its documents, so it can join the heads."""
+    """q, k and v as `(S, heads, D)`. Batch entries share the documents, so they become heads."""
     packed = {}
     for name in "qkv":
         x = local.inputs[name]
@@ -41,7 +41,7 @@ def pack(local: Local, problem: Problem) -> Local:
 
 
 def with_own_heads(mask_mod: Rule, score_mod: Rule, heads: int) -> tuple[Rule, Rule]:
-    """The rules for a call that `pack` has made, in which the batch has joined the heads."""
+    """Wrap the rules so that they see the user's `b` and `h` after `pack` has merged the two."""
 
     def renumbered(rule: Rule) -> Rule:
         if not callable(rule):

@@ -25,7 +25,7 @@ class Partial(NamedTuple):
     max: Tensor  # the largest score, which unlike `row_max` leaves out the sink
 
     def join(self, other: "Partial") -> None:
-        """Take in, in place, the result for the same queries over other keys."""
+        """Merge the result for the same queries over other keys into this one, in place."""
         row_max, base, rescale = softmax.advance(
             self.row_max, other.row_max, torch.maximum, torch.where, torch.exp
         )
@@ -52,7 +52,7 @@ class Heads(NamedTuple):
 
 
 def map_upstream(upstream: Arrays, view: Callable[[Tensor], Tensor]) -> Arrays:
-    """`view` of each array. Those with one number a row are shown to it with a last axis."""
+    """Apply `view` to each array. One with a number for each row gets a last axis meanwhile."""
     return {
         name: view(x) if name in ("unrounded", "d_out") else view(x[..., None])[..., 0]
         for name, x in upstream.items()
@@ -60,14 +60,14 @@ def map_upstream(upstream: Arrays, view: Callable[[Tensor], Tensor]) -> Arrays:
 
 
 class Local(NamedTuple):
-    """A rank's side of a call. Its arrays all have a head axis, in full."""
+    """This rank's part of a call. Each array has a head axis that is not broadcast."""
 
     options: Options
     inputs: Arrays
 
     @property
     def axis(self) -> int:
-        """Where the positions lie, in every array that has a last axis besides."""
+        """The sequence axis of q, k, v and `out`."""
         return -2 if self.options.layout == "bhsd" else -3
 
     def rows(self, x: Tensor, rows: Rows) -> Tensor:
@@ -83,7 +83,7 @@ class Local(NamedTuple):
         return x.narrow(axis, heads.start * group, (heads.stop - heads.start) * group)
 
     def each(self, inputs: dict[str, Tensor], heads: Heads) -> dict[str, Tensor]:
-        """`heads` of some inputs or their gradients, by name."""
+        """Cut these inputs, or their gradients, down to `heads`."""
         headed = {name: x for name, x in inputs.items() if name != "seed" and not is_captured(name)}
         return inputs | {
             name: self.heads(x, heads, -1 if name in PER_HEAD else None)
@@ -116,7 +116,7 @@ class Local(NamedTuple):
     def backward(
         self, piece: Piece, k: Tensor, v: Tensor, upstream: Arrays, wanted: Collection[str]
     ) -> Arrays:
-        """The piece's share of the gradients, unrounded."""
+        """This piece's part of the gradients, in the accumulator type."""
         call = self._call(piece, k, v, self.inputs["sinks"] if "sinks" in wanted else None)
         rows = map_upstream(upstream, lambda x: self.rows(x, piece.queries))
         return run_backward(call, rows, wanted, rounded=False)

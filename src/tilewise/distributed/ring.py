@@ -1,8 +1,9 @@
 """Ring attention, forward and backward.
 
-At step s a rank works on the keys of the rank s places before it, a parcel at a time, while the
-next parcel arrives. Keys come straight from their owner, not through the ranks between. That moves
-no more bytes, and lets each rank be sent only the rows that its queries see.
+At step s a rank works on the keys of the rank s places before it. Those keys are sent in one or
+more parts, called parcels, and the next parcel arrives while a rank works on the last. Keys come
+straight from their owner, not through the ranks between. That moves no more bytes, and lets the
+owner send only the rows that the receiver's queries see.
 """
 
 import functools
@@ -18,17 +19,17 @@ from torch import Tensor
 from tilewise.arrays.torch.autograd import for_backward
 from tilewise.arrays.torch.watchers import eager_when_reached, opaque
 from tilewise.distributed import shards
-from tilewise.distributed.agreement import place, shared_faults
+from tilewise.distributed.agreement import shared_faults, size_and_rank
 from tilewise.distributed.partial import Heads, Local, Partial, map_upstream
 from tilewise.distributed.schedule import Block, Pattern, Piece
 from tilewise.problem.call import Arrays, Call, Options, present
 
-# A step's work is cut up, so that its buffers stay small beside a shard: by KV heads, which costs
-# nothing, and where those run out into parcels of keys, whose results have to be joined.
+# A step is split so that its buffers are small compared with a shard. Splitting by KV heads costs
+# nothing, so it comes first. Splitting into parcels of keys means that results have to be merged.
 MAX_HEAD_GROUPS = 8
 MAX_PARCELS = 4  # over all groups
-MIN_PAIRS = {"cpu": 2**22, "cuda": 2**29}  # of query and key in a kernel call: milliseconds of work
-MIN_PARCEL = 1024  # keys; with fewer, their work no longer dwarfs the joining
+MIN_PAIRS = {"cpu": 2**22, "cuda": 2**29}  # in a kernel call: a few milliseconds of work
+MIN_PARCEL = 1024  # keys; with fewer, merging the results takes a noticeable time
 
 
 class Exchange:
@@ -71,11 +72,11 @@ class Turn(NamedTuple):
 class Ring:
     def __init__(self, group: Any, pattern: Pattern, local: Local) -> None:
         self._group = group
-        ranks, rank = place(group)
+        ranks, rank = size_and_rank(group)
         self._head_groups, parcels = _cuts(pattern, ranks, local)
         self._starts = pattern.without_keys(shards.chunks(pattern.q_len, ranks, rank))
         self._turns = [Turn(rank, pattern.between(ranks, rank, rank)[0], rank, [])]
-        # Even an empty turn keeps its place, so that all ranks post their transfers in one order.
+        # Empty turns are kept, so that all ranks start their transfers in the same order.
         for step in range(1, ranks):
             before, after = (rank - step) % ranks, (rank + step) % ranks
             borrowed = pattern.between(ranks, rank, before, parcels)
@@ -131,18 +132,18 @@ class Ring:
                     del gradients
             _collect(local, own, lent, returning.wait())
             lent = turn.lent
-            returning.start(turn.lender, shares, turn.borrower, _room(local, own, lent))
+            returning.start(turn.lender, shares, turn.borrower, _receive_buffers(local, own, lent))
         _collect(local, own, lent, returning.wait())
 
     def _circulate(self, local: Local) -> Iterator[tuple[Turn, list[Arrays]]]:
-        """Each turn with its parcel. The next one is under way while the caller works on this."""
+        """Yields each turn with its parcel, and receives the next while the caller works."""
         own = {"k": local.inputs["k"], "v": local.inputs["v"]}
         parcel = [_block_of(local, own, block) for block in self._turns[0].borrowed]
         coming = Exchange(self._group)
         for turn, following in itertools.pairwise(self._turns):
             sent = [_block_of(local, own, block) for block in following.lent]
-            room = _room(local, own, following.borrowed)
-            coming.start(following.borrower, sent, following.lender, room)
+            buffers = _receive_buffers(local, own, following.borrowed)
+            coming.start(following.borrower, sent, following.lender, buffers)
             yield turn, parcel
             parcel.clear()  # frees it before the next is allocated
             parcel = coming.wait()
@@ -172,7 +173,7 @@ class RingAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Any, d_lse: Any, _: Any) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError(
-                "tilewise has no second derivative of attention, so create_graph must be False"
+                "tilewise.distributed has no second derivative, so create_graph must be False"
             )
         row_max, row_sum, unrounded, *arrays = ctx.saved_tensors
         inputs = dict(zip(ctx.names, arrays, strict=True))
@@ -191,7 +192,7 @@ class RingAttention(torch.autograd.Function):
 
 
 def _cuts(pattern: Pattern, ranks: int, local: Local) -> tuple[list[Heads], int]:
-    """The groups of heads, and the parcels of a step. Every rank comes to the same."""
+    """The groups of heads and the number of parcels in a step, the same on every rank."""
     q, kv_heads = local.inputs["q"], local.inputs["k"].shape[local.head_axis]
     keys = min(pattern.k_len // (2 * ranks), pattern.left + pattern.right)
     queries = pattern.q_len // (2 * ranks) * math.prod(q.shape[:-3]) * q.shape[local.head_axis]
@@ -208,8 +209,8 @@ def _block_of(local: Local, arrays: Arrays, block: Block) -> Arrays:
     return {name: local.rows(x, block.keys) for name, x in arrays.items()}
 
 
-def _room(local: Local, likes: Arrays, blocks: list[Block]) -> list[Arrays]:
-    """Arrays to receive `blocks` in, which are like `likes` but for their length."""
+def _receive_buffers(local: Local, likes: Arrays, blocks: list[Block]) -> list[Arrays]:
+    """Empty arrays for `blocks`, which differ from `likes` only in their length."""
 
     def empty(like: Tensor, rows: int) -> Tensor:
         return like.new_empty(*like.shape[: local.axis], rows, *like.shape[local.axis + 1 :])

@@ -12,14 +12,14 @@ from tilewise.problem.sequences import Integers
 
 
 class Rows(NamedTuple):
-    """A run of a sequence, and where it lies in the array that holds it."""
+    """Consecutive positions of a sequence, and their rows in the array that holds them."""
 
     positions: range
     first: int
 
     @property
     def extent(self) -> tuple[int, int]:
-        """Its first row and their number."""
+        """The first row, and the number of rows."""
         return self.first, len(self.positions)
 
     def part(self, positions: range) -> "Rows":
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The keys of one run that a rank's queries see, as they lie with their owner."""
+    """Consecutive keys that a rank's queries see, as rows of their owner's array."""
 
     keys: Rows
     pieces: list[Piece]
@@ -43,7 +43,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Pattern:
-    """Who sees whom in the whole sequence."""
+    """Which keys each query sees, over the whole sequence."""
 
     q_len: int
     k_len: int
@@ -80,7 +80,7 @@ class Pattern:
         return blocks
 
     def without_keys(self, q_runs: list[range]) -> list[Piece]:
-        """Pieces that give the state before any key, which is where the sinks come in."""
+        """Pieces that have no keys. Their results hold only the sinks, and start the sums."""
         return [self.piece(own, Rows(range(0), 0)) for own in _end_to_end(q_runs)]
 
     def piece(self, queries: Rows, keys: Rows) -> Piece:
@@ -88,7 +88,7 @@ class Pattern:
         if self.cu_seqlens is None:
             offsets = self._offsets(queries.positions.start, keys.positions.start)
             return Piece(queries, keys, offsets)
-        # Every document takes part, if only with no rows, so that each keeps its number.
+        # Documents with no rows here are listed too, so that each keeps its index.
         cu, runs = self.cu_seqlens, (queries.positions, keys.positions)
         cu_q, cu_k = (np.clip(cu - run.start, 0, len(run)) for run in runs)
         q_offset, k_offset = (np.maximum(run.start - cu[:-1], 0) for run in runs)
@@ -99,7 +99,7 @@ class Pattern:
         return {"q_offset": self.q_offset + q_offset, "k_offset": self.k_offset + k_offset}
 
     def _reach(self, sources: range, lower: int, upper: int, targets: range) -> range:
-        """The `targets` that `sources` reach through a band, each within its own document."""
+        """The `targets` within `lower` to `upper` of some source, in that source's document."""
         start, stop, cu = targets.start, targets.stop, self.cu_seqlens
         if cu is not None:
             sources = range(sources.start, min(sources.stop, int(cu[-1])))

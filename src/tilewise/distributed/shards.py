@@ -5,20 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.distributed.agreement import agreement, gather, place, uncompiled
+from tilewise.distributed.agreement import agreement, gather, size_and_rank, uncompiled
 from tilewise.problem.call import integer, within
 
 
 def shard(x: Tensor, *, group: Any = None, dim: int = -2) -> Tensor:
     """This rank's rows of `x`, whose axis `dim` is the whole sequence. Nothing is sent.
 
-    The result is a copy, so `x` can be freed. Any length will do.
+    The result is a copy, so `x` can be freed. The sequence may have any length.
 
     >>> shard(torch.arange(5), dim=0)
     tensor([0, 1, 2, 3, 4])
     """
     dim = _axis(x, dim)
-    runs = chunks(x.shape[dim], *place(group))
+    runs = chunks(x.shape[dim], *size_and_rank(group))
     return torch.cat([x.narrow(dim, run.start, len(run)) for run in runs], dim)
 
 
@@ -32,13 +32,13 @@ def unshard(x: Tensor, *, group: Any = None, dim: int = -2) -> Tensor:
     >>> unshard(shard(torch.ones(2, 5, 8))).shape
     torch.Size([2, 5, 8])
     """
-    with agreement(group) as terms:
+    with agreement(group) as summary:
         dim = _axis(x, dim)
         shape = ["S" if axis == dim else size for axis, size in enumerate(x.shape)]
-        terms.shared = {"the shape of x": shape, "the dtype of x": x.dtype}
-        terms.own = x.shape[dim], 0
-    lengths = terms.everyones[0]
-    length, (ranks, rank) = whole_length("x", lengths), place(group)
+        summary.shared = {"the shape of x": shape, "the dtype of x": x.dtype}
+        summary.lengths = x.shape[dim], 0
+    lengths = summary.all_lengths[0]
+    length, (ranks, rank) = whole_length("x", lengths), size_and_rank(group)
 
     # An all-gather takes equal shapes only, and not every dtype.
     padded = x.new_zeros(*x.shape[:dim], max(lengths), *x.shape[dim + 1 :])
@@ -55,12 +55,12 @@ def unshard(x: Tensor, *, group: Any = None, dim: int = -2) -> Tensor:
 
 
 def positions(length: int, *, group: Any = None, device: Any = None) -> Tensor:
-    """Where each of this rank's rows stands in a sequence of `length`, for rotary embeddings.
+    """The position of each of this rank's rows in the whole sequence, for rotary embeddings.
 
     >>> positions(3)
     tensor([0, 1, 2])
     """
-    runs = chunks(within("length", length, 0), *place(group))
+    runs = chunks(within("length", length, 0), *size_and_rank(group))
     return torch.cat([torch.arange(run.start, run.stop, device=device) for run in runs])
 
 

@@ -1,4 +1,4 @@
-"""Between padded batches and the packed form of the `varlen` functions. All are differentiable."""
+"""Differentiable conversions between padded batches and the packed `varlen` form."""
 
 from typing import Any
 

@@ -29,7 +29,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention over a batch. The last query stands on the last key.
+    """Attention over a batch. Causal masks and windows are aligned at the bottom right.
 
     Args:
         q: `(B, Sq, Hq, D)`.
@@ -37,7 +37,7 @@ def flash_attn_func(
         window_size: how many keys a query sees on either side of its own; -1 for all.
         softcap: off unless positive.
         alibi_slopes: `(Hq,)` or `(B, Hq)`.
-        deterministic: changes nothing, since gradients always repeat.
+        deterministic: is ignored, since the gradients are always repeatable.
         return_attn_probs: return `(out, lse, third)`. `lse` is `(B, Hq, Sq)`, and +inf for a row
             that sees no key. `third` is an empty tensor, or None with dropout.
 
@@ -121,7 +121,7 @@ def flash_attn_varlen_func(
         q: `(total_q, Hq, D)`. The LSE is `(Hq, total_q)`.
         k, v: `(total_k, Hkv, D)`, or with `block_table` `(pages, page_size, Hkv, D)`.
         cu_seqlens_q, cu_seqlens_k: the B + 1 row offsets.
-        max_seqlen_q, max_seqlen_k: not needed.
+        max_seqlen_q, max_seqlen_k: are ignored.
         block_table: `(B, max_pages)`. It is for inference: no dropout, and a backward pass raises.
 
     >>> q = k = v = torch.ones(5, 2, 8)
@@ -235,13 +235,13 @@ def flash_attn_with_kvcache(
         k_cache, v_cache: `(rows, capacity, Hkv, D)`, or with `block_table` `(pages, page_size,
             Hkv, D)`.
         k, v: `(B, S_new, Hkv, D)`.
-        rotary_cos, rotary_sin: `(positions, R / 2)`. They turn `k` and q from the position
-            `cache_seqlens` on. With neither `causal` nor a window, all of q stands at that one.
+        rotary_cos, rotary_sin: `(positions, R / 2)`. They rotate `k` and q, whose first tokens
+            are at `cache_seqlens`. Without `causal` or a window, every query has that position.
         cache_seqlens: the slots already filled, left padding included; by default all of them.
         cache_batch_idx: `(B,)`, each sequence's row of the cache; by default the first B rows.
         cache_leftpad: `(B,)`, the slots of padding at the start of each sequence.
         block_table: `(B, max_pages)`.
-        num_splits: changes nothing, since the kernels split the keys as they see fit.
+        num_splits: is ignored, since the kernels choose how to split the keys.
         return_softmax_lse: return `(out, lse)`.
 
     The other arguments are those of `flash_attn_func` and `apply_rotary_emb`.
@@ -302,11 +302,11 @@ def flash_attn_with_kvcache(
 def _scores(
     q: Tensor, scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Any
 ) -> tuple[Tensor, dict[str, Any]]:
-    """q, and the options that every function has, in tilewise's terms."""
+    """Translate the options that all the functions share. Also returns q, perhaps scaled."""
     if isinstance(scale, Tensor) and scale.numel() == 1:
         learned = scale.requires_grad and torch.is_grad_enabled()
         if learned or torch.compiler.is_compiling() or is_recording():
-            q, scale = q * scale.reshape(()).to(q.device), 1.0  # a number would leave the graph
+            q, scale = q * scale.reshape(()).to(q.device), 1.0  # a float would not be traced
     scale, softcap = _number(scale), _number(softcap)
     try:
         left, right = window_size

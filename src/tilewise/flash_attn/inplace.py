@@ -1,4 +1,4 @@
-"""Writing in place to any tensor, as flash_attn's kernels do behind autograd's back.
+"""Writes in place to any tensor, as flash_attn's kernels do without telling autograd.
 
 Autograd refuses a write to a leaf, and to a view from `chunk` or `unbind`, yet flash_attn's callers
 pass both. Such a write is hidden from it, and the gradient flows through the result alone.
@@ -9,8 +9,8 @@ from torch import Tensor
 
 
 def overwrite(x: Tensor, values: Tensor) -> Tensor:
-    """Write `values` to `x`, and return the tensor to go on with."""
-    # Dynamo can follow neither function, but it runs an operator on tensors that know their origin.
+    """Write `values` to `x`, and return the tensor that has the right gradient."""
+    # Dynamo cannot trace these functions. As operators, they get tensors whose `_base` is known.
     refusals, write = _refusals, _hidden_write
     if torch.compiler.is_dynamo_compiling():
         refusals, write = torch.ops.tilewise.write_refusals, torch.ops.tilewise.hidden_write
@@ -22,7 +22,7 @@ def overwrite(x: Tensor, values: Tensor) -> Tensor:
 
 
 def _refusals(x: Tensor) -> Tensor:
-    """One element if autograd would refuse a write, and else none: a compiler can read a shape."""
+    """Has one element if autograd would refuse a write. A compiler can read a shape, not a bool."""
     if x._base is None:
         return x.new_empty(int(x.is_leaf))
     plain_view = torch._C._autograd._get_creation_meta(x).name == "DEFAULT"

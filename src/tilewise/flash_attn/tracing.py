@@ -4,7 +4,7 @@ import torch
 
 
 def is_recording() -> bool:
-    """Whether this call becomes a program for other inputs too, with no second look at Python.
+    """Whether this call is being exported or traced, so Python will not see later inputs.
 
     In torch 2.11, the public `torch.compiler.is_exporting` is also true under `torch.compile`.
     """

@@ -1,8 +1,8 @@
 """The shape checks, run once for a structure and replayed for each later call.
 
-`check_shapes` takes far longer than a small kernel. So it runs on stand-ins for the sizes, which
-note each comparison that it makes. Any call for which those comparisons come out the same would
-pass it too, and to repeat them takes a microsecond.
+`check_shapes` takes far longer than a small kernel. So it runs once, on placeholders for the sizes
+that record each comparison. Any later call for which those comparisons have the same outcomes
+would pass too, and repeating them takes only a microsecond.
 """
 
 import operator
@@ -80,7 +80,7 @@ class GuardTracer:
         return outcome
 
     def guards(self) -> Callable[[Record], bool]:
-        """A function that completes another record, and says if it compares as this one did."""
+        """A function that adds the derived sizes to another record, and repeats the checks."""
         appended, derived = self.record[self._length :], tuple(self._derived)
         functions = [function for function, _, _ in self._outcomes]
         lefts = _getter([left for _, left, _ in self._outcomes])

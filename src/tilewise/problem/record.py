@@ -21,7 +21,8 @@ Record: TypeAlias = "array.array[int]"
 ZERO, ONE = 0, 1  # a record starts with these, so each is also its own position
 EMPTY = array.array("q", [ZERO, ONE])
 HEADER = 3  # the words of an array before its sizes
-# Sizes below this are structural: 0 is empty, 1 broadcasts, and 2 offsets make one sequence.
+# A size below this is part of a call's structure, because it changes the meaning: 0 is empty, 1
+# broadcasts, and 2 offsets make a single sequence.
 FEW = 3
 
 
@@ -42,7 +43,7 @@ class Memory(Protocol):
 
 
 class Entry(NamedTuple):
-    """Where one array stands in the records of a structure, and what they all say of it."""
+    """One array's positions in the record, and its facts that are the same in every call."""
 
     address: int  # its position; for an index that is an int, the position of its value
     sizes: slice

@@ -24,12 +24,12 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    # The first call's problem. Its dtypes, axes and head sizes hold for all, and the rest does not.
+    # The first call's problem. Later calls share only its dtypes, axes and head sizes.
     first: Problem
     entries: dict[str, Entry]  # of the inputs and indices
     sizes: Sizes
     batch: tuple[int, ...]  # the position of each batch size
-    # Functions of a record, which `guards` must have completed before the others are called:
+    # Functions of a record. Call `guards` first, since it appends sizes that the others read.
     guards: Callable[[Record], bool]  # whether the call passes the checks as the first one did
     out_shape: Callable[[Record], Shape]
     gradient_shapes: dict[str, Callable[[Record], Shape]]  # see `Problem.gradient_shape`

@@ -11,11 +11,11 @@ from typing import Any
 def advance(
     row_max: Any, other_max: Any, maximum: Any, where: Any, exp: Any
 ) -> tuple[Any, Any, Any]:
-    """Make room for scores up to `other_max`: (new row_max, base, rescale).
+    """Raise the maximum to cover scores up to `other_max`. Returns (row_max, base, rescale).
 
-    What is summed so far is to be multiplied by `rescale`, and a new score weighs
-    `exp(score - base)`. While a row has seen nothing its `row_max` stays -inf, and only `base`
-    stands in with 0, since -inf - -inf is NaN.
+    Multiply the sums so far by `rescale`, and give a new score the weight `exp(score - base)`.
+    Until a row has seen a key, its `row_max` stays -inf but its `base` is 0, because -inf - -inf
+    would be NaN.
     """
     new_max = maximum(row_max, other_max)
     base = where(new_max == float("-inf"), 0.0, new_max)

@@ -1,4 +1,4 @@
-"""Which keys a query sees: causality, windows and offsets as one band, cut by the padding."""
+"""Which keys a query sees. `causal`, `window` and the offsets give a diagonal band of pairs."""
 
 from typing import Any
 

@@ -41,7 +41,7 @@ def level(node: Node) -> Level:
 
 
 def fails(node: Node) -> Node:
-    """Whether an operation that `graph.can_fail` does so."""
+    """A node that is true where this operation fails; see `graph.can_fail`."""
     if node.op != "read":
         return graph.apply("eq", node.args[1], 0)
     return graph.any_of(

@@ -28,7 +28,7 @@ _SLACK = 2.0**-18  # covers a fused multiply-add, and the error of an approximat
 
 
 class Interval(NamedTuple):
-    """Holds a node's every value, unless `unknown`: an integer may have wrapped, or a float be NaN.
+    """Contains all of a node's values, unless `unknown` says that one may overflow or be NaN.
 
     For a `bool`, `low` says that it is always true, and `high` that it may be.
     """
@@ -48,7 +48,7 @@ class Interval(NamedTuple):
 
 
 class TileTest(NamedTuple):
-    """With `some` false the tile is hidden, with `every` true it is visible, and else undecided."""
+    """A tile is hidden if `some` is false, visible if `every` is true, and otherwise undecided."""
 
     some: Node
     every: Node
@@ -270,7 +270,7 @@ def _anything(type: graph.Type) -> Interval:
 
 
 def _sure(x: Interval) -> Interval:
-    """An integer's interval that is always known, if need be by spanning the type."""
+    """The interval of an integer, widened to all of int64 where it is unknown."""
     if x.low.type != "int":
         return x
     return Interval(where(x.unknown, _LEAST, x.low), where(x.unknown, _GREATEST, x.high))

@@ -27,16 +27,16 @@ def add_bias(score: Node) -> Node:
 
 
 class Composed(NamedTuple):
-    """All that happens to a pair within the band and the ranges."""
+    """The graphs for a query and a key that `causal`, `window` and the ranges allow."""
 
     score: Node  # of a visible pair; a result of -inf hides it too
     mask: Node | None  # the mask array and `mask_mod`, by which tiles are skipped
     unhidden: Node | None  # the bias is not -inf
-    # For each of `Rules.fallible`, whether this pair has to report it.
+    # For each node in `Rules.fallible`: whether it fails for this pair, and that is an error.
     faults: tuple[Node, ...]
 
     def final(self, masked: bool = True) -> Node:
-        """The score, or -inf for a hidden pair. A tile that `mask` shows whole is not `masked`."""
+        """The score, or -inf for a hidden pair. Pass `masked=False` for a wholly visible tile."""
         visible = graph.all_of(self.mask if masked else None, self.unhidden)
         return graph.where(visible, self.score, -math.inf)
 
@@ -71,7 +71,7 @@ def _compose(rules: Rules | None, softcap: bool, mask: bool, bias: bool, slopes:
 
 
 def _after(score: Node, root: Node) -> Node:
-    """`root` with `score` for its input."""
+    """`root`, with its input "score" replaced by `score`."""
 
     def step(node: Node, *args: Node) -> Node:
         # Dividing every score takes several times as long as multiplying by a hoisted inverse.

@@ -1,4 +1,4 @@
-"""Tracing with JAX, which has no hook for a stand-in: its jaxpr is replayed on `Symbol`s."""
+"""JAX's functions do not accept a `Symbol`, so JAX traces the rule and its jaxpr is replayed."""
 
 import os
 import traceback
@@ -13,7 +13,7 @@ from jax.extend.core import Literal
 from tilewise.rules import lines, symbol
 from tilewise.rules.symbol import Recorder, Symbol, type_named
 
-# JAX's functions whose meaning, failures or derivative would be lost in their parts.
+# These stay single operations. Their primitives would round, fail or differentiate differently.
 _WHOLE = ("floor_divide", "remainder", "relu", "softplus", "logaddexp")
 _REASONS = {
     jax.errors.TracerBoolConversionError: symbol.BRANCH,

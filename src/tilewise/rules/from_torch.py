@@ -46,10 +46,11 @@ class _Proxies(TorchFunctionMode):
         self._overwritten: list[int] = []  # places
 
     def proxy(self, symbol: Symbol) -> torch.Tensor:
-        """A single value's is empty: its rank sets it apart, and its last size is its place.
+        """The tensor that stands for `symbol`.
 
-        Dynamo reads `.shape` behind the mode's back. So a part of an array, such as `x[b]`, has its
-        true shape, and is set apart by being on the meta device.
+        For a single value it is empty, has an unusual rank, and has the tape position as its last
+        size. Dynamo reads `.shape` without asking the mode, so a part of an array, such as `x[b]`,
+        needs its true shape. That proxy is recognised by being on the meta device.
         """
         place = self._recorder.place(symbol)
         if shape := symbol.shape:
@@ -81,7 +82,7 @@ class _Proxies(TorchFunctionMode):
         return abs(Symbol(self._recorder, x.shape[-1]))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = f"{func.__name__}", kwargs or {}  # Dynamo takes only a copy for a string
+        name, kwargs = f"{func.__name__}", kwargs or {}  # Dynamo needs the f-string
         if name == "__get__":  # the dtype or the device
             return func(*args, **kwargs)
         operands, keywords = self.restore(args), {k: self.restore(x) for k, x in kwargs.items()}
@@ -90,7 +91,7 @@ class _Proxies(TorchFunctionMode):
         if name in ("size", "__len__"):
             return getattr(operands[0], name)(*operands[1:], **keywords)
         if name in ("__bool__", "__int__", "__float__", "__index__", "item"):
-            getattr(operands[0], name)()  # which refuses
+            getattr(operands[0], name)()  # raises the error for the user
         if name.endswith("_") and name[:-1] in FUNCTIONS and name not in ("and_", "or_"):
             # `x += y` looks like `x.add_(y)`. They differ only if the old x is used again.
             self._overwritten.append(self._recorder.place(operands[0]))
@@ -128,7 +129,7 @@ def _build(*args: Any) -> tape.Built:
 
 
 class _CompiledRecorder(TorchRecorder):
-    """Dynamo follows the recording, and takes all that comes of the tape for a constant."""
+    """Dynamo traces the recording itself, and treats the graphs built from it as constants."""
 
     def line(self, depth: int = 1) -> tuple[str, int] | None:
         return _compiled_line()

@@ -190,20 +190,20 @@ def _shift_right_logical(x: Node, count: Node) -> Node:
 
 
 def _convert(x: Node, *targets: Any, dtype: Any = None, **placement: Any) -> Node:
-    """To a type, or to that of another value. A device changes nothing."""
+    """Convert to a dtype, or to that of another value. A device is ignored."""
     for target in *targets, dtype:
         if isinstance(target, Node):
             return cast(x, target.type)
         if target in _RANKS:
             return cast(x, target)
         if "complex" in str(target):
-            raise TypeError(f"{target} is no type of a rule")
+            raise TypeError(f"a rule cannot convert a value to {target}")
     return x
 
 
 def _convert_to(x: Node, dtype: Any, **placement: Any) -> Node:
     if dtype not in _RANKS and not isinstance(dtype, Node):
-        raise TypeError(f"{dtype} is no type")
+        raise TypeError(f"{dtype} is not a dtype")
     return _convert(x, dtype)
 
 

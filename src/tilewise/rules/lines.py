@@ -1,4 +1,4 @@
-"""The user's line that an error in a rule names."""
+"""Finds the line of the user's code to show in an error about a rule."""
 
 import linecache
 import os
@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-# Every operation of a rule walks up through these, so the rest of tilewise is left to `innermost`.
+# Each operation of a rule skips the stack frames of these. `innermost` skips all of tilewise.
 LIBRARIES = ("tilewise.rules.", "numpy.", "torch.", "jax.")
 
 

@@ -32,7 +32,7 @@ def call_on_tensors(rule: Rule, arguments: Sequence[Any]) -> Any:
     import torch
 
     class Scalars(torch.overrides.TorchFunctionMode):
-        """Widens every float. And `vmap` cannot follow `x[i]`, which reads a scalar's value."""
+        """Widens every float, and rewrites `x[i]`, which `vmap` cannot do with a scalar `i`."""
 
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             args = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewise.problem.call import flag, integer, within
-from tilewise.rules.census import Mask
+from tilewise.rules.tile_counts import Mask
 from tilewise.rules.trace import trace
 
-_SHADES = ("· ", "░░", "▒▒", "▓▓", "██")  # none, three thirds of "some", and all
+_SHADES = ("· ", "░░", "▒▒", "▓▓", "██")  # from no visible pair to all
 _SVG_PIXELS = 320
 
 
@@ -62,7 +62,7 @@ def picture(
     cells: int = 32,
     like: Any = None,
 ) -> Picture:
-    """Which tiles a rule leaves to compute, for one sequence and head.
+    """Draw which pairs of a query and a key a rule leaves visible, for one sequence and head.
 
     Args:
         mask_mod: the rule, as for `attention`.
@@ -95,11 +95,11 @@ def picture(
 
     tiles = [-(-length // tile) for length in (queries, keys)]
     doublings = (-(-max(tiles) // cells) - 1).bit_length()
-    census = mask.census(integer("b", b), integer("h", h), (tile, tile), doublings)
+    totals = mask.count(integer("b", b), integer("h", h), (tile, tile), doublings)
     sides = (np.diff([*range(0, n, tile << doublings), n]) for n in (queries, keys))
     return Picture(
-        census.pairs / np.outer(*sides),
-        int(census.pairs.sum()) / (queries * keys),
-        int(census.tiles.sum()) / (tiles[0] * tiles[1]),
+        totals.pairs / np.outer(*sides),
+        int(totals.pairs.sum()) / (queries * keys),
+        int(totals.tiles.sum()) / (tiles[0] * tiles[1]),
         tile,
     )

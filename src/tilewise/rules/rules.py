@@ -40,7 +40,7 @@ class Rules:
         self.numbers = _numbers(nodes)  # the type of each
         self.fallible = tuple(filter(graph.can_fail, nodes))
         self.text = _text(mask, score, nodes)
-        # Where the latest trace met each fallible node. It is no part of the rules' identity.
+        # The user's line for each fallible node, in the latest trace. Equality ignores it.
         self.lines: Sequence[tuple[str, int] | None] = [None] * len(self.fallible)
 
     def __repr__(self) -> str:
@@ -50,7 +50,7 @@ class Rules:
         return parse, (self.text,)
 
     def error(self, place: int) -> IndexError:
-        """What to raise when `fallible[place]` has failed for a pair that counts."""
+        """What to raise when `fallible[place]` has failed for a pair that is not hidden."""
         node = self.fallible[place]
         rule = "mask_mod" if node in graph.walk(self.mask) else "score_mod"
         if node.op != "read":
@@ -79,7 +79,7 @@ def captured_name(place: int) -> str:
 
 def too_large() -> ValueError:
     return ValueError(
-        f"mask_mod and score_mod may have {MAX_NODES} operations and numbers between them; "
+        f"mask_mod and score_mod may have at most {MAX_NODES} operations and numbers in all; "
         "put the values of a long loop in an array, and index it"
     )
 
@@ -145,7 +145,7 @@ def _arrays(nodes: list[Node]) -> tuple[Captured, ...]:
     found = {Captured(node.key, node.type, len(node.args)) for node in nodes if node.op == "read"}
     if len(found) > MAX_ARRAYS or any(array.ndim > MAX_AXES for array in found):
         raise ValueError(
-            f"mask_mod and score_mod may read {MAX_ARRAYS} arrays between them, "
+            f"mask_mod and score_mod may read at most {MAX_ARRAYS} arrays in all, "
             f"of up to {MAX_AXES} axes each"
         )
     by_name, names = {array.name: array for array in found}, map(captured_name, range(len(found)))

@@ -1,4 +1,4 @@
-"""The stand-in that a rule is called on, and the recorder of what happens to it."""
+"""`Symbol` is the placeholder that a rule is called with, and `Recorder` notes its operations."""
 
 import math
 import sys
@@ -25,7 +25,7 @@ PYTHON_NUMBER = (
     "a rule's arguments cannot become Python numbers. Use the framework's functions in place of "
     "math's, and .astype() or .to() in place of int() and float()"
 )
-SLICE = "a rule cannot slice with its arguments; slice the array before"
+SLICE = "a rule cannot slice with its arguments; slice the array outside the rule"
 
 _INPUT_STEPS = tuple(("input", name) for name in INPUTS)
 _NUMBERS = {"int": "int", "float": "float", "SymInt": "int", "SymFloat": "float"}
@@ -84,7 +84,7 @@ class Recorder:
         return build_or_refuse(tuple(self.steps), self.lines, mask, score)
 
     def adopt(self, array: Any) -> Any:
-        """A captured array as one that the call can take."""
+        """Convert a captured array to the framework of q, or raise an error."""
         if not isinstance(array, np.ndarray):
             raise self.foreign(array)
         return array
@@ -103,7 +103,7 @@ class Recorder:
 
     def call(self, name: str, args: Any, keywords: Any = None) -> "Symbol":
         if name not in FUNCTIONS:
-            self.refuse(f"a rule cannot use {name}; docs/rules.md lists the functions that it can")
+            self.refuse(f"a rule cannot use {name}; docs/rules.md lists what it can use")
         if name in _POWERS and len(args) == 2:
             return self.record((name, (), self.place(args[0]), self._exponent(args[1])))
         if not keywords:
@@ -117,7 +117,7 @@ class Recorder:
         return self.record(("index", place, *map(self.place, indices)))
 
     def place(self, x: Any) -> int:
-        """Of the step that stands for an operand."""
+        """The position on the tape of the step that gives this operand."""
         kind = type(x)
         if kind is Symbol:
             if x._recorder is not self:
@@ -261,7 +261,7 @@ class Symbol:
     __bool__ = _refusal(BRANCH)
     __index__ = __array__ = __hash__ = _refusal(PLAIN_INDEX)
     __int__ = __float__ = item = _refusal(PYTHON_NUMBER)
-    __iter__ = _refusal("a rule computes with single values, so index each element by itself")
+    __iter__ = _refusal("a rule computes with single values, so index one element at a time")
 
     def __divmod__(self, other: Any) -> tuple["Symbol", "Symbol"]:
         return self // other, self % other
@@ -288,7 +288,7 @@ class Symbol:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        reason = f"a rule cannot use .{name}; docs/rules.md lists the functions that it can"
+        reason = f"a rule cannot use .{name}; docs/rules.md lists what it can use"
         raise AttributeError(lines.at(reason, self._recorder.line()))
 
     def where(self, condition: Any, other: Any) -> "Symbol":
@@ -336,7 +336,7 @@ def call_torch(function: Any, args: Any, keywords: Any) -> Any:
     recorder = recorder_of(args) or (recorder_of(keywords.values()) if keywords else None)
     if recorder is None:
         return function(*args, **(keywords or {}))
-    name = f"{function.__name__}"  # Dynamo takes only this copy for a string
+    name = f"{function.__name__}"  # Dynamo needs the f-string
     if name in ("__getitem__", "getitem"):
         return recorder.index(args[0], args[1])
     if name.startswith("__") or name in _OPERATORS:

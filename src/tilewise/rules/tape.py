@@ -1,7 +1,8 @@
-"""From the steps that a trace recorded to the rules' graphs.
+"""Builds the rules' graphs from the steps that a trace recorded.
 
 Every eager call is traced, so a trace only appends tuples to a tape. The graphs are built once
-for each distinct tape. A step is a name and its details, and refers to earlier steps by place:
+for each distinct tape. A step is a name and its details. It refers to an earlier step by its
+*place*, which is that step's position on the tape:
 
     ("input", name)             ("number", type)            ("array", type, ndim)
     ("constant", value, type)   ("setting", value)          ("index", array, *indices)
@@ -24,12 +25,12 @@ _CASTS = ("to", "type_as")  # they take only the type of a second array
 
 
 class StepError(Exception):
-    """A step makes no sense. Its arguments are the reason and the step's place."""
+    """A step is not valid. Its arguments are the reason and the step's place."""
 
 
 class Built(NamedTuple):
     rules: Rules | None
-    # For each of the rules' numbers and arrays, which of the tape's it is.
+    # For each number and array of the rules, its index among those on the tape.
     numbers: tuple[int, ...]
     arrays: tuple[int, ...]
     fallible: tuple[int, ...]  # the step that made each of `rules.fallible`
@@ -51,7 +52,7 @@ def build(steps: Steps, mask: int | None, score: int | None) -> Built:
     if roots == (None, None):
         return Built(None, (), (), ())
 
-    # What the results do not need is dropped, and the rest is numbered as it is met.
+    # Numbers and arrays that the results do not need are dropped. The rest are renumbered.
     numbers: dict[int, int] = {}
     arrays: dict[str, int] = {}
 
@@ -76,7 +77,7 @@ def build(steps: Steps, mask: int | None, score: int | None) -> Built:
 
 @functools.lru_cache(maxsize=256)
 def last_kind(steps: Steps) -> Kind:
-    """Of the last step's value. A faulty step is left for `build` to report."""
+    """The `Kind` of the last step's value. If that step is not valid, `build` reports it."""
     try:
         value = _replay(steps)[-1]
     except StepError:

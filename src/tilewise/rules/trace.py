@@ -1,4 +1,4 @@
-"""From a user's Python functions to their graphs, numbers and arrays."""
+"""Traces a user's Python functions into graphs, and collects the values that they capture."""
 
 import sys
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def trace(mask_mod: Rule, score_mod: Rule, like: Array) -> Traced:
 def lookup(array: Array, *indices: Any) -> Array:
     """`array[indices]`, for a rule in any framework.
 
-    NumPy gives tilewise no way to follow a plain index, so a rule reads a NumPy array with this.
+    A NumPy array cannot be indexed with a rule's arguments directly, so read it with this.
     There is one integer for each axis, and a negative one counts from the end.
 
     >>> import tilewise

@@ -36,7 +36,7 @@ def enclosing_frames() -> list[FrameType]:
 def match_replays(patch: Patcher, origins: Collection[Collection[int]], dropout: float) -> None:
     """Make the regions around a call replay under `patch`, or refuse a call that torch ran first.
 
-    `origins` has, for each patch in force, the ids of the frames that enclosed its start.
+    For each active patch, `origins` has the ids of the checkpoint frames in which it began.
     """
     # Without hooks any checkpoint is reentrant, and then only dropout tells the kernels apart.
     if not dropout and _saved_tensor_hooks(True) is None:

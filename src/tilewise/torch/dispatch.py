@@ -1,4 +1,4 @@
-"""The patch: kernels in torch's dispatcher, where every caller of attention arrives."""
+"""`patch` registers kernels in torch's dispatcher, through which every attention call goes."""
 
 import threading
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from tilewise.torch.kernels import Kernel, between_compilations, registered
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _MULTIHEAD = torch.ops.aten._native_multi_head_attention.default
-# Autograd's keys come first in a call, except in inference mode. All but CPU and CUDA are here
-# only so that their calls are counted.
+# A call reaches an autograd key first, except in inference mode. Devices other than CPU and CUDA
+# are listed only so that their calls are counted.
 _SDPA_KEYS = (
     *("CPU", "CUDA", "MPS", "XPU", "NestedTensorCPU", "NestedTensorCUDA"),
     *("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradNestedTensor"),
@@ -28,11 +28,11 @@ _SDPA_KEYS = (
 
 @dataclass(eq=False)
 class Patch:
-    """A patch that is in force, and what has become of the calls since it began."""
+    """An active patch. It counts the attention calls since it began."""
 
-    served: int = 0
-    passed: int = 0  # on to torch
-    reason: str | None = None  # why the latest of those was passed on
+    served: int = 0  # the calls that tilewise computed
+    passed: int = 0  # the calls that it left to torch
+    reason: str | None = None  # why it left the latest of those
 
     @eager_when_reached
     def remove(self) -> None:
@@ -82,7 +82,7 @@ def patch() -> Patch:
 def _sdpa_kernel(*arguments: Any, **keywords: Any) -> Any:
     try:
         _check_wanted()
-        if type(arguments[0]) in sdpa.STAND_INS or transformed():
+        if type(arguments[0]) in sdpa.TRACING_TENSORS or transformed():
             _check_trace(arguments[:4])
         dropout = arguments[4] if len(arguments) > 4 else 0.0
         checkpoint.match_replays(patch, _patches.values(), dropout)
@@ -112,14 +112,16 @@ _KERNELS = (
 def _check_wanted() -> None:
     if not _patches:
         raise ValueError("another thread has just ended the patch")
-    # The switch holds for every device, in spite of its module.
+    # Although it is in `torch.backends.cuda`, this switch applies to every device.
     if not cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
         raise ValueError("sdpa_kernel has turned flash attention off")
 
 
 def _check_trace(tensors: Sequence[Any]) -> None:
     compiling = CompileContext.current_compile_id() is not None
-    if torch.compiler.is_exporting() or (not compiling and type(tensors[0]) in sdpa.STAND_INS):
+    if torch.compiler.is_exporting() or (
+        not compiling and type(tensors[0]) in sdpa.TRACING_TENSORS
+    ):
         raise ValueError("an exported program keeps torch's operator, so that it runs anywhere")
     # A compiled graph enters forward mode without telling `forward_ad`, so only tangents show it.
     if compiling and not torch.is_inference_mode_enabled():

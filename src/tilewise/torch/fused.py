@@ -1,4 +1,4 @@
-"""What torch would do with a call, as far as a program can tell.
+"""Predicts which kernel torch would choose for a call, since programs can depend on that.
 
 A fused kernel lays out its result like the query, and its backward pass reads the inputs and the
 result. The math kernel's result is contiguous, and its backward pass reads only its own copies.
@@ -24,7 +24,7 @@ class Order(NamedTuple):
     """The order in memory of a result's batch, head and row axes."""
 
     rows_outside_heads: bool
-    batch: int  # how many of the other two lie outside it
+    batch: int  # how many of the head and row axes lie outside the batch axis
 
 
 CONTIGUOUS = Order(False, 0)
@@ -53,7 +53,7 @@ def is_fused(
 
 
 def keeps_inputs(query: Tensor, shapes: Shapes, mask: Tensor | None) -> bool:
-    """Whether a call that `is_fused` surely saves the caller's own tensors for backward."""
+    """Whether torch's fused kernel is sure to save the caller's tensors, and not copies."""
     if query.is_cpu:
         return True
     q_shape, k_shape, _ = shapes
@@ -75,7 +75,7 @@ def memory_order(shape: Sequence[int], strides: Sequence[int]) -> Order:
 
 
 def holds(condition: Any) -> bool:
-    """A comparison of sizes, with False for one that `torch.export` would have to freeze.
+    """Evaluate a comparison of sizes, but give False where `torch.export` would fix a size.
 
     `torch.compile` may guard on it, since it compiles again for sizes that fail the guard.
     """
@@ -83,7 +83,7 @@ def holds(condition: Any) -> bool:
         return condition
     if exporting():
         return known(condition)
-    # Here, because this import loads SymPy.
+    # Imported only here, because it loads SymPy.
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return guard_or_false(condition)

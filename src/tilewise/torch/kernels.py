@@ -1,4 +1,4 @@
-"""Putting kernels into torch's dispatcher, and taking them out with nothing left behind."""
+"""Registers kernels in torch's dispatcher, and removes them again without a trace."""
 
 import sys
 import time
@@ -11,8 +11,8 @@ import torch
 
 import tilewise
 
-# A thread that the dispatcher has sent to a kernel waits for the GIL, whose holder could free that
-# kernel meanwhile. So a kernel outlives its registration, by far longer than such a wait.
+# A thread may have been dispatched to a kernel and still be waiting for the GIL when another thread
+# removes that kernel. So a removed kernel is kept alive for much longer than such a wait.
 _GRACE_SECONDS = 60
 _retired: deque[tuple[float, list[Any]]] = deque()
 
@@ -33,7 +33,7 @@ def registered(kernels: Sequence[Kernel]) -> Iterator[None]:
             for key in keys:
                 library.impl(operator, function, key, with_keyset=with_keyset)  # type: ignore[no-untyped-call]
                 handles.append(torch.library.get_kernel(operator, key))
-        _forget_routes(kernels)
+        _clear_dispatch_caches(kernels)
         with _own_compiler_cache():
             yield
     finally:
@@ -42,7 +42,7 @@ def registered(kernels: Sequence[Kernel]) -> Iterator[None]:
             _retired.popleft()
         _retired.append((now, handles))
         del library  # which ends its registrations
-        _forget_routes(kernels)
+        _clear_dispatch_caches(kernels)
 
 
 def between_compilations() -> AbstractContextManager[Any]:
@@ -50,15 +50,15 @@ def between_compilations() -> AbstractContextManager[Any]:
     return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", nullcontext())
 
 
-def _forget_routes(kernels: Sequence[Kernel]) -> None:
-    """The compiler's dispatcher remembers where an operator led when it last traced it."""
+def _clear_dispatch_caches(kernels: Sequence[Kernel]) -> None:
+    """The compiler's dispatcher caches the kernel that it found for each operator."""
     for kernel in kernels:
         kernel.operator._dispatch_cache.clear()
 
 
 @contextmanager
 def _own_compiler_cache() -> Iterator[None]:
-    """Keep graphs that hold tilewise's operators from programs that have not patched torch.
+    """Tag the cached graphs that use tilewise, so that unpatched programs do not load them.
 
     Assigning to `cache_key_tag` would reach only this thread, so its value is forced.
     """

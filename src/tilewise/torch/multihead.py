@@ -1,6 +1,6 @@
 """The inference fast path of `nn.MultiheadAttention` and `nn.TransformerEncoder`.
 
-That path goes around `scaled_dot_product_attention`. Turning it off would change results: it takes
+That path bypasses `scaled_dot_product_attention`. Turning it off would change results: it takes
 nested tensors, and the encoder returns zeros at padded positions only there.
 """
 

@@ -1,4 +1,4 @@
-"""The arguments of torch's `scaled_dot_product_attention`, in tilewise's terms."""
+"""Translates a call of torch's `scaled_dot_product_attention` into one of `attention`."""
 
 import warnings
 from collections.abc import Sequence
@@ -39,8 +39,8 @@ from tilewise.torch.fused import (
 # tilewise raises these before it does any work, so torch can still answer the call or reject it.
 REFUSALS = (TypeError, ValueError)
 # What a compiler puts in place of a plain tensor.
-STAND_INS = (FakeTensor, FunctionalTensor)
-_NESTED = "tilewise takes no nested tensors"
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+_NESTED = "tilewise does not support nested tensors"
 
 
 def scaled_dot_product_attention(
@@ -64,7 +64,7 @@ def scaled_dot_product_attention(
         attn_mask: broadcasts to `(..., Hq, Sq, Sk)`; booleans (True is visible), floats to add
             to the scores, or a `CausalBias`.
         dropout_p: the probability of dropping a weight.
-        is_causal: query i sees the keys up to i, so the first query stands on the first key.
+        is_causal: query i sees the keys 0 to i, so the mask is aligned at the top left.
         scale: by default `1 / sqrt(D)`.
         enable_gqa: lets Hq be a multiple of Hkv.
 
@@ -131,7 +131,7 @@ def serve(
         )
     )
     contiguous = plain and query.is_contiguous()
-    if contiguous and attn_mask is None and not training:  # a decode step: keep its way short
+    if contiguous and attn_mask is None and not training:  # the fast path, for decoding
         out: Tensor = tilewise.attention(
             query, key, value, causal=is_causal, q_offset=q_offset, scale=scale, dropout=dropout_p
         )
@@ -166,9 +166,9 @@ def _imitate(
 
 
 def _train(qkv: Sequence[Tensor], order: Order, options: dict[str, Any], kept: bool) -> Tensor:
-    """A program may overwrite what torch's backward pass does not read, so ours reads copies.
+    """Copy each tensor that torch would not save for backward, as a program may overwrite it.
 
-    torch never keeps a boolean mask. `kept` says whether it keeps the other inputs and the result.
+    torch never saves a boolean mask. `kept` says whether it saves the other inputs and the result.
     """
     # A program that needs a second derivative asks for the math kernel in this way.
     if not (is_dynamo_compiling() or cuda.flash_sdp_enabled()) and cuda.math_sdp_enabled():  # type: ignore[no-untyped-call]
@@ -220,7 +220,7 @@ def _check_watched(*qkv: Any) -> None:
 def _check_type(x: Any) -> None:
     """A subclass with handlers of its own, such as `DTensor`, knows only torch's operators."""
     kind = type(x)
-    if kind is Tensor or kind is torch.nn.Parameter or kind in STAND_INS:
+    if kind is Tensor or kind is torch.nn.Parameter or kind in TRACING_TENSORS:
         return
     if (
         not isinstance(x, Tensor)
@@ -228,19 +228,19 @@ def _check_type(x: Any) -> None:
         or torch.overrides.has_torch_function_unary(x)
         or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     ):
-        raise TypeError(f"tilewise takes no {kind.__name__}")
+        raise TypeError(f"tilewise does not support {kind.__name__}")
 
 
 def _sizes(x: Tensor) -> Sequence[int]:
     if not jit_tracing():
         return x.shape
-    # There a size is a tensor. What is decided from its value holds for all lengths.
+    # Under `torch.jit.trace` a size is a tensor. The decisions made from it suit every length.
     with warnings.catch_warnings(action="ignore", category=TracerWarning):
         return [int(size) for size in x.shape]
 
 
 def _check_sizes(*shapes: Sequence[int]) -> None:
-    """What only torch takes. The operator refuses it too, but in a compiled graph too late."""
+    """Refuse shapes that only torch takes. In a compiled graph the operator's check is too late."""
     q_heads, k_heads, v_heads = (shape[-3] if len(shape) > 2 else 1 for shape in shapes)
     if holds(k_heads != v_heads) or holds(k_heads > q_heads) or holds(k_heads == 0):
         raise ValueError("key and value must have the same heads, and no more than query")
@@ -251,7 +251,7 @@ def _check_sizes(*shapes: Sequence[int]) -> None:
 
 def _mask_options(attn_mask: Tensor, is_causal: bool, q_len: int, k_len: int) -> dict[str, Any]:
     if type(attn_mask) is not Tensor and type(attn_mask) is not torch.nn.Parameter:
-        # Here, because this import loads torch's compiler.
+        # Imported only here, because it loads torch's compiler.
         from torch.nn.attention.bias import CausalBias, CausalVariant
 
         if isinstance(attn_mask, CausalBias):

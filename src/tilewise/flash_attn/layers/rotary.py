@@ -21,7 +21,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Turn the first R columns of each token by the angles of its position.
+    """Rotate the first R columns of each token by the angles of its position.
 
     Args:
         x: `(B, S, H, D)`, or `(total, H, D)` with `cu_seqlens`.
@@ -30,7 +30,7 @@ def apply_rotary_emb(
         inplace: write the result to `x`.
         seqlen_offsets: the position of a sequence's first token; an int or `(B,)`.
         cu_seqlens: the B + 1 row offsets of packed sequences. Rows past the last stay as they are.
-        max_seqlen: not needed.
+        max_seqlen: is ignored.
 
     >>> x, cos, sin = torch.tensor([[[[1.0, 2.0]]]]), torch.zeros(1, 1), torch.ones(1, 1)
     >>> apply_rotary_emb(x, cos, sin).flatten()
@@ -102,7 +102,7 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """Turn q and k in place. `qkv` is `(B, S, 3, H, D)`, or `(B, S, Hq + 2 Hkv, D)`.
+    """Rotate q and k in place. `qkv` is `(B, S, 3, H, D)`, or `(B, S, Hq + 2 Hkv, D)`.
 
     The second form needs `num_heads_q`. `cos_k` and `sin_k` give the keys tables of their own.
 
@@ -134,7 +134,7 @@ def apply_rotary_emb_kv_(
     interleaved: bool = False,
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
-    """Turn the keys of `kv`, `(B, S, 2, H, D)`, in place.
+    """Rotate the keys of `kv`, `(B, S, 2, H, D)`, in place.
 
     >>> kv = torch.ones(1, 1, 2, 1, 2)
     >>> apply_rotary_emb_kv_(kv, torch.zeros(1, 1), torch.ones(1, 1)).flatten()
@@ -147,7 +147,7 @@ def apply_rotary_emb_kv_(
 
 
 class RotaryEmbedding(torch.nn.Module):
-    """Turns q and k in place by the angles `position * inv_freq`.
+    """Rotates q and k in place by the angles `position * inv_freq`.
 
     With `scale_base`, queries and keys also get the opposite scales of xPos. To change the angles,
     assign `inv_freq`, or override `_compute_inv_freq` or `_update_cos_sin_cache`.
@@ -180,7 +180,7 @@ class RotaryEmbedding(torch.nn.Module):
         self._sin_k_cached: Any = None
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """As in any module. A subclass may also turn one of flash_attn's attributes into one."""
+        """As in any module, but a subclass may also use the name of an existing attribute."""
         if name in ("inv_freq", "scale"):
             vars(self).pop(name, None)
         super().register_buffer(name, tensor, persistent)
@@ -237,7 +237,7 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> tuple[Sequence[Tensor], int | Tensor]:
         """Tables of only the positions in use, and where each sequence starts in them.
 
-        They cost little beside the rotation, and leave no length for a tracer to freeze.
+        They cost little beside the rotation, and do not make a tracer fix the length.
         """
         rows = q.shape[1]
         if kv is not None:  # `torch.jit.trace` shows sizes as tensors

@@ -1,4 +1,4 @@
-"""How much of each part of the score matrix a `mask_mod` shows, counted with NumPy.
+"""Counts the pairs and tiles that a `mask_mod` leaves visible, with NumPy.
 
 The kernels find their tiles by themselves. This serves pictures and FlexAttention's block lists.
 """
@@ -20,8 +20,8 @@ Size = tuple[int, int]  # in queries and in keys
 _PAIRS_AT_ONCE = 2**17  # so that each intermediate result stays in L2
 
 
-class Census(NamedTuple):
-    """For each cell, which is a square of whole tiles."""
+class TileCounts(NamedTuple):
+    """Two counts for each cell of the score matrix. A cell is a square of whole tiles."""
 
     tiles: Counts  # that hold a visible pair
     pairs: Counts  # that are visible
@@ -46,16 +46,16 @@ class Mask:
         for table in tables_of(*self._test):
             self._arrays[table.name] = table.build(self._arrays[table.array], np)
 
-    def census(self, b: int, h: int, tile: Size, doublings: int = 0) -> Census:
-        """A cell's side is `2**doublings` tiles. Only the undecided squares are halved."""
+    def count(self, b: int, h: int, tile: Size, doublings: int = 0) -> TileCounts:
+        """A cell is `2**doublings` tiles wide. A square that bounds cannot decide is halved."""
         cell = [side << doublings for side in tile]
         shape = [-(-length // side) for length, side in zip(self._lengths, cell, strict=True)]
-        census = Census(np.zeros(shape, np.int64), np.zeros(shape, np.int64))
+        totals = TileCounts(np.zeros(shape, np.int64), np.zeros(shape, np.int64))
         head, lengths = {graph.B: np.int64(b), graph.H: np.int64(h)}, np.c_[list(self._lengths)]
         first = np.indices(shape).reshape(2, -1) * np.c_[cell]  # of each square: a row, a column
 
         def count(first: Counts, tiles: Any, pairs: Any) -> None:
-            for counts, more in zip(census, (tiles, pairs), strict=True):
+            for counts, more in zip(totals, (tiles, pairs), strict=True):
                 np.add.at(counts, tuple(first // np.c_[cell]), more)
 
         for level in range(doublings, -1, -1):
@@ -71,7 +71,7 @@ class Mask:
                 first = first[:, (first < lengths).all(0)]
         for corners, pairs in self._scan(head, first, tile):
             count(corners, pairs > 0, pairs)
-        return census
+        return totals
 
     def _bound(self, head: Any, first: Counts, last: Counts) -> list[NDArray[np.bool_]]:
         ends = {
@@ -83,7 +83,7 @@ class Mask:
         return [np.broadcast_to(x, first[0].shape) for x in self._evaluate(self._test, head | ends)]
 
     def _scan(self, head: Any, first: Counts, tile: Size) -> Iterator[tuple[Counts, Counts]]:
-        """Some tiles at a time, with their visible pairs."""
+        """Yields batches of tiles, with the number of visible pairs in each."""
         fallible = self._rules.fallible if self._rules else ()
         failures = [graph.all_of(self._allowed, analysis.fails(node)) for node in fallible]
         step = max(_PAIRS_AT_ONCE // (tile[0] * tile[1]), 1)
