@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -97,6 +98,14 @@ def test_a_full_register_tile_is_mostly_multiply_adds_and_never_spills(
             assert not matching(STACK, loop), loop
             dense_loops += len(loop) <= 2.2 * useful
     assert dense_loops >= products
+
+
+@pytest.mark.parametrize("short", [False, True])
+def test_a_register_tile_on_avx2_has_12_sums_or_for_zen_3_only_8(short):
+    target = replace(TARGETS["avx2"], short_tiles=short)
+    code = Listing.of_kernel(plain(np.float32)["forward"], target, triple("avx2"))
+    loops = [matching(MULTIPLY_ADD["avx2"], loop) for loop in code.inner_loops("multiply")]
+    assert max(map(len, loops)) == (4 * 8 if short else 2 * 12)  # steps of a trip, and sums
 
 
 @PRODUCTS

@@ -79,6 +79,18 @@ def test_a_feature_that_a_virtual_machine_hides_is_not_used(monkeypatch, hidden,
         assert flags.issuperset(targets.current_target().features)
 
 
+@pytest.mark.parametrize(
+    ("flags", "short"),
+    [(["sse4a", "vaes"], True), (["sse4a"], False), (["vaes"], False)],
+    ids=["Zen 3", "Zen 2", "Alder Lake"],
+)
+def test_only_zen_3_gets_short_register_tiles(monkeypatch, flags, short):
+    flags = frozenset(targets.TARGETS["avx2"].features).union(flags)
+    monkeypatch.setattr(targets, "host_features", lambda: flags)
+    monkeypatch.delenv("TILEWISE_TARGET", raising=False)
+    assert targets.current_target().short_tiles == short
+
+
 INTEL = {*targets.TARGETS["avx512_bf16"].features, "amx-tile", "amx-bf16"}
 
 

@@ -33,6 +33,9 @@ class Unit(NamedTuple):
 
 
 VECTOR = Unit(height=6, step=6, trip=24)  # 6 x 4 sums + 4 + 1 operands fit 32 registers
+# Zen 3 stalls for 30 cycles when it stores 12 sums in a row, and hardly at all for 8. Those just
+# fill its two FMA pipes of 4 cycles. Zen 2 and Haswell take 5 cycles, and so need more sums.
+SHORT_VECTOR = Unit(height=4, step=4, trip=32)
 MATRIX_UNITS = {
     "mmla": Unit(height=6, step=12, trip=48),  # a step of the inner loop takes four keys
     "amx": Unit(height=16, step=32, trip=256),
@@ -146,7 +149,11 @@ class Structure:
 
     @property
     def unit(self) -> Unit:
-        return MATRIX_UNITS[self.matrix] if self.matrix else VECTOR
+        return MATRIX_UNITS[self.matrix] if self.matrix else self.vector_unit
+
+    @property
+    def vector_unit(self) -> Unit:
+        return SHORT_VECTOR if self.target.short_tiles else VECTOR
 
     @property
     def longest_depth(self) -> int:

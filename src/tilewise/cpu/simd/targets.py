@@ -15,6 +15,7 @@ class Target:
     pairs: bool = False  # vectors of bfloat16 are multiplied two at a time, without widening
     matrix: str | None = None  # the matrix instructions for bfloat16: "amx" or "mmla"
     fast_with: tuple[str, ...] = ()  # further flags, of the CPUs on which this target pays
+    short_tiles: bool = False  # see `structure.SHORT_VECTOR`
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -27,6 +28,7 @@ _AMX = (*_AVX512, "avx512bf16", "amx-tile", "amx-bf16")
 # rate of float32, and so do both the dot product and BFMMLA on Apple's chips.
 _AMD = ("sse4a",)  # every AMD CPU has this flag, and no Intel CPU does
 _ARM = (ARM_DESIGN,)
+_ZEN_3 = (*_AMD, "vaes")  # or later
 
 # Best first.
 TARGETS = {
@@ -53,5 +55,7 @@ def current_target() -> Target:
     if name not in TARGETS:
         raise ValueError(f"TILEWISE_TARGET must be one of {', '.join(TARGETS)}, got {name!r}")
     target = TARGETS[name]
+    if name == "avx2" and host_features().issuperset(_ZEN_3):
+        target = replace(target, short_tiles=True)
     native = host_features().issuperset(target.features)
     return target if native else replace(target, features=best.features)

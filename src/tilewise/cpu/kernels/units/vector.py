@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tilewise.cpu.kernels.structure import VECTOR
 from tilewise.cpu.kernels.units.epilogue import Epilogue
 from tilewise.cpu.simd.casts import dot_pairs
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
@@ -38,6 +37,7 @@ class VectorUnit:
 
     def __init__(self, product: "Product") -> None:
         self._product, self._structure = product, product.task.structure
+        self._height, _, self._trip = self._structure.vector_unit
 
     def multiply(self, c: "Matrix", a: "Matrix", b: "Matrix", epilogue: Epilogue) -> None:
         product, depth = self._product, self._product.depth
@@ -67,7 +67,7 @@ class VectorUnit:
         """A register tile of A B, by row and vector."""
         lanes, zero = self._structure.lanes, constant(self._structure.vector, 0.0)
         sums = [[Variable(zero) for _ in range(width)] for _ in range(height)]
-        for k in self._steps(max(VECTOR.trip // (width * height), 1)):
+        for k in self._steps(max(self._trip // (width * height), 1)):
             vectors = [(b.at(k) + n * lanes).load(lanes) for n in range(width)]
             add_outer_product(sums, a[0, k], vectors)
         return [[total.value for total in row] for row in sums]
@@ -108,13 +108,13 @@ class VectorUnit:
         if isinstance(vectors, Value):
             for width in range(1, widest + 1):
                 with when(vectors == width):
-                    yield 0, width, VECTOR.height if width == widest else NARROW_HEIGHT
+                    yield 0, width, self._height if width == widest else NARROW_HEIGHT
             return
         whole = vectors // widest * widest
         for column in loop(0, whole * lanes, widest * lanes):
-            yield column, widest, VECTOR.height
+            yield column, widest, self._height
         if whole < vectors:
-            yield whole * lanes, vectors - whole, VECTOR.height
+            yield whole * lanes, vectors - whole, self._height
 
     def _rows(self, height: int) -> Iterator[tuple[Index, int]]:
         rows = self._product.rows
