@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from tests.spy import spy
 from tests.transformers.models import (
     BASE,
-    GROUPED,
     assert_same,
     build,
     generate,
@@ -76,18 +75,6 @@ def test_a_model_with_its_own_table_of_classes_runs(name):
     settings["vision_config"] = {"hidden_size": 12, "intermediate_size": 4, "num_hidden_layers": 1}
     given = inputs("llama", "right")
     assert_same(*(x(**given).logits for x in pair_of(hf.AutoModelForCausalLM, name, settings)))
-
-
-def test_a_model_with_selected_blocks_is_left_to_sdpa():
-    settings = GROUPED | {
-        "layer_types": ["minimax_m3_sparse"] * 2,
-        "mlp_layer_types": ["dense"] * 2,
-    }
-    settings |= {"dense_intermediate_size": 8, "index_n_heads": 2, "index_head_dim": 16}
-    settings |= {"index_block_size": 4, "index_topk_blocks": 2, "rotary_dim": 8}
-    given = inputs("llama", "right")
-    models = pair_of(hf.AutoModelForCausalLM, "minimax_m3_vl_text", settings)
-    assert_same(*(model(**given).logits for model in models))
 
 
 def test_a_prefill_in_chunks_runs_where_eagers_does():

@@ -67,6 +67,20 @@ def test_a_keyword_means_what_it_does_to_transformers(case):
     assert out.is_contiguous() and weights is None
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_the_weights_are_those_that_give_the_output(case):
+    keywords, formula = CASES[case]
+    out, weights = attend(**keywords | {"output_attentions": True})
+    assert_close(out, dense(**formula))
+    assert_close((weights @ V).transpose(1, 2), out)
+
+
+def test_the_weights_have_the_dropout_of_the_output():
+    out, weights = attend(module=torch.nn.Module(), dropout=0.5, output_attentions=True, **PACKED)
+    assert (weights[TOGETHER.expand_as(weights)] == 0).any()
+    assert_close((weights @ V).transpose(1, 2), out)
+
+
 def test_is_causal_defaults_to_the_modules():
     module = torch.nn.Module()
     module.is_causal = True
@@ -95,7 +109,6 @@ def test_the_inputs_that_models_pass_on_unread_are_accepted(name):
 @pytest.mark.parametrize(
     "keywords",
     [
-        {"output_attentions": True},
         {"block_indices": CHOSEN},
         {"block_table": CHOSEN},
         {"cu_seq_lens_k": OFFSETS},

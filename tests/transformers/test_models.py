@@ -224,13 +224,15 @@ def test_torch_func_takes_the_gradients_of_a_padded_batch(device):
     assert_same(*map(gradients, pair("llama", device)))
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "gpt2"])  # GPT-2 does not pass the flag to its layers
 @pytest.mark.parametrize("where", ["configuration", "call"])
-def test_the_weights_come_from_eager_attention(where, device):
-    asked, given = {"output_attentions": True}, inputs("gpt_oss", "right", device)
+def test_the_weights_are_eagers(name, where, device):
+    asked, given = {"output_attentions": True}, inputs(name, "right", device)
     configured, called = (asked, {}) if where == "configuration" else ({}, asked)
-    got = build("gpt_oss", "tilewise", device, **configured)(**given, **called).attentions
-    assert len(got) == 2
-    assert_same(got, pair("gpt_oss", device)[1](**given, **asked).attentions)
+    with spy() as calls:
+        got = build(name, "tilewise", device, **configured)(**given, **called).attentions
+    assert len(got) == 2 and len(calls) == (2 if called else 0)
+    assert_same(got, pair(name, device)[1](**given, **asked).attentions)
 
 
 def test_autocast_is_as_accurate_as_eager(device):

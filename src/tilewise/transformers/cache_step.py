@@ -13,7 +13,6 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
 from tilewise.rules.trace import trace
-from tilewise.transformers.keywords import UNRELATED_KEYWORDS
 from tilewise.transformers.mask import LazyMask
 from tilewise.transformers.pattern import pattern_of
 from tilewise.transformers.structure import for_every_head
@@ -48,17 +47,16 @@ _PROGRESS: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary
 
 
 def check_servable(
-    module: torch.nn.Module, causal: bool, unserved: dict[str, Any], sinks: Tensor | None
+    module: torch.nn.Module, causal: bool, unserved: list[str], sinks: Tensor | None
 ) -> None:
-    """Raises if the layer asks for something that a cache cannot give, such as an `unserved`."""
+    """Raises if the layer asks for what a cache cannot give, such as an `unserved` keyword."""
     if not causal:
         raise _refusal(module, "it is not causal, so earlier tokens would have to see later ones")
     if sinks is not None and sinks.ndim > 1:
         raise _refusal(module, "it has a sink for each query")
-    for name, given in unserved.items():
-        if given is not None and name not in UNRELATED_KEYWORDS:
-            advice = "; call model.eval()" if name == "dropout" else ""
-            raise _refusal(module, f"a KVCache cannot apply {name}{advice}")
+    if unserved:
+        advice = "; call model.eval()" if unserved[0] == "dropout" else ""
+        raise _refusal(module, f"a KVCache cannot apply {unserved[0]}{advice}")
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

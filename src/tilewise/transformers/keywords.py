@@ -12,16 +12,17 @@ from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from transformers.utils.output_capturing import _active_collector
 
 # tilewise ignores the names in here, even if a model's eager attention reads them.
 UNRELATED_KEYWORDS: set[str] = set()
 
-# Continuous batching and block-sparse kernels give these to transformers' own attention functions.
-_REFUSED = ("block_table", "cache_seqlens", "k_cache", "v_cache", "block_indices")
+# Continuous batching gives these to transformers' own attention functions.
+_REFUSED = ("block_table", "cache_seqlens", "k_cache", "v_cache")
 
 _SERVED = {
     *("scaling", "dropout", "softcap", "is_causal", "sliding_window", "position_bias", "s_aux"),
-    *("sinks", "indices", "cu_seq_lens_q", "cu_seq_lens_k", "output_attentions"),
+    *("sinks", "indices", "block_indices", "cu_seq_lens_q", "cu_seq_lens_k", "output_attentions"),
 }
 
 # torch.compile can call a function that it finds here, but not one inside a constant result.
@@ -38,6 +39,7 @@ class LayerCode(NamedTuple):
     has_sinks: bool  # whether `sinks` is the layer's own keyword, and not a column of the batch
     has_indices: bool  # likewise
     has_offsets: bool  # whether `cu_seq_lens_q` is always the layer's own
+    mask_repeats_indices: bool = False  # whether its mask is only a dense copy of `indices`
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -47,6 +49,14 @@ def code_of(layer_class: type) -> LayerCode:
 
 def eager_function(key: str) -> Any:
     return getattr(_EAGER_FUNCTIONS, key)
+
+
+def collecting_weights() -> bool:
+    """Whether the model was called with `output_attentions`, which GPT-2 and OPT do not pass on."""
+    if torch.compiler.is_dynamo_compiling() and not _active_collector.compiling:
+        return False  # only a part of the model is compiled, and it cannot read a ContextVar
+    collected = _active_collector.get()  # type: ignore[no-untyped-call]
+    return bool(collected) and any("attentions" in name for name in collected)
 
 
 @cache
@@ -77,6 +87,7 @@ def _read_class(layer_class: type) -> LayerCode:
         has_indices="indices" in read | passed,
         # Vision towers pass their own offsets to flash attention alone.
         has_offsets="cu_seq_lens_q" in passed and not any("flash_attention" in x for x in names),
+        mask_repeats_indices="build_attention_mask_from_topk" in names,
     )
 
 

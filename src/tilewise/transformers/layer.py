@@ -11,9 +11,15 @@ from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 from tilewise.transformers.cache_step import attend_on_step, check_servable
 from tilewise.transformers.fallback import Visibility, fall_back
-from tilewise.transformers.keywords import UNRELATED_KEYWORDS, code_of
+from tilewise.transformers.keywords import (
+    UNRELATED_KEYWORDS,
+    LayerCode,
+    code_of,
+    collecting_weights,
+)
 from tilewise.transformers.mask import LazyMask, plain
 from tilewise.transformers.packing import Packing, is_tower, packing_of
+from tilewise.transformers.selection import mask_for_blocks, selection_of
 from tilewise.transformers.structure import Structure
 
 _VARLEN_OPTIONS = {"causal", "window", "scale", "softcap", "dropout", "sinks"}
@@ -37,6 +43,7 @@ def attention_forward(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     output_attentions: bool | None = None,
     cache_step: Any = None,
     **others: Any,
@@ -59,13 +66,15 @@ def attention_forward(
         cu_seq_lens_q, cu_seq_lens_k: the offsets of packed sequences in the `B * S` rows. In a
             model, they apply only to the self-attention of the text whose rows they count.
         indices: `(B, Sq, n)` or `(B, Hq, Sq, n)`, the keys that each query may see; -1 is none.
-        output_attentions: sends the call to the model's eager attention.
+        block_indices: `(B, Hkv, Sq, n)`, likewise for blocks of `module.indexer.block_size` keys.
+            Without a mask, the call is causal, and `cache_position` says where its queries are.
+        output_attentions: whether to compute the weights too.
         cache_step: a step of a `KVCache`, which then stores and supplies the keys and values.
         others: ignored, unless the model's eager attention reads one, which then gets the call.
-            Those of paged and block-sparse kernels raise `ValueError`.
+            Those of paged kernels raise `ValueError`.
 
     Returns:
-        `out`, contiguous `(B, Sq, Hq, Dv)`, and the weights if eager attention ran, else None.
+        `out`, contiguous `(B, Sq, Hq, Dv)`, and the weights `(B, Hq, Sq, Sk)` or None.
 
     >>> q = k = torch.zeros(1, 1, 3, 8)
     >>> v = torch.tensor([1.0, 2.0, 3.0]).view(1, 1, 3, 1)
@@ -73,59 +82,56 @@ def attention_forward(
     tensor([1.0000, 1.5000, 2.0000])
     """
     code = code_of(type(module))
-    options: dict[str, Any]
-    if not code.has_sinks:
-        sinks = None
+    if s_aux is not None or not code.has_sinks:
+        sinks = s_aux
+    if not code.has_indices:
+        indices = None
     if dropout and not module.training:
         dropout = 0.0
+    output_attentions = output_attentions or collecting_weights()
+    window = None if code.eager else sliding_window  # a model puts its window in the mask
+    unserved = [x for x in others if x in code.unserved and others[x] is not None]
+    unserved = [name for name in unserved if name not in UNRELATED_KEYWORDS]
+
     # A vision tower gets the model's keywords too, but its keys are not kept.
     if cache_step is not None and not is_tower(module):
+        arrays = ("position_bias", position_bias), ("indices", indices)
+        unserved += [x for x, y in (*arrays, ("block_indices", block_indices)) if y is not None]
+        unserved += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(output_attentions)
         causal = attention_mask is not None or _band(module, is_causal, None)["causal"]
-        unserved = {name: others.get(name) for name in code.unserved}
-        unserved |= {
-            "position_bias": position_bias,
-            "indices": indices if code.has_indices else None,
-        }
-        unserved |= {"dropout": dropout or None, "output_attentions": output_attentions or None}
-        options = {"scale": scaling, "softcap": softcap, "sinks": sinks if s_aux is None else s_aux}
-        options["window"] = None if code.eager else sliding_window
-        check_servable(module, causal, unserved, options["sinks"])
+        check_servable(module, causal, unserved, sinks)
+        given = {"scale": scaling, "softcap": softcap, "sinks": sinks, "window": window}
         qkv, positions = (query, key, value), others.get("position_ids")
-        return attend_on_step(cache_step, module, qkv, attention_mask, positions, options), None
+        return attend_on_step(cache_step, module, qkv, attention_mask, positions, given), None
 
     batch, _, q_len, head_size = query.shape
     _, _, k_len, value_size = value.shape
     one_query = type(q_len) is int and q_len == 1  # a tracer's sizes are no ints
-    if attention_mask is not None:
+    visibility: dict[str, Any]
+    selection = selection_of(module, indices, block_indices, k_len)
+    if block_indices is not None and attention_mask is None:
+        attention_mask = mask_for_blocks(module, query, key, others)
+    if indices is not None and code.mask_repeats_indices:
+        attention_mask, visibility, cu_seqlens = None, {}, None
+    elif attention_mask is not None:
         visibility, cu_seqlens = _read(attention_mask, batch, q_len, k_len)
     else:
-        window = None if code.eager else sliding_window  # a model puts its window in the mask
         bare = one_query and window is None
         visibility, cu_seqlens = {} if bare else _band(module, is_causal, window), None
-    packing = selected = None
+    packing = None
     if cu_seqlens is not None:
         packing = Packing(cu_seqlens, cu_seqlens, exact=True)
     elif not cu_seq_lens_q is cu_seq_lens_k is None:
         offsets = cu_seq_lens_q, cu_seq_lens_k
         packing = packing_of(module, query, key, attention_mask, offsets, code.has_offsets)
-    if indices is not None and code.has_indices:
-        selected = _selected(indices, k_len)
 
-    reason = why_unserved(query)
-    if not (0 < head_size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE):
-        reason = f"tilewise serves head sizes from 1 to {MAX_HEAD_SIZE}"
-    if output_attentions:
-        reason = "tilewise cannot serve output_attentions"
-    for name in others:
-        if name in code.unserved and others[name] is not None and name not in UNRELATED_KEYWORDS:
-            reason = f"tilewise cannot serve {name}"
-            if name not in code.eager_only:
-                raise ValueError(f"{reason}; use attn_implementation='sdpa'")
-    if reason:
+    if reason := _why_fall_back(code, unserved, query, head_size, value_size):
         keywords = {x: y for x, y in others.items() if x not in UNRELATED_KEYWORDS}
         keywords |= {"scaling": scaling, "dropout": dropout, "softcap": softcap, "s_aux": s_aux}
         keywords |= {"position_bias": position_bias, "sliding_window": sliding_window}
-        keywords |= {"sinks": sinks, "output_attentions": output_attentions or None}
+        keywords |= {"output_attentions": output_attentions or None}
+        keywords |= {"sinks": sinks} if s_aux is None else {}
+        selected = None if selection is None else selection.mask(query, key)
         hidden = Visibility(attention_mask, visibility, packing, selected)
         return fall_back(reason, code, module, (query, key, value), hidden, keywords)
 
@@ -136,15 +142,31 @@ def attention_forward(
         options |= {"softcap": softcap, "dropout": dropout}
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
-    if selected is not None:
-        _restrict(options, selected)
-    if (sinks := sinks if s_aux is None else s_aux) is not None:
-        if sinks.ndim == 4:
-            return _attend_with_query_sinks(query, key, value, packing, options, sinks), None
+    if selection is not None:
+        options |= selection._asdict()
+    query_sinks = sinks if sinks is not None and sinks.ndim == 4 else None
+    if sinks is not query_sinks:
         options["sinks"] = sinks
+    if output_attentions or query_sinks is not None:
+        options = _keep_apart(query, key, packing, options)
+        return _attend_in_parts(query, key, value, options, query_sinks, bool(output_attentions))
     if one_query and packing is None:  # then both layouts are one, and one transpose will do
         return tilewise.attention(query, key, value, **options).transpose(1, 2), None
     return _attend(query, key, value, packing, options), None
+
+
+def _why_fall_back(
+    code: LayerCode, unserved: list[str], query: Tensor, head_size: int, value_size: int
+) -> str | None:
+    """Raises for a keyword that the model's eager attention cannot serve either."""
+    for name in unserved:
+        if name not in code.eager_only:
+            raise ValueError(f"tilewise cannot serve {name}; use attn_implementation='sdpa'")
+    if unserved:
+        return f"tilewise cannot serve {unserved[0]}"
+    if not (0 < head_size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE):
+        return f"tilewise serves head sizes from 1 to {MAX_HEAD_SIZE}"
+    return why_unserved(query)
 
 
 def _band(module: torch.nn.Module, causal: bool | None, window: int | None) -> dict[str, Any]:
@@ -172,38 +194,43 @@ def _attend(
     """Attention from `(B, H, S, D)` to `(B, S, H, D)`, within the packed sequences if any."""
     # The result has the layout of the inputs, so these views save a copy of it.
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if packing is not None:
-        if packing.exact and all(name in _VARLEN_OPTIONS for name in options):
-            rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-            out = tilewise.varlen_attention(*rows, *packing[:2], **options)
-            return out.unflatten(0, q.shape[:2])
-        if "bias" in options:  # which is dense already
-            _restrict(options, packing.mask(query, key))
-        else:
-            options = options | packing.rule(query, key, options)
-    return tilewise.attention(q, k, v, layout="bshd", **options)
+    if packing is not None and packing.exact and all(name in _VARLEN_OPTIONS for name in options):
+        rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        out = tilewise.varlen_attention(*rows, *packing[:2], **options)
+        return out.unflatten(0, q.shape[:2])
+    return tilewise.attention(q, k, v, layout="bshd", **_keep_apart(query, key, packing, options))
 
 
-def _attend_with_query_sinks(
+def _keep_apart(
+    query: Tensor, key: Tensor, packing: Packing | None, options: dict[str, Any]
+) -> dict[str, Any]:
+    """The options with a rule or a mask that keeps packed sequences from seeing each other."""
+    if packing is None:
+        return options
+    if "bias" not in options:
+        return options | packing.rule(query, key, options)
+    together = packing.mask(query, key)  # the bias is dense already
+    return options | {"mask": together & options["mask"] if "mask" in options else together}
+
+
+def _attend_in_parts(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    packing: Packing | None,
     options: dict[str, Any],
-    sinks: Tensor,
-) -> Any:
-    """A sink for each query is a second set of keys, whose lse is the sink and values are 0."""
-    out, lse = _attend(query, key, value, packing, options | {"return_lse": True})
-    sink_lse = sinks.squeeze(3).transpose(1, 2).to(lse.dtype).expand_as(lse)
-    return tilewise.merge([out, torch.zeros_like(out)], [lse, sink_lse])[0]
-
-
-def _restrict(options: dict[str, Any], visible: Tensor) -> None:
-    options["mask"] = visible & options["mask"] if "mask" in options else visible
-
-
-def _selected(indices: Tensor, k_len: int) -> Tensor:
-    # An extra slot at each end takes the indices that name no key.
-    slots = indices.new_zeros((*indices.shape[:-1], k_len + 2), dtype=torch.bool)
-    chosen = slots.scatter_(-1, indices.long().clamp(-1, k_len) + 1, True)[..., 1:-1]
-    return chosen[:, None] if indices.ndim == 3 else chosen
+    query_sinks: Tensor | None,
+    return_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention that takes a second call, for the weights or for a sink for each query."""
+    if options.get("dropout"):  # the weights must be those that the output was made with
+        options = options | {"seed": torch.randint(2**63 - 1, (), device=query.device)}
+    weights = tilewise.attention_weights(query, key, **options) if return_weights else None
+    if query_sinks is None:
+        return _attend(query, key, value, None, options), weights
+    # The sinks are a second set of keys, whose lse is the sink and whose values are 0.
+    out, lse = _attend(query, key, value, None, options | {"return_lse": True})
+    sink_lse = query_sinks.squeeze(3).transpose(1, 2).to(lse.dtype).expand_as(lse)
+    out, total = tilewise.merge([out, torch.zeros_like(out)], [lse, sink_lse])
+    if weights is not None:
+        weights = weights * (lse - total).exp().transpose(1, 2)[..., None].to(weights.dtype)
+    return out, weights
