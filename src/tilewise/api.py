@@ -40,6 +40,7 @@ def attention(
     score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     seed: Any = None,
+    broadcast_dropout: bool = False,
     layout: str = "bhsd",
     return_lse: bool = False,
     return_max: bool = False,
@@ -77,6 +78,7 @@ def attention(
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` gives the final score; -inf hides a key.
         dropout: the probability of dropping a weight.
         seed: fixes the dropout pattern; by default drawn from the framework's generator.
+        broadcast_dropout: use one dropout pattern for all sequences and heads.
         layout: "bshd" swaps the head and sequence axes of q, k, v and the results.
         return_lse: also return each row's log-sum-exp, in float32 (float64 for float64).
         return_max: also return each row's largest visible score, last, in the shape of `lse`.
@@ -95,6 +97,8 @@ def attention(
     options = check_options(
         "dense", layout, causal, window, scale, softcap, dropout, check_finite, backend, return_max
     )
+    if broadcast_dropout is not False:
+        options = options._replace(broadcast_dropout=flag("broadcast_dropout", broadcast_dropout))
     inputs = {"q": q, "k": k, "v": v}
     if not mask is bias is sinks is alibi_slopes is None:
         inputs |= present(mask=mask, bias=bias, sinks=sinks, alibi_slopes=alibi_slopes)
@@ -127,6 +131,7 @@ def varlen_attention(
     score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     seed: Any = None,
+    broadcast_dropout: bool = False,
     return_lse: bool = False,
     return_max: bool = False,
     lse_base: float = math.e,
@@ -156,6 +161,8 @@ def varlen_attention(
     options = check_options(
         "packed", "bshd", causal, window, scale, softcap, dropout, check_finite, backend, return_max
     )
+    if broadcast_dropout is not False:
+        options = options._replace(broadcast_dropout=flag("broadcast_dropout", broadcast_dropout))
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q must list the sequences' row offsets, got None")
     inputs = {"q": q, "k": k, "v": v} | present(sinks=sinks, alibi_slopes=alibi_slopes)

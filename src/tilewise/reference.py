@@ -137,6 +137,7 @@ class _Options:
     sinks: Any = None
     dropout: float = 0.0
     seed: Any = None
+    broadcast_dropout: bool = False
     mask_mod: Any = None
     score_mod: Any = None
     layout: str = "bhsd"
@@ -233,7 +234,8 @@ class _Formula:
         rate, seed = float(self.options.dropout), self.options.seed
         if not rate:
             return weights
-        keep = keep_mask(rate, int(seed), *self._numbering(), *self._positions(queries, keys))
+        numbering = (0, 0) if self.options.broadcast_dropout else self._numbering()
+        keep = keep_mask(rate, int(seed), *numbering, *self._positions(queries, keys))
         return weights * np.where(keep, 1 / (1 - rate), 0)
 
     def _call(self, name: str, pairs: Any, p: Any, t: Any, *scores: Floats) -> NDArray[Any]:

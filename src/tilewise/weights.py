@@ -4,7 +4,7 @@ from typing import Any, TypedDict, Unpack
 
 from tilewise.api import MaskMod, Range, ScoreMod, Window, accept_call, given_offsets, select_keys
 from tilewise.arrays.accept import add_ranges
-from tilewise.problem.call import Array, Kind, check_options
+from tilewise.problem.call import Array, Kind, check_options, flag
 
 
 class WeightOptions(TypedDict, total=False):
@@ -28,6 +28,7 @@ class WeightOptions(TypedDict, total=False):
     score_mod: ScoreMod | None
     dropout: float
     seed: Any
+    broadcast_dropout: bool
     layout: str
     check_finite: bool
     backend: str | None
@@ -97,6 +98,8 @@ def _weigh(kind: Kind, q: Array, k: Array, given: Any) -> Array:
         get("backend"),
         return_max=False,
     )
+    shared = flag("broadcast_dropout", get("broadcast_dropout", False))
+    options = options._replace(broadcast_dropout=shared)
     inputs = {"q": q, "k": k} | those("mask", "bias", "sinks", "alibi_slopes")
     if get("key_indices") is not None or get("key_block", 1) != 1:
         options, inputs = select_keys(options, inputs, get("key_indices"), get("key_block", 1))

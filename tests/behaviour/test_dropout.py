@@ -53,6 +53,27 @@ def test_bits_are_independent_across_seeds(backend, other):
     assert_share(first[:, 1] == second[:, 0], 0.5)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
+def test_a_broadcast_pattern_is_that_of_the_first_sequence_and_head(backend):
+    q, v = np.zeros((2, 3, 9, KEYS)), np.eye(KEYS)[None]
+    bits = kept(backend, q.shape[:-1], seed=3, broadcast_dropout=True)
+    assert (bits == kept(backend, q.shape[:-1], seed=3)[0, 0]).all()
+    assert (bits == (dense(q, v, v, dropout=0.5, seed=3, broadcast_dropout=True)[0] != 0)).all()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
+def test_a_broadcast_pattern_holds_for_gradients_packs_and_compiled_calls(backend):
+    """Equal sequences with equal heads then have equal results."""
+    options = {"dropout": 0.5, "seed": 1, "broadcast_dropout": True}
+    rows = backend.tensor(torch.randn(9, 1, KEYS))
+    x = rows.repeat(2, 3, 1).requires_grad_()
+    compiled = torch.compile(backend.varlen_attention, backend="aot_eager", fullgraph=True)
+    for function in [backend.varlen_attention] + [compiled] * (backend.name == "cpu"):
+        out = function(x, x, x, [0, 9, 18], **options)
+        for result in out, *torch.autograd.grad(out.square().sum(), x):
+            assert_close(result, result[:9, :1].repeat(2, 3, 1))
+
+
 def test_the_pattern_is_the_oracles_for_any_leading_axes(backend):
     q, v = np.zeros((2, 2, 2, 5, KEYS)), np.eye(KEYS)[None]
     options = {"seed": 3, "q_offset": -2, "k_offset": -40}

@@ -123,6 +123,7 @@ class Launcher:
         record.frombytes(self._pack(
             self._default_scale if scale is None else scale, options.softcap or 0.0,
             *((1 / (1 - rate), dropout.threshold(rate)) if rate else (1.0, 0)),
+            options.broadcast_dropout,
             options.key_block, options.left, options.right, options.check_slots,
             options.equal_lengths, *current_team(), *bias_bytes, *options.numbers,
             workspace.address, workspace.size, *self._request,

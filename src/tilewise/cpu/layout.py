@@ -38,6 +38,7 @@ class Scalars(NamedTuple):
     softcap: Any
     dropout_gain: Any
     dropout_threshold: Any
+    broadcast_dropout: Any
     key_block: Any
     left: Any
     right: Any
@@ -51,7 +52,7 @@ class Scalars(NamedTuple):
     bias_entry_bytes: Any
 
 
-SCALAR_FORMAT = "3d12q"
+SCALAR_FORMAT = "3d13q"
 
 
 class At(NamedTuple):
@@ -113,7 +114,7 @@ def build_layout(
 
     operands = [x.operand._replace(axes=add(x.axes)) for x in placements]
     constants = Constants(
-        *scalars[:5],
+        *scalars[:6],
         list_entries=At(entries["key_indices"].sizes.stop - 1) if structure.selects else 0,
         page_size=At(sizes.page_size),
         operand_count=len(operands),
@@ -124,7 +125,7 @@ def build_layout(
     )
     chunk = structure.backward_chunk if structure.has("d_out") else structure.chunk
     settings = Settings(
-        *scalars[5:],
+        *scalars[6:],
         kernels=add(kernels),
         packed_queries=problem.packed,
         packed_keys=problem.options.kind == "packed",

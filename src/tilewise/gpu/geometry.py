@@ -60,6 +60,7 @@ class Geometry:
             options.softcap or 0.0,
             dropout.threshold(options.dropout),
             1 / (1 - options.dropout),
+            1 if options.broadcast_dropout else None,
         )
         slab = tiles.SLAB if self.width > tiles.WIDEST[self.itemsize] else 0
         plain = sources.alibi_slopes is None and not options.softcap

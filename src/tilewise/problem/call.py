@@ -40,6 +40,8 @@ class Options(NamedTuple):
     # Set where it would be unclear which positions a rule sees if q and k differed in length.
     equal_lengths: bool = False
     key_block: int = 1  # the keys that an entry of "key_indices" stands for
+    # Every sequence and head then has the dropout pattern of the first sequence's first head.
+    broadcast_dropout: bool = False
 
 
 class Call(NamedTuple):

@@ -41,6 +41,7 @@ _LATER: dict[str, Any] = {
     "Tensor? witness=None": None,
     "Tensor? key_indices=None": None,
     "int key_block=1": 1,
+    "bool broadcast_dropout=False": False,
 }
 _LISTS = [*_LATER].index("Tensor? key_indices=None")
 
@@ -71,9 +72,9 @@ def flatten(call: Call, *own: Any) -> tuple[Any, ...]:
         later += [[x for type, x in typed if type == wanted] for wanted in ("int", "float")]
         if captured := [x for name, x in inputs.items() if is_captured(name)]:
             later += [captured, torch.stack([x.new_zeros((), dtype=torch.bool) for x in captured])]
-    if "key_indices" in inputs:
+    if "key_indices" in inputs or options.broadcast_dropout:
         later += [*_LATER.values()][len(later) : _LISTS]
-        later += [inputs["key_indices"], options.key_block]
+        later += [inputs.get("key_indices"), options.key_block, options.broadcast_dropout]
     return (
         *[inputs.get(name) for name in INPUTS],
         *[tensors.get(name) for name in _INDICES],
@@ -93,10 +94,12 @@ def unflatten(arguments: Sequence[Any], own: int) -> tuple[Call, list[Any]]:
     options, owns = Options(*[next(rest) for _ in _OPTIONS]), [next(rest) for _ in range(own)]
     later = [next(rest, x) for x in _LATER.values()]
     slots, largest, equal, text, *lists, captured, _ = later[:_LISTS]
-    key_indices, key_block = later[_LISTS:]
+    key_indices, key_block, broadcast = later[_LISTS:]
     if key_indices is not None:
         inputs["key_indices"], options = key_indices, options._replace(key_block=key_block)
     options = options._replace(check_slots=slots, return_max=largest, equal_lengths=equal)
+    if broadcast:
+        options = options._replace(broadcast_dropout=True)
     if text is not None:
         rules, numbers = parse(text), dict(zip(("int", "float"), map(iter, lists), strict=True))
         captured = captured or []

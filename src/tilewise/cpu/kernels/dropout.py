@@ -23,9 +23,10 @@ class Dropout:
         self._columns = task.worker.allocate(U32, chunk_size + SLACK + task.structure.lanes)
         seed = task["seed"].pointer().load()
         low, high = seed.to(U32), (seed >> 32).to(U32)
+        apart = (1 - task.worker.constants.broadcast_dropout).to(U32)  # 0 if all share a pattern
         for strip in panel.strips(panel.rows):
             p = panel.query[strip].to(U32) + task.sequence.q_offset.to(U32)
-            sequence, head = task.item.sequence.to(U32), panel.head[strip].to(U32)
+            sequence, head = task.item.sequence.to(U32) * apart, panel.head[strip].to(U32) * apart
             key = dropout.row_key(low, high, sequence, head, p, dropout.mix)
             self._rows[0][strip], self._rows[1][strip] = key
 

@@ -24,6 +24,7 @@ class Constants(NamedTuple):
     softcap: Field
     dropout_gain: Field
     dropout_threshold: Field
+    broadcast_dropout: Field
     key_block: Field
     list_entries: Field  # of each list in `key_indices`
     page_size: Field

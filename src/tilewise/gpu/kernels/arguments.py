@@ -109,6 +109,7 @@ class Params(NamedTuple):
     softcap: float
     threshold: Any  # of dropout
     kept_gain: float  # 1 / (1 - dropout)
+    broadcast_dropout: int | None  # None if it is off, so that the kernel is compiled without it
 
 
 class Context(NamedTuple):

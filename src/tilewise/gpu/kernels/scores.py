@@ -163,6 +163,8 @@ def survives(pairs: Pairs, ctx: Context) -> tl.tensor:
     p = (sequence.q_offset + pairs.i).to(tl.uint32)
     t = (sequence.k_offset + pairs.j).to(tl.uint32)
     index, head = pairs.entry.index.to(tl.uint32), pairs.head.to(tl.uint32)
+    if ctx.params.broadcast_dropout is not None:
+        index, head = index * 0, head * 0
     first, second = formulas.row_key(low, high, index, head, p, formulas.mix)
     return formulas.keeps(
         first, second, formulas.column_key(t, formulas.mix), ctx.params.threshold.to(tl.uint32)
