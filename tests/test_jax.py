@@ -31,12 +31,14 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-5, strict=True)
 
 
-def test_the_signature_is_jax_s():
+def test_the_signature_is_jax_s_followed_by_flax_s_dropout():
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
         for function in (dot_product_attention, jax.nn.dot_product_attention)
     )
-    assert ours == theirs
+    assert ours[: len(theirs)] == theirs
+    added = [name for name, _, _ in ours[len(theirs) :]]
+    assert added == ["broadcast_dropout", "dropout_rng", "dropout_rate", "deterministic"]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -29,6 +29,7 @@ __all__ = [
 _SUBMODULES = (
     "distributed",
     "flash_attn",
+    "flax",
     "jax",
     "reference",
     "torch",

@@ -28,6 +28,10 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    broadcast_dropout: bool = True,
+    dropout_rng: Any = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
 ) -> Any:
     """`jax.nn.dot_product_attention` on the CPU, without the score matrix.
 
@@ -45,6 +49,9 @@ def dot_product_attention(
         implementation: None or "xla"; tilewise does the work either way.
         return_residual: also return the log-sum-exp `(B, T, N)`, in the inputs' dtype and with no
             gradient.
+        broadcast_dropout, dropout_rng, dropout_rate, deterministic: as in `tilewise.flax`. JAX's
+            function lacks these, and a linen layer would silently train without dropout if this
+            one did too.
 
     >>> q = k = jnp.zeros((3, 1, 8))
     >>> v = jnp.arange(3.0).reshape(3, 1, 1)
@@ -65,8 +72,6 @@ def dot_product_attention(
             q, scale = (q * scale).astype(q.dtype), 1.0
         else:
             scale = scale.item()
-    if bias is not None and not jnp.issubdtype((bias := jnp.asarray(bias)).dtype, jnp.floating):
-        bias = bias + 0.0
     window: Any = local_window_size
     if window is not None and not isinstance(window, (tuple, list)):
         window = (window, window)
@@ -82,15 +87,33 @@ def dot_product_attention(
         k_range=(None, key_value_seq_lengths),
         q_offset=0,
         scale=scale,
-        bias=bias,
+        bias=floating(bias),
         layout="bshd",
         return_lse=return_residual,
+        **dropout_options(dropout_rate, dropout_rng, broadcast_dropout, deterministic),
     )
     rows = jnp.shape(query)[:-1]
     if not return_residual:
         return results.reshape(*rows, v.shape[-1])
     out, lse = results
     return out.reshape(*rows, v.shape[-1]), jax.lax.stop_gradient(lse).astype(q.dtype).reshape(rows)
+
+
+def floating(bias: ArrayLike | None) -> jax.Array | None:
+    """JAX and Flax also add a bias of integers."""
+    if bias is None:
+        return None
+    array = jnp.asarray(bias)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array + 0.0
+
+
+def dropout_options(rate: float, rng: Any, broadcast: bool, deterministic: bool) -> dict[str, Any]:
+    """Flax's arguments for dropout, as options of `tilewise.attention`."""
+    if deterministic or not rate:
+        return {}
+    if rng is None:
+        raise ValueError(f"dropout_rate={rate} needs dropout_rng, or deterministic=True")
+    return {"dropout": rate, "seed": rng, "broadcast_dropout": broadcast}
 
 
 def _batched(name: str, x: ArrayLike) -> jax.Array:
