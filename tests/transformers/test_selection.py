@@ -35,8 +35,8 @@ def test_logits_and_gradients_are_eagers_without_a_dense_mask(name, padding):
             weight = model.get_input_embeddings().weight
             results.append((logits, torch.autograd.grad(logits.square().mean(), weight)))
     assert_same(*results)
-    assert [call["key_block"] for call in calls] == [MODELS[name].get("index_block_size", 1)] * 2
-    if hasattr(hf.masking_utils, "build_attention_mask_from_topk"):  # older indexers read the mask
+    if hasattr(hf.masking_utils, "create_compression_mask"):  # older indexers need a dense mask
+        assert [x["key_block"] for x in calls] == [MODELS[name].get("index_block_size", 1)] * 2
         assert not any("bias" in x or ("mask" in x and x["mask"].shape[2] > 1) for x in calls)
 
 

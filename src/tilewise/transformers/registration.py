@@ -5,7 +5,7 @@ from functools import partial, wraps
 from typing import Any
 
 from torch.nn import Module
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 from tilewise.transformers.cache import register_for_export
 from tilewise.transformers.layer import attention_forward
@@ -29,12 +29,24 @@ def register() -> None:
         if requested_attention in _UNPADDED:
             if model.config.output_attentions:  # transformers allows that flag only with eager
                 return choose(model, "eager", *args, **kwargs)
+            if _indexer_reads_padding(model):
+                return choose(model, "sdpa", *args, **kwargs)
             if model._supports_sdpa:
                 MASK_OPTIONAL.add(type(model.config))
             _prepare_classes(type(model), requested_attention)
         return choose(model, requested_attention, *args, **kwargs)
 
     PreTrainedModel.get_correct_attn_implementation = choose_and_prepare  # type: ignore[method-assign, assignment]
+
+
+def _indexer_reads_padding(model: Any) -> bool:
+    """Whether this is MiniMax-M3 in a transformers as old as 5.17.
+
+    Its indexer scores padded keys too, so its choice depends on the output for a query that sees
+    no key. Only `sdpa` has the same value there as eager attention.
+    """
+    is_old = not hasattr(masking_utils, "create_compression_mask")
+    return is_old and model.config.model_type == "minimax_m3_vl_text"
 
 
 def _prepare_classes(model_class: type, name: str) -> None:
