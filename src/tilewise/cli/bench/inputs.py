@@ -112,5 +112,8 @@ class Inputs:
             self.block_table[used] = self.rng.permutation(used.sum())
             shapes = [(int(used.sum()), kv_heads, PAGE, size) for size in sizes]
         spread = QUANTISED_SPREAD if w.quantised else 1
+        if w.latent:
+            q, k = self.normal(q_shape), self.normal(shapes[0])
+            return [q, k, k[..., : w.value_dim]]
         q, *kv = self.normal(q_shape), *(self.normal(s, w.quantised, spread) for s in shapes)
         return [q, *(aligned_copy(x.mT).mT if w.transposed else x for x in kv)]

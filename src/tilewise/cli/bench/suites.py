@@ -24,6 +24,7 @@ _BIAS = Workload("bias", 4, (8, 8), 1024, 64, bias=True)
 _DROPOUT = replace(_ENCODER, name="dropout", dropout=0.1)
 _DECODE = _decode("decode", 4, (32, 8), 8192, 128)
 _PAGED = replace(_decode("decode-paged", 32, (32, 8), 4000, 128), shortest=100, layout="paged")
+_LATENT = replace(_decode("decode-latent-16", 4, (16, 1), 8192, 576), dim_v=512, latent=True)
 
 FIXED = (
     _ENCODER,
@@ -45,6 +46,8 @@ FIXED = (
     replace(_PAGED, name="decode-paged-int8", quantised="int8"),
     replace(_PAGED, name="decode-paged-float8", quantised="float8_e4m3fn"),
     replace(_DECODE, name="decode-draft", queries=4),
+    _LATENT,
+    replace(_LATENT, name="decode-latent-128", heads=(128, 1)),
     replace(_decode("decode-tiny", 1, (9, 3), 256, 64), cold=False, tiny=True),
 )
 

@@ -41,6 +41,7 @@ class Workload:
     schedule: tuple[Lengths, ...] = ()  # each call's lengths, if no call may repeat another's
     layout: Layout = "bhsd"
     transposed: bool = False  # each head of the keys and values is stored as (size, length)
+    latent: bool = False  # the values are a view of the keys' first columns (MLA)
     causal: bool = False
     window: int | None = None  # keys on each side, the query's own included
     mask: Literal["keys", "documents"] | None = None  # passed as a boolean array
@@ -180,7 +181,7 @@ class Workload:
     @cached_property
     def bytes_read(self) -> int:
         """One read of the queries, the bias, and the keys and values that some query sees."""
-        item, width = ITEM_BYTES[self.dtype], self.dim + self.value_dim
+        item, width = ITEM_BYTES[self.dtype], self.dim + (0 if self.latent else self.value_dim)
         seen = sum(int(stop[-1] - first[0]) for first, stop in map(self.spans, range(self.batch)))
         token = width + 2 * 4 if self.quantised else width * item  # two float32 scales
         by_head = int(self.q_lens.sum()) * self.dim + self.bias * self.rows * self.keys

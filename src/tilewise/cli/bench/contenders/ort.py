@@ -24,6 +24,8 @@ def contenders(w: Workload) -> Iterator[Contender]:
     if w.train or w.dtype not in ("float32", "float16"):  # it has no such kernels for a CPU
         return
     w = w.eased("bhsd" if w.layout in ("bshd", "fused") else None)
+    if w.latent:  # it takes no view, so the whole rows serve as values
+        w = replace(w, dim_v=None)
     if w.mask == "documents":
         w = w.documents_packed()
     form = partial(SingleCall, COLUMN, framework=NumPy(), isolated=True)

@@ -35,6 +35,12 @@ def contenders(w: Workload) -> Iterator[Contender]:
         for name, loop in _decode_loops(w):
             yield DecodeLoop(COLUMN, name, w, loop, framework=Torch())
         return
+    if w.latent:  # the plain call would copy the cache for each head
+        whole = replace(w, dim_v=None)  # the fused kernel needs equal head sizes
+        folded = partial(plain, sdpa=_folded)
+        yield SingleCall(COLUMN, "folded, whole rows as values", whole, folded, framework=Torch())
+        yield SingleCall(COLUMN, "two matmuls", w, lambda *_: _two_matmuls, framework=Torch())
+        return
     forms = list(rewrites(w))
     dense = replace(w, causal=False, window=None, mask=None, shortest=None)
     skips_work = any(build in (_loop, _blocks) for *_, build in forms)
@@ -143,6 +149,12 @@ def _folded(
     q = q.reshape(batch, kv_heads, -1, dim)
     out = scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, scale=scale)
     return out.reshape(batch, heads, rows, -1)
+
+
+def _two_matmuls(q: Array, k: Array, v: Array) -> Array:
+    """For one query that sees every key. The query heads of a group are the rows of a matrix."""
+    rows = q.reshape(*k.shape[:2], -1, q.shape[3]) * q.shape[3] ** -0.5
+    return ((rows @ k.mT).softmax(-1) @ v).reshape(*q.shape[:3], -1)
 
 
 def _masked(sdpa: Attend, lengths: Lengths, q: Array) -> Attend:
