@@ -103,7 +103,10 @@ def _weigh(kind: Kind, q: Array, k: Array, given: Any) -> Array:
     inputs = {"q": q, "k": k} | those("mask", "bias", "sinks", "alibi_slopes")
     if get("key_indices") is not None or get("key_block", 1) != 1:
         options, inputs = select_keys(options, inputs, get("key_indices"), get("key_block", 1))
-    options = options._replace(backend="composite")
+        if kind == "weights":  # no kernel spreads the weights of a list over the keys
+            options = options._replace(backend="composite")
+    if kind == "weights" and (options.backend == "triton" or getattr(q, "is_cuda", False)):
+        options = options._replace(backend="composite")
     offsets = given_offsets(q_offset, get("k_offset"))
     framework, call = accept_call(options, inputs, offsets, get("seed"))
     add_ranges(call, those("q_range", "k_range"))

@@ -1,5 +1,7 @@
 """`attention_weights` and `key_mass` under the frameworks' transforms and compilers."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,3 +89,21 @@ def test_the_weights_have_derivatives_in_jax_and_the_mass_has_none():
         check_grads(weights, (q, k), order=1)
         gradient = jax.grad(lambda q: (tilewise.key_mass(q, k, causal=True) ** 2).sum())(q)
         assert not gradient.any()
+
+
+def test_the_mass_takes_linear_memory():
+    q = np.ones((1, 2, 4096, 8))
+    tilewise.key_mass(q, q, causal=True)
+    tracemalloc.start()
+    mass = tilewise.key_mass(q, q, causal=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 * q.nbytes  # the weights would take 512 times as much as q
+    np.testing.assert_allclose(mass.sum(-1), 4096)
+
+
+def test_the_mass_of_a_group_with_more_heads_than_one_pass_takes(monkeypatch):
+    monkeypatch.setattr("tilewise.arrays.mass.MAX_COLUMNS", 2)
+    monkeypatch.setattr("tilewise.arrays.mass.FEW_QUERIES", 0)
+    q, k = torch.randn(1, 4, 300, 8).double(), torch.randn(1, 1, 300, 8).double()
+    assert_close(tilewise.key_mass(q, k, causal=True), formula(tilewise.key_mass, q, k))

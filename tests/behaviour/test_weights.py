@@ -71,8 +71,10 @@ def test_the_weights_for_any_mix_of_options_and_sizes(backend, structure):
 
 
 @pytest.mark.parametrize("structure", [EVERYTHING, HALF], ids=str)
-def test_the_mass_for_any_mix_of_options_and_sizes(backend, structure):
-    for case, _ in drawn(backend, structure, 4):
+def test_the_mass_for_any_mix_of_options_and_sizes(backend, structure, monkeypatch):
+    for n, (case, _) in enumerate(drawn(backend, structure, 6)):
+        if n == 3:  # the rest take the way of long sequences
+            monkeypatch.setattr("tilewise.arrays.mass.FEW_QUERIES", -1)
         mass, exact = run(tilewise.key_mass, case, backend), formula(widened(case)).sum(2)
         assert mass.dtype == torch.promote_types(case.q.dtype, torch.float32)
         assert_accurate(mass, exact, formula(case).double().sum(2), case.q.dtype, case)

@@ -24,6 +24,10 @@ _KEPT = {"out": (), "lse": ("lse",), "saved": _SAVED, "all": ("lse", *_SAVED)}
 
 def forward(framework: Eager, call: Call, keep: Keep, outputs: Arrays | None = None) -> Arrays:
     """Run the forward pass, into `outputs` if given."""
+    if call.options.kind == "mass":
+        from tilewise.arrays.mass import key_mass  # here, since it is built on these passes
+
+        return key_mass(framework, call, outputs)
     plan, call, record = find_plan(framework, call)
     if call.options.check_finite:
         finite.check_inputs(call)
@@ -52,7 +56,7 @@ def output_names(keep: Keep, rounded: bool, return_max: bool) -> tuple[str, ...]
 
 def output_specs(problem: Problem, keep: Keep) -> dict[str, Spec]:
     shape, wide = problem.out_shape, accumulator(problem.dtype)
-    specs = {"out": Spec(shape, problem.dtype), "unrounded": Spec(shape, wide)}
+    specs = {"out": Spec(shape, problem.out_dtype), "unrounded": Spec(shape, wide)}
     names = output_names(keep, problem.dtype != wide, problem.options.return_max)
     return {name: specs.get(name, Spec(shape[:-1], wide)) for name in names}
 

@@ -21,6 +21,7 @@ from tilewise.cpu.kernels.forward_tangent import forward_tangent
 from tilewise.cpu.kernels.mask_summary import summarise
 from tilewise.cpu.kernels.structure import Storage, Structure
 from tilewise.cpu.kernels.task import Kernel
+from tilewise.cpu.kernels.weights import decode_weights, weights
 from tilewise.cpu.launch import Launcher, Workspace
 from tilewise.cpu.layout import storage
 from tilewise.cpu.simd.targets import current_target
@@ -39,6 +40,13 @@ WRITTEN_IN_PLACE = {"q", "k", "v", "bias"}  # the host sums the other gradients 
 _nbytes = operator.attrgetter("nbytes")
 
 
+def _with_room_for_scores(arrays: Arrays) -> Arrays:
+    """Weights of a half type are first written unrounded, whether or not the caller wants that."""
+    if "unrounded" in arrays:
+        return arrays
+    return arrays | {"unrounded": np.empty(arrays["out"].shape, np.float32)}
+
+
 class CpuBackend:
     def __init__(self, signature: Signature, call: Call, memory: Memory) -> None:
         self._signature, self._memory = signature, memory
@@ -53,6 +61,8 @@ class CpuBackend:
         if self._selects:
             self._check_entries(call, record)
         arrays = self._with_summary(outputs, record) if self._summarises else outputs
+        if call.options.kind == "weights" and outputs["out"].itemsize == 2:
+            arrays = _with_room_for_scores(arrays)
         launcher = self._find_launcher(call, record, arrays)
         if outputs["out"].nbytes >= LARGE // 2:
             self._advise_huge_pages(outputs)
@@ -153,10 +163,11 @@ class CpuBackend:
         if structure.has("d_out"):
             kernels[records.BACKWARD] = backward, structure
             return kernels
-        kernels[records.FORWARD] = forward_tangent if structure.has_tangents else forward, structure
+        tiled, few_rows = (forward, decode) if structure.has("v") else (weights, decode_weights)
+        kernels[records.FORWARD] = forward_tangent if structure.has_tangents else tiled, structure
         # The backward pass must rebuild the very scores that `row_max` was taken from.
         if not training and not structure.has("seed"):
-            kernels[records.DECODE] = decode, structure.on_vectors()
+            kernels[records.DECODE] = few_rows, structure.on_vectors()
         return kernels
 
     def _with_summary(self, arrays: Arrays, record: Record) -> Arrays:

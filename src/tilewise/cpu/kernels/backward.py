@@ -10,7 +10,7 @@ from tilewise.cpu.kernels import ordering, sweep
 from tilewise.cpu.kernels.dropout import Dropout
 from tilewise.cpu.kernels.dual_products import DualDotProducts, DualKeys
 from tilewise.cpu.kernels.dual_rules import DualRules
-from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient
+from tilewise.cpu.kernels.gradients import KeyGradient, QueryGradient, WeightGradient
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.prefetch import ChunkPrefetcher
 from tilewise.cpu.kernels.rule_gradients import RuleGradients
@@ -32,13 +32,12 @@ def _differentiate(task: Task) -> None:
     chunk_size, tile_size = structure.backward_chunk, structure.backward_tile
     q = DualDotProducts(panel, "q", tile_size, task.worker.real("scale"))
     k = DualKeys(panel, "k", chunk_size, along=True, across=structure.has("d_q"))
-    v = DualKeys(panel, "v", chunk_size, along=True)
     d_arrays = RuleGradients(panel, chunk_size, tile_size)
     rules = DualRules(panel, chunk_size, tile_size, d_arrays.extras)
     dropout = Dropout(panel, chunk_size)
     saved = SavedSoftmax(panel, rules, dropout)
     softmax = SoftmaxGradient(panel, saved, d_arrays, tile_size)
-    d_out = DualDotProducts(panel, "d_out", tile_size) if softmax.needs_d_weights else None
+    d_p = WeightGradient(panel, chunk_size, tile_size) if softmax.needs_d_weights else None
     d_q = QueryGradient(panel)
     d_v = KeyGradient(panel, "v", saved.live_rows("d_out"))
     d_k = KeyGradient(panel, "k", saved.live_rows("q"))
@@ -51,15 +50,15 @@ def _differentiate(task: Task) -> None:
         turn.await_arrays()
         with when(chunk.keys.some):
             k.pack(chunk)
-            if d_out:
-                v.pack(chunk)
+            if d_p:
+                d_p.enter(chunk)
             dropout.enter(chunk)
             prefetcher.plan(chunk)
             d_arrays.clear(chunk)
             for tile in sweep.tiles(rules.mask, chunk, tile_size):
-                queue = prefetcher.queue
+                queue = (d_p and d_p.prefetch(tile)) or prefetcher.queue
                 products = q.multiply(k, tile, rules.prefetch(tile) or queue)  # S = K Q^T
-                d_weights = d_out.multiply(v, tile, queue) if d_out else None  # dP = V dO^T
+                d_weights = d_p.of_tile(tile, queue) if d_p else None  # dP = V dO^T
                 # P = softmax(rules(S)), and dS = P * (dP - delta) taken back through the rules.
                 weights, d_products = softmax.differentiate(products, d_weights, tile)
                 d_v.accumulate(weights, tile)  # dV += P^T dO

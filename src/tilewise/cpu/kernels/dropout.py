@@ -34,9 +34,7 @@ class Dropout:
         if self.active:
             lanes = self._task.structure.lanes
             for slot in loop(*chunk.slots, lanes):
-                keys = key_at(self._task, chunk.origin + slot, lanes).to(U32)
-                t = keys + self._task.sequence.k_offset.to(U32)
-                self._columns[slot] = dropout.column_key(t, dropout.mix)
+                self._columns[slot] = self._hash_keys(chunk.origin + slot)
 
     def of_strip(self, strip: Value, tile: Tile) -> Callable[[Value, Value], Value]:
         """Gives a vector with its dropped lanes at 0, for a key of the tile by its rank."""
@@ -44,5 +42,27 @@ class Dropout:
             return lambda rank, x: x
         first, second = (part[strip] for part in self._rows)
         columns = self._columns + tile.slot
-        threshold = self._task.worker.constants.dropout_threshold.to(U32)
+        threshold = self._threshold
         return lambda rank, x: where(dropout.keeps(first, second, columns[rank], threshold), x, 0.0)
+
+    def of_row(self, row: Value) -> Callable[[Value, Value], Value]:
+        """The same for a vector that runs along a row's keys, by the first of them."""
+        if not self.active:
+            return lambda key, x: x
+        first, second = (part.of(row) for part in self._rows)
+        threshold = self._threshold
+        return lambda key, x: where(
+            dropout.keeps(first, second, self._hash_keys(key), threshold), x, 0.0
+        )
+
+    @property
+    def _threshold(self) -> Value:
+        threshold: Value = self._task.worker.constants.dropout_threshold.to(U32)
+        return threshold
+
+    def _hash_keys(self, start: Value) -> Value:
+        """For a vector of keys from this one on."""
+        task = self._task
+        t = key_at(task, start, task.structure.lanes).to(U32) + task.sequence.k_offset.to(U32)
+        hashes: Value = dropout.column_key(t, dropout.mix)
+        return hashes

@@ -1,18 +1,50 @@
-"""The gradients of q, k and v: where they are summed, and how they reach their arrays."""
+"""The gradients of the weights and of q, k and v: their products, sums and way to their arrays."""
 
 from tilewise.cpu.kernels.dual import Dual, result_terms
-from tilewise.cpu.kernels.dual_products import DualFactors, DualKeys, DualWeightedSums
+from tilewise.cpu.kernels.dual_products import (
+    DualDotProducts,
+    DualFactors,
+    DualKeys,
+    DualTile,
+    DualWeightedSums,
+)
 from tilewise.cpu.kernels.key_list import key_at
 from tilewise.cpu.kernels.matmul import SLACK, Matrix
 from tilewise.cpu.kernels.ordering import Turn
 from tilewise.cpu.kernels.pack import Source
 from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.partials import Partial, deliver
+from tilewise.cpu.kernels.prefetch import PrefetchQueue
 from tilewise.cpu.kernels.products import KeySums
 from tilewise.cpu.kernels.rows import Row, blank, columns
 from tilewise.cpu.kernels.sweep import Chunk, Tile
+from tilewise.cpu.kernels.weight_rows import TilePrefetcher, load_weight_gradients
 from tilewise.cpu.simd.control import loop, subroutine, when
 from tilewise.cpu.simd.values import Value, constant, minimum, where
+
+
+class WeightGradient:
+    """dP = V dO^T. A call without v returns the weights, so there dO is dP itself."""
+
+    def __init__(self, panel: Panel, chunk_size: int, tile_size: int) -> None:
+        self._panel, self._tile_size, self._given = panel, tile_size, not panel.structure.has("v")
+        if self._given:
+            self._prefetcher = TilePrefetcher(panel, "d_out", tile_size)
+        else:
+            self._v = DualKeys(panel, "v", chunk_size, along=True)
+            self._d_out = DualDotProducts(panel, "d_out", tile_size)
+
+    def enter(self, chunk: Chunk) -> None:
+        if not self._given:
+            self._v.pack(chunk)
+
+    def prefetch(self, tile: Tile) -> PrefetchQueue | None:
+        return self._prefetcher.plan(tile) if self._given else None
+
+    def of_tile(self, tile: Tile, queue: PrefetchQueue) -> DualTile:
+        if self._given:
+            return DualTile(load_weight_gradients(self._panel, tile, self._tile_size))
+        return self._d_out.multiply(self._v, tile, queue)
 
 
 class QueryGradient:

@@ -5,11 +5,13 @@ from tilewise.cpu.kernels.partials import Partial, add_partials
 from tilewise.cpu.kernels.rows import columns
 from tilewise.cpu.simd.control import loop, when
 from tilewise.cpu.simd.elementary import log
+from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import Value, where
 from tilewise.problem import softmax
 
 
-def write_outputs(panel: Panel, strip: Value, partial: Partial) -> None:
+def write_outputs(panel: Panel, strip: Value, partial: Partial) -> Pointer:
+    """Returns the factor that normalises each row."""
     task, structure, lanes = panel.task, panel.structure, panel.structure.lanes
     row_max, row_sum = partial.row_max.load(lanes), partial.row_sum.load(lanes)
     gain, largest = task.worker.real("dropout_gain"), row_max
@@ -31,3 +33,4 @@ def write_outputs(panel: Panel, strip: Value, partial: Partial) -> None:
     for name, x in {"lse": lse, "row_max": row_max, "row_sum": row_sum, "max": largest}.items():
         with when(task[name].given):
             panel.scatter(name, strip, x)
+    return factors

@@ -22,7 +22,7 @@ class Partial:
         self.sums = Matrix(pointer + 2 * lanes, round_up(structure.partial_columns, lanes))
 
 
-Step = Callable[[Value, Partial], None]  # of the strip at that row
+Step = Callable[[Value, Partial], object]  # of the strip at that row
 
 
 def deliver(panel: Panel, fill: Step, finish: Step) -> None:

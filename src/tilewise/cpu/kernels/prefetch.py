@@ -78,8 +78,12 @@ class ChunkPrefetcher:
         """`inputs` and `outputs` name the arrays that have the panel's rows."""
         task, structure = panel.task, panel.structure
         self._panel, self._size = panel, size
+
+        def has_rows(name: str) -> bool:  # without v, `TilePrefetcher` sees to the outputs' rows
+            return structure.has(name) and structure.size_of(name) > 0
+
         self._keys, self._inputs, self._outputs = (
-            tuple(filter(structure.has, (*names, *(f"t_{name}" for name in names))))
+            tuple(filter(has_rows, (*names, *(f"t_{name}" for name in names))))
             for names in (("k", "v"), inputs, outputs)
         )
         self._lines = {

@@ -21,7 +21,7 @@ Words = Callable[[Index, int], list[Value]]  # (column, count) -> those columns 
 
 def tile_size(task: Task) -> int:
     """The keys in a tile, a power of 2."""
-    structure, arrays = task.structure, (task["k"], task["v"])
+    structure, arrays = task.structure, [task[x] for x in "kv" if task.structure.has(x)]
     bits = max(structure.size_of(x.name) * (16 if _via_half(x) else x.element.bits) for x in arrays)
     return min(max(1 << (8 * TILE_BYTES // bits).bit_length() - 1, 16), 128)
 

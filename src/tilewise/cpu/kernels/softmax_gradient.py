@@ -12,6 +12,7 @@ from tilewise.cpu.kernels.products import allocate_tile
 from tilewise.cpu.kernels.rule_gradients import RuleGradients, ThroughRules
 from tilewise.cpu.kernels.saved_softmax import SavedSoftmax, dot_rows
 from tilewise.cpu.kernels.sweep import Tile
+from tilewise.cpu.kernels.weight_rows import dot_weights
 from tilewise.cpu.simd.control import loop, subroutine
 from tilewise.cpu.simd.values import Value
 from tilewise.rules.graph import SCORE
@@ -87,7 +88,10 @@ class SoftmaxGradient:
         panel, structure = self._panel, self._panel.structure
         d_out, out = (Dual.of(structure, name, str) for name in ("d_out", "unrounded"))
         terms = [dot_rows(panel, strip, *names) for names in dual.product_rule(d_out, out)]
-        delta = Dual(dot_rows(panel, strip, d_out.primal, out.primal), dual.total(terms))
+        if structure.has("v"):
+            delta = Dual(dot_rows(panel, strip, d_out.primal, out.primal), dual.total(terms))
+        else:
+            delta = Dual(dot_weights(panel, strip), None)
         # For a key that has all the weight, dP is dO . O again, and only their roundings differ.
         sole = delta.map(lambda x: 0.0 * x)  # which keeps a NaN
         if structure.has("d_lse"):

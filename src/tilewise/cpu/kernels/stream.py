@@ -35,11 +35,11 @@ class Stream:
         self.tile = tile_size(task)
         self._avx2 = structure.target.name == "avx2"
         self.height: int = round_up(structure.decode_rows, GROUP)
-        self.keys, self.values = (
-            KeyRows(task, name, CHUNK + 2 * AHEAD * self.tile) for name in "kv"
-        )
-        self._keys = tile_reader(self.keys, self.tile, across=False)
-        self._values = tile_reader(self.values, self.tile, across=True)
+        names = "kv" if structure.has("v") else "k"  # without v, the keys stand in for the values
+        self._rows = [KeyRows(task, name, CHUNK + 2 * AHEAD * self.tile) for name in names]
+        self._readers = [tile_reader(x, self.tile, across=x.name == "v") for x in self._rows]
+        self.keys, self.values = self._rows[0], self._rows[-1]
+        self._keys, self._values = self._readers[0], self._readers[-1]
         self.scores = Matrix.allocate(task, structure.real, self.height, self.tile)
         self.out = Matrix.padded(task, structure.real, self.height, structure.value_size)
         self._weights = self.scores.view(word(self._values.structure))
@@ -63,11 +63,11 @@ class Stream:
             with when(wanted(Range(origin, stop))):
                 with subroutine():
                     located = minimum(keys.stop - origin, CHUNK + AHEAD * self.tile)
-                    for rows in (self.keys, self.values):
+                    for rows in self._rows:
                         rows.locate(origin, origin + located, origin)
                         self._pad(rows, located)
                 for start in loop(origin, stop, self.tile):
-                    for reader in (self._keys, self._values):
+                    for reader in self._readers:
                         reader.make_contiguous(start - origin, stop - origin)
                     yield start - origin, Range(start, minimum(start + self.tile, stop))
 
@@ -77,7 +77,8 @@ class Stream:
         with subroutine():
             self._touch_pages(slot + AHEAD * self.tile)
             narrow_loads = self._keys.span * self.keys.array.element.bits < 8 * CACHE_LINE
-            prefetcher = RowPrefetcher(self.values, slot, self._group_count, twice=narrow_loads)
+            ahead = slot + self.tile if self.values is self.keys else slot
+            prefetcher = RowPrefetcher(self.values, ahead, self._group_count, twice=narrow_loads)
             for first, height in self._groups():
                 width = min(self._width(height), self._structure.lanes)
                 dot = functools.partial(self._dot, prefetcher, first, height, width)
@@ -199,7 +200,7 @@ class Stream:
 
     def _touch_pages(self, slot: Value) -> None:
         """Fetch a line of each page further ahead, which has its address translated in time."""
-        for rows in (self.keys, self.values):
+        for rows in self._rows:
             each = max(PAGE_BYTES * 8 // (rows.size * rows.array.element.bits), 1)
             for i in loop(0, self.tile, min(each, 16)):
                 Pointer.at(rows.addresses[slot + i], U8).prefetch(2)

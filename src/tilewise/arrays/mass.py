@@ -1,0 +1,69 @@
+"""`key_mass`, from passes that the back ends have anyway.
+
+The gradient of v is `P^T dO`, so with `dO = 1` it is the weights summed over the queries. That
+gradient also sums over the query heads of a group, so each head puts its 1 in a column of its own.
+This computes the scores twice. Where the weights are few, the CPU writes them out and sums them.
+"""
+
+import math
+
+from tilewise.arrays import passes
+from tilewise.arrays.framework import Eager
+from tilewise.arrays.plans import describe, find_plan
+from tilewise.problem.call import Array, Arrays, Call
+
+MAX_COLUMNS = 128  # heads of a group in one pass; a GPU's kernels hold no wider rows of float32
+FEW_WEIGHTS = 2**22  # 16 MiB, which an L3 cache holds
+FEW_QUERIES = 2**12  # NumPy adds rows one after another, so with more its sum would round too much
+
+
+def key_mass(framework: Eager, call: Call, outputs: Arrays | None) -> Arrays:
+    """The forward pass of a call of the kind "mass", into `outputs` if given."""
+    mass = _from_weights(framework, call)
+    mass = _from_gradient(framework, call) if mass is None else mass
+    if outputs is None:
+        return {"out": mass}
+    outputs["out"][...] = mass
+    return outputs
+
+
+def _from_weights(framework: Eager, call: Call) -> Array:
+    """None, unless the weights are few or no more than the numbers in k."""
+    options, inputs, indices = call
+    on_cpu = options.backend != "triton" and framework.device(inputs["q"]) == "cpu"
+    if not on_cpu or "key_indices" in inputs:
+        return None
+    plan, call, record = find_plan(
+        framework, Call(options._replace(kind="weights"), inputs, indices)
+    )
+    shape = plan.signature.out_shape(record)
+    if shape[-2] > FEW_QUERIES or math.prod(shape) > max(FEW_WEIGHTS, math.prod(inputs["k"].shape)):
+        return None
+    outputs = {"out": plan.empty(shape)}
+    if plan.empty is not plan.empty_wide:
+        outputs["unrounded"] = plan.empty_wide(shape)
+    passes.forward(framework, call, "out", outputs)
+    return outputs.get("unrounded", outputs["out"]).sum(-2)
+
+
+def _from_gradient(framework: Eager, call: Call) -> Array:
+    problem, q = describe(framework, call), call.inputs["q"]
+    batch, heads, group = problem.batch, problem.kv_heads, problem.group
+    mass = framework.allocator(problem.out_dtype, q)((*batch, heads, group, problem.k_len))
+    identity = framework.allocator(problem.dtype, q)((heads, group * group))
+    identity[...] = 0
+    identity[:, :: group + 1] = 1
+    identity = identity.reshape((heads * group, 1, group))
+
+    options, broadcast_to = call.options._replace(kind="dense"), framework.namespace.broadcast_to
+    for first in range(0, group, MAX_COLUMNS):
+        ones = identity[..., first : first + MAX_COLUMNS]
+        # The gradient of v does not depend on v, so any finite values will do.
+        v = broadcast_to(ones[0], (*batch, heads, problem.k_len, ones.shape[-1]))
+        dense = Call(options, call.inputs | {"v": v}, call.indices)
+        upstream = passes.forward(framework, dense, "saved")
+        out = upstream.pop("out")
+        upstream = {"unrounded": out, **upstream, "d_out": broadcast_to(ones, out.shape)}
+        d_v = passes.backward(framework, dense, upstream, ("v",), rounded=False)["v"]
+        mass[..., first : first + MAX_COLUMNS, :] = d_v.swapaxes(-1, -2)
+    return mass.reshape(problem.out_shape)
