@@ -52,6 +52,12 @@ def test_a_matrix_instruction_takes_no_key_from_beyond_its_tile(choose_target, t
     assert tilewise.attention(q, k, v, causal=True, q_offset=1)[:, :, :64].eq(1).all()
 
 
+def test_transposed_values_in_pairs_are_packed_within_their_rows(choose_target):
+    choose_target("avx512_bf16")
+    q = torch.zeros(1, 1, 40, 16, dtype=torch.bfloat16)
+    assert tilewise.attention(q, q, torch.ones_like(q.mT.contiguous()).mT).eq(1).all()
+
+
 def test_a_padded_key_that_shares_a_word_with_a_visible_one_stays_hidden(choose_target):
     choose_target("avx512_bf16")
     q, k, v = torch.ones(3, 1, 1, 40, 8, dtype=torch.bfloat16)

@@ -63,7 +63,7 @@ def pack_across(structure: Structure, to: Matrix, source: Source, rows: Range, s
                 to.at(i // 2, column).store(words)
 
     with subroutine():
-        for i, column, square in _squares(structure, source, rows, size, by_rows):
+        for i, column, square in _squares(structure.unpaired(), source, rows, size, by_rows):
             for n in range(0, structure.lanes, 2):
                 even, odd = (source(i + m).dequantise(square[m]) for m in (n, n + 1))
                 to[i // 2, column].at(n // 2).store(round_to_pairs(even, odd))
