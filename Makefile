@@ -15,7 +15,7 @@ WORKERS := 2
 # OpenMP workers that spin would take the cores from the other test processes.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest $(if $(WORKERS),-n $(WORKERS) --dist loadfile)
 
-.PHONY: demo test lint gpu recipes torch-versions
+.PHONY: demo test lint gpu recipes torch-versions emulated emulated-arm emulated-x86 emulated-windows
 
 demo: $(BENCH_TOOLS)
 	$(TILEWISE) check
@@ -56,6 +56,22 @@ torch-%:
 	$(TORCH_VENVS)/$@/bin/python -m pip install --quiet torch==$* '.[gpu]' pytest onnxruntime onnxscript
 	$(TORCH_VENVS)/$@/bin/python -m pip check
 	$(TORCH_VENVS)/$@/bin/python -m pytest tests/torch tests/arrays/test_torch_*.py
+
+# The code for other CPUs and systems, in emulators. It is slow, so CI does not run it.
+emulated: emulated-arm emulated-x86 emulated-windows
+
+# This needs micromamba, and Debian's qemu-user and binutils-aarch64-linux-gnu.
+emulated-arm: $(DEV_TOOLS)
+	$(PYTHON) -m pytest tests/emulated/kernels.py -k arm-
+	tests/emulated/arm.sh $(PYTHON) build/arm
+
+# This needs Bochs 3.0: Debian 13's bochs and bochs-term, and binutils-x86-64-linux-gnu.
+emulated-x86: $(DEV_TOOLS)
+	$(PYTHON) -m pytest tests/emulated/kernels.py -k x86-
+
+# This needs micromamba and wine.
+emulated-windows: $(DEV_TOOLS)
+	tests/emulated/windows.sh $(PYTHON) build/windows
 
 # torch comes first, so that no extra pulls in another version of it.
 .venv/has-%: pyproject.toml

@@ -4,6 +4,7 @@ import os
 import struct
 import subprocess
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 from tests.emulated.emulator import HERE, PAGE, Emulator
@@ -38,10 +39,12 @@ class Bochs(Emulator):
         (folder / "blank").write_bytes(bytes(512))  # for the video ROM, which never runs
 
     def object_code(self, body, target):
-        """Bochs 3.0 gets two instructions wrong, so those are spelled in another way.
+        """Bochs 3.0 gets a few instructions wrong, so those are spelled in another way.
 
-        Its `vcvtne2ps2bf16` converts one source twice, and it decodes `sttilecfg` only with VEX.W.
+        Its `vcvtne2ps2bf16` converts one source twice, it refuses a gather whose indices lie in one
+        of the upper 16 registers, and it decodes `sttilecfg` only with VEX.W set.
         """
+        features = (*target.features, "prefer-no-gather", "prefer-no-scatter")
         convert = casts._to_bfloat
 
         def in_halves(x):
@@ -50,7 +53,7 @@ class Bochs(Emulator):
             return join(convert(section(x, 0, 16)), convert(section(x, 16, 16)))
 
         with mock.patch.object(casts, "_to_bfloat", in_halves):
-            code = super().object_code(body, target)
+            code = super().object_code(body, replace(target, features=features))
         return code.replace(bytes.fromhex("c4e27949"), bytes.fromhex("c4e2f949"))
 
     @contextmanager
