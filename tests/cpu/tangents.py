@@ -13,6 +13,7 @@ from tests.behaviour.draw import normal
 from tests.behaviour.unfused import unfused
 from tilewise.arrays import passes
 from tilewise.arrays.torch.tensors import TENSORS
+from tilewise.problem.call import is_captured
 
 
 def attend_with_tangents(place):
@@ -49,7 +50,11 @@ def attend_with_tangents(place):
                     n for n, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed
                 ]
                 found = passes.backward_tangent(TENSORS, plain, upstream, moving, wanted)
-                duals = {n: forward_ad.make_dual(torch.zeros_like(x), x) for n, x in found.items()}
+                # A gradient itself matters only to a captured array that was computed from a leaf.
+                gradients = {name: torch.zeros_like(x) for name, x in found.items()}
+                if captured := list(filter(is_captured, wanted)):
+                    gradients |= passes.backward(TENSORS, plain, upstream, captured)
+                duals = {n: forward_ad.make_dual(gradients[n], x) for n, x in found.items()}
                 return tuple(map(duals.get, inputs))
 
         return dict(zip(("out", "lse"), Attention.apply(*call.inputs.values()), strict=True))

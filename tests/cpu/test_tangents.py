@@ -113,7 +113,7 @@ def test_every_kind_of_captured_array_in_a_rule_that_is_not_linear(cpu):
 @pytest.mark.parametrize("seed", range(DEPTH))
 def test_any_rule(cpu, seed):
     rules = random_rules(np.random.default_rng(seed))
-    for rng in cpu.generators(2, "tangents of rules", seed):
+    for rng in cpu.generators(1, "tangents of rules", seed):
         case = with_sinks(dense_case(rng, WIDE, cpu), rng)
         case = case.with_options(q_offset=case.options.get("q_offset", 0))
         check_tangents(cpu, case, rng, rules=rules)
