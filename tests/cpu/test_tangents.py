@@ -211,6 +211,13 @@ def test_a_tangent_of_the_wrong_shape_is_refused():
         run_passes(inputs, {"k": inputs["k"][1:]}, inputs["q"])
 
 
+def test_the_backward_tangent_needs_the_forward_one(monkeypatch):
+    monkeypatch.setattr(passes, "forward_tangent", lambda *arguments: {})
+    inputs = draw_qkv(40, 64)
+    with pytest.raises(ValueError, match="what forward_tangent returns"):
+        run_passes(inputs, inputs, inputs["q"])
+
+
 @in_fresh_process
 def test_memory_is_that_of_the_results():
     small, x = draw_qkv(999, 64), draw_qkv(2**17, 64)

@@ -126,6 +126,8 @@ def backward_tangent(
     tangents of "d_out" and "d_lse".
     """
     _with_tangents(find_plan(framework, call)[0])
+    if not tangents.keys() >= {"unrounded", "lse"}:
+        raise ValueError("tangents must include what forward_tangent returns for them")
     tangents = {name: x for name, x in tangents.items() if name != "out"}
     primals = call.inputs | upstream | {"lse": upstream["row_max"]}
     return backward(framework, call, upstream | _name_tangents(tangents, primals), wanted, rounded)
