@@ -5,8 +5,8 @@ from functools import partial
 
 from tilewise.cpu.kernels import sweep
 from tilewise.cpu.kernels.dropout import Dropout
+from tilewise.cpu.kernels.latent import packed_keys_and_values
 from tilewise.cpu.kernels.outputs import write_outputs
-from tilewise.cpu.kernels.pack import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.partials import Partial, deliver
 from tilewise.cpu.kernels.prefetch import ChunkPrefetcher
@@ -24,8 +24,7 @@ def forward(worker: Worker) -> None:
     for task in worker.tasks():
         panel = Panel(task)
         q = DotProducts(panel, "q", tile_size, worker.real("scale"))
-        k = PackedKeys(panel, "k", chunk_size, along=True)
-        v = PackedKeys(panel, "v", chunk_size, across=True)
+        k, v = packed_keys_and_values(panel, chunk_size)
         rules = TileRules(panel, chunk_size, tile_size)
         dropout = Dropout(panel, chunk_size)
         softmax = OnlineSoftmax(panel, dropout)

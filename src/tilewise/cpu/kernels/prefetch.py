@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
+from tilewise.cpu.kernels.latent import values_are_keys
 from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.rows import KeyRows, page_runs, row_address
 from tilewise.cpu.kernels.sweep import Chunk
@@ -22,7 +23,7 @@ Names = tuple[str, ...]
 
 FRACTION = 16  # fractional bits of the position in the queue, and of the pace
 OVERRUN = 2048  # entries that the longest inner loop may run past the queue's end
-MAX_LINES = 16  # of a row; the hardware follows a longer one by itself
+MAX_LINES = 16  # of a query or an output; the hardware follows a longer one by itself
 
 
 class PrefetchQueue:
@@ -87,7 +88,7 @@ class ChunkPrefetcher:
             for names in (("k", "v"), inputs, outputs)
         )
         self._lines = {
-            name: _lines(structure.size_of(name) * task[name].element.bits // 8)
+            name: _lines(task, name, whole=name in self._keys)
             for name in (*self._keys, *self._inputs, *self._outputs)
         }
         self.queue = PrefetchQueue(task, sum(self._lines.values()) * max(size, structure.panel))
@@ -134,7 +135,7 @@ class ChunkPrefetcher:
 
     def _add_keys(self, task: Task, start: Value, stop: Value) -> None:
         for name in self._keys:
-            for _, count, page, row in page_runs(task, start, stop):
+            for _, count, page, row in page_runs(task, start, _stop(task, name, start, stop)):
                 address = row_address(task, name, page, row)
                 self.queue.add(address, task[name].strides.row, count, self._lines[name])
 
@@ -143,7 +144,8 @@ class ChunkPrefetcher:
         for name in "kv":
             rows = KeyRows(self._panel.task, name, self._size)
             rows.locate(start, stop, start)
-            self.queue.add_each(rows.addresses, maximum(stop - start, 0), self._lines[name])
+            count = maximum(_stop(self._panel.task, name, start, stop) - start, 0)
+            self.queue.add_each(rows.addresses, count, self._lines[name])
 
     def _add_rows(self, task: Task, names: Names) -> None:
         group, item = task.worker.constants.group, task.item
@@ -188,5 +190,13 @@ class RowPrefetcher:
                 yield from [start + line * CACHE_LINE] * self._requests
 
 
-def _lines(size: int) -> int:
-    return min(int(ceil_div(size, CACHE_LINE)), MAX_LINES)
+def _lines(task: Task, name: str, whole: bool) -> int:
+    """The cache lines to fetch of each row. Packing waits for any line of a key that is missing."""
+    lines = int(ceil_div(task.structure.size_of(name) * task[name].element.bits // 8, CACHE_LINE))
+    return lines if whole else min(lines, MAX_LINES)
+
+
+def _stop(task: Task, name: str, start: Value, stop: Value) -> Value:
+    """Where to stop fetching an array's rows. Latent values arrive with their keys."""
+    shared = values_are_keys(task) if name == "v" else None
+    return stop if shared is None else where(shared, start, stop)
