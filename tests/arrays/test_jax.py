@@ -212,6 +212,23 @@ def test_the_composite_back_end_has_the_kernels_dropout_pattern(x64):
     assert_same(jax.jit(functools.partial(attend, backend="composite"))(*inputs), attend(*inputs))
 
 
+def test_a_nan_stays_out_of_the_composite_derivatives_of_other_traced_sequences():
+    @jax.jit
+    def second_sequence(arrays, offsets):
+        def gradients(inputs):
+            how = {"cu_seqlens_q": offsets, "backend": "composite"}
+            pull_back = jax.vjp(functools.partial(tilewise.varlen_attention, **how), *inputs)[1]
+            return jnp.stack(pull_back(arrays[3]))
+
+        return jnp.stack(jax.jvp(gradients, (arrays[:3],), (arrays[4:],)))[:, :, 4:]
+
+    # q, k and v, the gradient of out, and a tangent for each input
+    (arrays,), offsets = to_jax([randn(7, 9, 1, D).float()]), jnp.array([0, 4, 9])
+    for spoiled in range(7):
+        with_nan = arrays.at[spoiled, 1].set(jnp.nan)
+        assert_same(second_sequence(with_nan, offsets), second_sequence(arrays, offsets), 0)
+
+
 def test_an_exported_function_has_dynamic_sizes_and_no_callback():
     def attend(x):
         return tilewise.attention(x, x, x, causal=True, window=3, sinks=0.5)

@@ -1,5 +1,6 @@
 """Forward mode and derivatives of higher order, and the other calls that no kernel serves."""
 
+import functools
 import io
 
 import onnxruntime
@@ -7,9 +8,19 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import tilewise
-from tests.arrays.samples import D, everything, learned, qkv, randn, ruled, with_gradients
+from tests.arrays.samples import (
+    D,
+    everything,
+    learned,
+    qkv,
+    randn,
+    ruled,
+    spelled_out,
+    with_gradients,
+)
 
 
 def formula(q, k, v):
@@ -32,8 +43,11 @@ def with_rules(q, k, v, table):
 )
 def test_forward_mode_and_second_derivatives_match_finite_differences(function, others):
     inputs = [x.requires_grad_() for x in (*qkv(queries=3, keys=4), *others())]
-    assert gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
-    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
+    how = {"fast_mode": True, "check_batched_grad": True}
+    assert gradcheck(
+        function, inputs, check_forward_ad=True, check_batched_forward_grad=True, **how
+    )
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, **how)
 
 
 def penalty(function):
@@ -49,15 +63,13 @@ def penalty(function):
 @pytest.mark.parametrize(
     "derive",
     [
-        torch.func.jacfwd,
-        torch.func.hessian,
         penalty,
-        lambda function: torch.func.jacrev(torch.func.grad(function)),
+        lambda function: torch.func.jacfwd(torch.func.hessian(function)),
         lambda function: torch.func.jacrev(torch.func.jacfwd(function)),
         lambda function: torch.func.jacfwd(torch.func.jacfwd(function)),
         lambda function: lambda q: torch.func.jvp(torch.vmap(function), (q,), (q,)),
     ],
-    ids=["jacfwd", "hessian", "third", "rev of rev", "rev of fwd", "fwd of fwd", "jvp of vmap"],
+    ids=["third", "fwd of hessian", "rev of fwd", "fwd of fwd", "jvp of vmap"],
 )
 def test_each_kind_of_derivative_equals_the_formula_s(derive):
     q, k, v = qkv(queries=2)
@@ -66,6 +78,41 @@ def test_each_kind_of_derivative_equals_the_formula_s(derive):
         for attend in (tilewise.attention, formula)
     )
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
+def test_an_outer_derivative_reaches_a_captured_array_that_the_inner_one_holds_fixed(outer):
+    (q, k, v), document = qkv(queries=3, keys=4), torch.tensor([[0, 0, 1, 1]])
+
+    def mixed(attend):
+        d_q = torch.func.grad(lambda q, table: attend(q, k, v, table, document).sin().sum())
+        return outer(d_q, argnums=1)(q, table)
+
+    table = randn(2, 4)
+    assert_close(mixed(ruled), mixed(lambda q, *others: spelled_out(q[None], *others)))
+
+
+@pytest.mark.parametrize("backend", [None, "composite"])
+@pytest.mark.parametrize("hooks", ["save_on_cpu", "checkpoint", "penalty in a checkpoint"])
+def test_higher_derivatives_work_under_saved_tensor_hooks(hooks, backend):
+    q, k, v = qkv(grad=True)
+
+    def loss(q):
+        return tilewise.attention(q, k, v, backend=backend).sin().sum()
+
+    def gradient(q):
+        return torch.autograd.grad(loss(q), q, create_graph=True)[0].square().sum()
+
+    def checkpointed(function):
+        return functools.partial(checkpoint, function, use_reentrant=False)
+
+    function = gradient if hooks == "penalty in a checkpoint" else loss
+    if hooks == "save_on_cpu":
+        with torch.autograd.graph.save_on_cpu():
+            results = penalty(function)(q)
+    else:
+        results = penalty(checkpointed(function))(q)
+    assert_close(results, penalty(function)(q))
 
 
 def test_forward_mode_still_checks_the_indices():
@@ -89,13 +136,37 @@ def test_a_gradient_penalty_through_a_stock_layer_works_under_the_patch():
     assert calls.served == 1
 
 
-def test_the_log_names_the_back_end(caplog):
-    q, k, v = qkv(grad=True)
+def gradient_of_jvp(function, q):
+    return torch.func.grad(lambda q: torch.func.jvp(function, (q,), (q.cos(),))[1] ** 2)(q)
+
+
+FUSED = {
+    "jacfwd": lambda function, q: torch.func.jacfwd(function)(q),
+    "hessian": lambda function, q: torch.func.hessian(function)(q),
+    "rev of rev": lambda function, q: torch.func.jacrev(torch.func.grad(function))(q),
+    "gradient of a jvp": gradient_of_jvp,
+    "functional.hvp": lambda function, q: torch.autograd.functional.hvp(function, q, q.cos()),
+    "functional.jvp": lambda function, q: torch.autograd.functional.jvp(function, q, q.cos()),
+    "vectorize": functools.partial(torch.autograd.functional.hessian, vectorize=True),
+}
+
+
+@pytest.mark.parametrize("derive", FUSED.values(), ids=FUSED)
+def test_tangents_and_second_derivatives_take_the_kernels_alone(derive, caplog):
+    q, k, v = qkv(queries=2)
     with caplog.at_level("DEBUG", "tilewise"):
-        (d_q,) = torch.autograd.grad(tilewise.attention(q, k, v).sum(), q, create_graph=True)
-        assert "composite" not in caplog.text
-        d_q.sum().backward()
-    assert "the composite back end serves a derivative of a gradient" in caplog.text
+        ours = derive(lambda q: tilewise.attention(q, k, v).sin().sum(), q)
+    assert_close(ours, derive(lambda q: formula(q, k, v).sin().sum(), q))
+    assert "the cpu back end serves a forward-mode derivative" in caplog.text
+    assert "composite" not in caplog.text
+
+
+def test_the_log_names_the_back_end_of_each_order(caplog):
+    q, k, v = qkv()
+    with caplog.at_level("DEBUG", "tilewise"):
+        penalty(lambda q: tilewise.attention(q, k, v).sin().sum())(q)
+    assert "the cpu back end serves a derivative of order 2" in caplog.text
+    assert "the composite back end serves a derivative of order 3" in caplog.text
 
 
 def test_a_second_derivative_keeps_the_lengths_of_its_gradient():
@@ -107,14 +178,25 @@ def test_a_second_derivative_keeps_the_lengths_of_its_gradient():
     assert_close(torch.autograd.grad(loss, x), expected)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_forward_mode_within_a_compiled_function_keeps_its_tangents(backend):
-    def tangent(x):
-        return torch.func.jvp(lambda x: x + tilewise.attention(x, x, x), (x,), (x.cos(),))[1]
+class Residual(torch.nn.Module):
+    """The sum has a tangent even if attention loses its own."""
 
+    def forward(self, x):
+        return x + tilewise.attention(x, x, x)
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["a call", "an exported program"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_forward_mode_within_a_compiled_function_keeps_its_tangents(backend, exported):
     torch.compiler.reset()
     x = randn(2, 4, D)
-    assert_close(torch.compile(tangent, backend=backend, fullgraph=True)(x), tangent(x))
+    layer = torch.export.export(Residual(), (x,)).module() if exported else Residual()
+
+    def tangent(layer, x):
+        return torch.func.jvp(layer, (x,), (x.cos(),))[1]
+
+    compiled = torch.compile(tangent, backend=backend, fullgraph=True)
+    assert_close(compiled(layer, x), tangent(lambda x: x + formula(x, x, x), x))
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -153,14 +235,21 @@ def test_an_onnx_file_runs_at_other_sizes(dynamo):
     assert_close(torch.from_numpy(out), Layer()(x, lengths))
 
 
-@pytest.mark.parametrize("spoiled", range(4), ids=["q", "k", "v", "dout"])
-def test_a_nan_stays_out_of_the_composite_gradients_of_other_sequences(spoiled):
-    def second_sequence(q, k, v, dout):
-        inputs = [x.clone().requires_grad_() for x in (q, k, v)]
-        out = tilewise.varlen_attention(*inputs, [0, 4, 9], [0, 4, 9], backend="composite")
-        return [x[4:] for x in torch.autograd.grad(out, inputs, dout)]
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_nan_stays_out_of_the_composite_gradients_of_other_sequences(compiled):
+    def attend(q, k, v, offsets):
+        return tilewise.varlen_attention(q, k, v, offsets, backend="composite")
 
-    arrays = torch.randn(4, 9, 2, 8, generator=torch.Generator().manual_seed(0))
-    expected = second_sequence(*arrays)
-    arrays[spoiled, 1] = torch.nan
-    assert_close(second_sequence(*arrays), expected)
+    torch.compiler.reset()
+    attend = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+
+    def second_sequence(q, k, v, d_out):
+        inputs = [x.clone().requires_grad_() for x in (q, k, v)]
+        out = attend(*inputs, torch.tensor([0, 4, 9]))
+        return [x[4:] for x in torch.autograd.grad(out, inputs, d_out)]
+
+    arrays = randn(4, 9, 2, D)
+    for spoiled in range(4):
+        with_nan = arrays.clone()
+        with_nan[spoiled, 1] = torch.nan
+        assert_close(second_sequence(*with_nan), second_sequence(*arrays))

@@ -1,6 +1,7 @@
 """The formula of attention, for one block of queries after another."""
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -23,7 +24,28 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def attend(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
     """Every output of a call that has been checked, and whose append has been made."""
-    operations, rows = toolkit.operations, Rows(toolkit, problem, call.inputs, call.indices)
+    parts: dict[str, list[Array]] = {name: [] for name in ("unrounded", *PER_ROW)}
+    for _, block in blocks(toolkit, problem, call):
+        if problem.options.kind == "mass":  # keep only a running total, so memory stays linear
+            block["unrounded"] = sum(parts["unrounded"], block["unrounded"].sum(-2))
+            parts["unrounded"].clear()
+        for name, x in block.items():
+            parts[name].append(x)
+    concatenate = toolkit.operations.xp.concatenate
+    outputs = {
+        name: x[0] if len(x) == 1 else concatenate(x, query_axis(problem, name))
+        for name, x in parts.items()
+    }
+    return outputs | {"out": toolkit.operations.cast(outputs["unrounded"], problem.out_dtype)}
+
+
+def query_axis(problem: Problem, output: str) -> int:
+    return (-3 if problem.axes["out"] == "shd" else -2) + (output in PER_ROW)
+
+
+def blocks(toolkit: Toolkit, problem: Problem, call: Call) -> Iterator[tuple[Any, Arrays]]:
+    """For each block of queries: its first query, and its share of "unrounded" and `PER_ROW`."""
+    rows = Rows(toolkit, problem, call.inputs, call.indices)
     bounds = [(0, problem.q_len)]
     if not toolkit.one_block and problem.q_len:
         size = max(BLOCK_PAIRS // max(_elements_per_query(problem, rows), 1), 1)
@@ -32,23 +54,15 @@ def attend(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
         if problem.packed and (b := toolkit.contents(rows.locate(0, problem.q_len)[0])) is not None:
             starts.update((np.flatnonzero(np.diff(b.ravel())) + 1).tolist())
         bounds = list(pairwise([*sorted(starts), problem.q_len]))
-    outs: list[Array] = []
-    per_row, mass = [], problem.options.kind == "mass"
-    for start, stop in bounds:
-        out, *numbers = _Block(toolkit, problem, call, rows, start, stop).attend()
-        if mass:  # keep only the running total, so that memory stays linear
-            out = out.sum(-2)[..., None, :] + (outs.pop() if outs else 0.0)
-        outs.append(out)
-        per_row.append(numbers)
-    out, *numbers = (operations.xp.concatenate(x, -2) for x in (outs, *zip(*per_row, strict=True)))
 
     def as_output(x: Array) -> Array:
         axes = problem.axes["out"]
         return x[0] if axes == "sd" else toolkit.swap(x, -3, -2) if axes == "shd" else x
 
-    out = as_output(out)[..., 0, :] if mass else as_output(out)
-    outputs = {"out": operations.cast(out, problem.out_dtype), "unrounded": out}
-    return outputs | {name: as_output(x)[..., 0] for name, x in zip(PER_ROW, numbers, strict=True)}
+    for start, stop in bounds:
+        out, *numbers = map(as_output, _Block(toolkit, problem, call, rows, start, stop).attend())
+        per_row = {name: x[..., 0] for name, x in zip(PER_ROW, numbers, strict=True)}
+        yield start, {"unrounded": out} | per_row
 
 
 def _elements_per_query(problem: Problem, rows: Rows) -> int:
@@ -114,7 +128,9 @@ class _Block:
         operations, xp = self._operations, self._operations.xp
         if not self._problem.packed or isinstance(self._keys, KeyLists):
             return self._keys.product(weights, self._only_seen(self._keys.v, visible))
-        # Sequences share this product, so a value that is not finite is kept out of it.
+        # Sequences share this product, so a value that is not finite is kept out of it. So is the
+        # weight of a hidden key, which is NaN in a row whose largest score is.
+        weights = xp.where(visible, weights, 0.0)
         junk = (~(abs(self._keys.v) < math.inf)).any(-1)[..., None]
         sees_junk = (
             self._keys.product(*(operations.cast(x, operations.real) for x in (visible, junk))) > 0

@@ -1,7 +1,7 @@
-"""The kernels on JAX arrays: on NumPy views of them at once, or from within XLA when traced."""
+"""The CPU kernels on NumPy views of JAX arrays: at once, or from within XLA when traced."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,64 +9,76 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from tilewise.arrays import batching, passes
+from tilewise.arrays import batching, derivatives, passes
+from tilewise.arrays.derivatives import Derivative
 from tilewise.arrays.numpy import NUMPY
 from tilewise.arrays.plans import describe
-from tilewise.problem.call import INDICES, Arrays, Call
+from tilewise.problem.call import INDICES, Arrays, Call, is_differentiable
 from tilewise.problem.shapes import Problem, Shape, Spec
 
 ALIGNMENT = 64  # bytes; JAX adopts host memory without a copy only at this alignment
-UPSTREAM = ("row_max", "row_sum", "unrounded", "d_out", "d_lse")
 
 
 @dataclass(frozen=True)
 class Bridge:
-    """The part of a call that is fixed while tracing, and the passes on NumPy views of the rest."""
+    """The part of a call that is fixed while JAX traces it."""
 
     problem: Problem = field(compare=False)
-    on_host: dict[str, Any] = field(compare=False)  # the indices that are no JAX arrays
-    key: Hashable  # both of them, so that JAX finds the program that it compiled for an equal call
+    on_host: dict[str, Any] = field(compare=False)  # the indices that are not JAX arrays
+    key: Hashable  # stands for both, so that JAX finds the program that it compiled for such a call
 
-    def forward(self, arrays: Arrays, results: Arrays) -> None:
-        for call, own in self._calls(arrays, results, ()):
-            passes.forward(NUMPY, call, "all", own)
+    def run(self, arrays: Arrays, specs: dict[str, Spec]) -> Arrays:
+        """New arrays of `specs`. `arrays` are the call's own, and those of `Derivative.flatten`."""
+        if traced(arrays):
+            shapes = {name: jax.ShapeDtypeStruct(*spec) for name, spec in specs.items()}  # type: ignore[no-untyped-call]
+            return varying(buffer_callback(self, shapes)(arrays), arrays)
+        results = {name: _aligned(spec) for name, spec in specs.items()}
+        self(None, results, arrays)
+        q = arrays["q"]
+        placed = isinstance(q, jax.Array) and q.committed and len(q.devices()) == 1
+        device = q.device if placed else None
+        return {name: jax.device_put(x, device, may_alias=True) for name, x in results.items()}
 
-    def backward(self, arrays: Arrays, results: Arrays) -> None:
-        for call, own in self._calls(arrays, results, tuple(results)):
-            upstream = {x: np.ascontiguousarray(own[x]) for x in UPSTREAM if x in own}
-            into = {name: own[name] for name in results}
-            passes.backward(NUMPY, call, upstream, tuple(results), into=into)
+    def __call__(self, _context: Any, /, results: Arrays, arrays: Arrays) -> None:
+        """Fill `results`. XLA calls this with its own buffers."""
+        for call, derivative, into in self._calls(_views(arrays), _views(results)):
+            if not derivative.vectors:
+                passes.forward(NUMPY, call, "all", into)
+                continue
+            # These are broadcast views where `vmap` does not map them.
+            arrays = {name: _contiguous(name, x) for name, x in derivative.flatten().items()}
+            derivatives.run_kernel(NUMPY, call, Derivative.unflatten(arrays, into), into)
 
-    def _calls(
-        self, arrays: Arrays, results: Arrays, wanted: tuple[str, ...]
-    ) -> Iterator[tuple[Call, Arrays]]:
-        """The calls that fill `results`, each with its share of them and of what is no input.
+    def _calls(self, arrays: Arrays, results: Arrays) -> Iterator[tuple[Call, Derivative, Arrays]]:
+        """The calls that fill `results`, each with its share of them.
 
         Under `vmap` every array has the mapped axes in front, of size 1 where it is not mapped.
         """
         depth = arrays["q"].ndim - len(self.problem.specs["q"].shape)
-        if not depth:
-            yield self._call(arrays | self.on_host), arrays | results if wanted else results
-            return
         mapped = next(iter(results.values())).shape[:depth]
         arrays = arrays | {
-            name: x if type(x) is int else x[(None,) * depth] for name, x in self.on_host.items()
+            name: x if type(x) is int else x[(*[None] * depth, ...)]
+            for name, x in self.on_host.items()
         }
-        others = {name: x for name, x in arrays.items() if name not in self.problem.specs}
-        if batching.foldable(self.problem):
-            call = batching.fold(NUMPY, self.problem, self._call(arrays), mapped, wanted)
+        if not depth:
+            yield self._call(arrays), Derivative.unflatten(arrays, results), results
+        elif batching.foldable(self.problem):
+            call, derivative = self._call(arrays), Derivative.unflatten(arrays, results)
+            call, derivative = batching.fold(NUMPY, self.problem, call, derivative, mapped)
             out_shape = describe(NUMPY, call).out_shape
-            own = {
+            into = {
                 name: x.reshape(call.inputs[name].shape)
-                if name in wanted
+                if name in call.inputs
                 else batching.like_out(NUMPY, name, x, mapped, out_shape)
-                for name, x in (others | results).items()
+                for name, x in results.items()
             }
-            yield call, own
-            return
-        for index in np.ndindex(mapped):
-            call = self._call({name: _example(x, index) for name, x in arrays.items()})
-            yield call, {name: _example(x, index) for name, x in (others | results).items()}
+            yield call, derivative, into
+        else:
+            for index in np.ndindex(mapped):
+                own, into = (
+                    {n: _example(x, index) for n, x in y.items()} for y in (arrays, results)
+                )
+                yield self._call(own), Derivative.unflatten(own, into), into
 
     def _call(self, arrays: Arrays) -> Call:
         given = {name: arrays[name] for name in self.problem.specs}
@@ -76,15 +88,9 @@ class Bridge:
         return Call(self.problem.options, given, indices)
 
 
-@dataclass(frozen=True)
-class _Callback:
-    """One of a bridge's passes. Called, it takes XLA's buffers."""
-
-    fill: Callable[[Bridge, Arrays, Arrays], None]
-    bridge: Bridge
-
-    def __call__(self, _context: Any, /, results: Arrays, arrays: Arrays) -> None:
-        self.fill(self.bridge, _views(arrays), _views(results))
+def _contiguous(name: str, x: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """The kernels take an input's tangent in any layout."""
+    return x if is_differentiable(name.split(":")[-1]) else np.ascontiguousarray(x)
 
 
 def _views(arrays: Arrays) -> Arrays:
@@ -95,24 +101,6 @@ def _example(x: Any, index: Shape) -> Any:
     if type(x) is int:
         return x
     return x[(*(min(i, size - 1) for i, size in zip(index, x.shape, strict=False)), ...)]
-
-
-def run(
-    fill: Callable[[Bridge, Arrays, Arrays], None],
-    bridge: Bridge,
-    arrays: Arrays,
-    specs: dict[str, Spec],
-) -> Arrays:
-    """New arrays of `specs`, which `fill`, a pass of the bridge, writes."""
-    if traced(arrays):
-        shapes = {name: jax.ShapeDtypeStruct(*spec) for name, spec in specs.items()}  # type: ignore[no-untyped-call]
-        callback = buffer_callback(_Callback(fill, bridge), shapes, vmap_method="expand_dims")
-        return varying(callback(arrays), arrays)
-    results = {name: _aligned(spec) for name, spec in specs.items()}
-    fill(bridge, _views(arrays), results)
-    q = arrays["q"]
-    device = q.device if q.committed and len(q.devices()) == 1 else None
-    return {name: jax.device_put(x, device, may_alias=True) for name, x in results.items()}
 
 
 def varying(arrays: Arrays, sources: Arrays) -> Arrays:

@@ -1,4 +1,4 @@
-"""A call on JAX arrays: the kernels where they can run, and else the composite back end."""
+"""A call on JAX arrays: its arguments are checked here, and `primitive` computes it."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from tilewise.arrays.accept import host_index, seed_bits
 from tilewise.arrays.framework import Framework, Keep
 from tilewise.arrays.jax import bridge as bridges
 from tilewise.arrays.jax.bridge import Bridge
-from tilewise.arrays.jax.derivatives import compose, differentiable
+from tilewise.arrays.jax.primitive import Pass
 from tilewise.arrays.plans import describe
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.problem.shapes import Spec
@@ -73,14 +73,10 @@ class Jax(Framework):
         bridge = Bridge(
             problem, on_host, (call.options, *problem.specs.items(), *on_host, *contents)
         )
-        if call.options.backend == "composite":
-            return compose(bridge, arrays, "a call that names it")
+        forward = Pass(bridge, tuple(passes.output_specs(problem, keep)))
         if bridges.traced(arrays):
-            outputs: Arrays = differentiable(bridge, keep, bridges.varying(arrays, arrays))
-            return outputs
-        if any(device.platform != "cpu" for x in arrays.values() for device in x.devices()):
-            return compose(bridge, arrays, "a call on JAX arrays that are not on the CPU")
-        return bridges.run(Bridge.forward, bridge, arrays, passes.output_specs(problem, keep))
+            return forward.bind(bridges.varying(arrays, arrays))
+        return forward.run(arrays)
 
 
 JAX = Jax()

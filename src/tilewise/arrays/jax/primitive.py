@@ -1,91 +1,187 @@
-"""One primitive for a pass that a kernel runs, and that JAX's own operations can stand in for.
+"""One JAX primitive for the forward pass and all of its derivatives.
 
-`custom_vjp` allows no forward mode, and `custom_jvp` has no way to name a tangent's transpose.
+Its tangents and its transpose are more of the same primitive (see `arrays/derivatives.py`), so it
+has derivatives of every order in both modes. `custom_vjp` would allow no forward mode, and
+`custom_jvp` has no way to name the transpose of a tangent.
 """
 
 # mypy: disable-error-code="no-untyped-call"
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from tilewise.problem.call import Array
-
-Function = Callable[..., Sequence[Array]]  # of a flat list of arrays
+from tilewise.arrays import derivatives, passes
+from tilewise.arrays.derivatives import SAVED, Derivative, Terms
+from tilewise.arrays.jax import composite
+from tilewise.arrays.jax.bridge import Bridge
+from tilewise.arrays.plans import announce
+from tilewise.problem.call import Array, Arrays, is_differentiable
+from tilewise.problem.dtypes import accumulator
+from tilewise.problem.shapes import Shape, Spec
 
 
 class Pass(NamedTuple):
-    kernel: Function | None  # on the CPU
-    composite: Function  # the same, for other devices, for `jax.export` and for derivatives
-    results: tuple[Any, ...]  # their abstract values
-    # Where the pass is linear in its last so many arguments: the kernel of its transpose, which
-    # takes the other arguments and then a cotangent for each result.
-    linear: int = 0
-    transposed: Function | None = None
+    """What the primitive computes. Its arguments are the call's arrays and `Derivative.flatten`."""
 
-    def __call__(self, *arguments: Array) -> Sequence[Array]:
-        results: Sequence[Array] = PASS.bind(*arguments, run=self)
-        return results
+    bridge: Bridge
+    wanted: tuple[str, ...]
+    # The sizes of the axes that `vmap` has added. Each argument has those axes in front, with
+    # size 1 where the examples share it.
+    mapped: Shape = ()
+
+    def bind(self, arrays: Arrays) -> Arrays:
+        """The wanted results, as part of any graph that JAX is tracing."""
+        results = PRIMITIVE.bind(*arrays.values(), names=tuple(arrays), what=self)
+        return dict(zip(self.wanted, results, strict=True))
+
+    def run(self, arrays: Arrays) -> Arrays:
+        """The wanted results, from arrays that have contents."""
+        on_cpu = all(
+            device.platform == "cpu"
+            for x in arrays.values()
+            if isinstance(x, jax.Array)
+            for device in x.devices()
+        )
+        return self.compute(arrays, None if on_cpu else "on a device other than the CPU")
+
+    def compute(self, arrays: Arrays, obstacle: str | None) -> Arrays:
+        """The wanted results, by a kernel if there is one and no `obstacle` is in its way."""
+        derivative = Derivative.unflatten(arrays, self.wanted)
+        options = self.bridge.problem.options
+        if options.backend == "composite":
+            obstacle = "that names it"
+        if not obstacle and derivatives.has_kernel(
+            derivative, derivatives.has_tangent_kernels(options)
+        ):
+            return self.bridge.run(arrays, self.specs())
+        announce("composite", derivative.describe() if derivative.vectors else f"a call {obstacle}")
+        return self._compose(arrays)
+
+    def specs(self) -> dict[str, Spec]:
+        problem = self.bridge.problem
+        specs = {**problem.specs, **passes.output_specs(problem, "all")}
+        return {x: Spec((*self.mapped, *specs[x].shape), specs[x].dtype) for x in self.wanted}
+
+    def terms(self, arrays: Arrays, saved: Arrays) -> Terms:
+        problem = self.bridge.problem
+        own = {name: x for name, x in arrays.items() if name in problem.specs}
+
+        def run(derivative: Derivative) -> Arrays:
+            return self._replace(wanted=derivative.wanted).bind(own | derivative.flatten())
+
+        rounded = problem.dtype != accumulator(problem.dtype)
+        return Terms(run, saved, rounded, derivatives.has_tangent_kernels(problem.options))
+
+    def _compose(self, arrays: Arrays) -> Arrays:
+        if not self.mapped:
+            return composite.run(self.bridge, self.wanted, arrays)
+        shared = {name: x[0] for name, x in arrays.items() if x.shape[0] != self.mapped[0]}
+        example = self._replace(mapped=self.mapped[1:])
+        each = jax.vmap(lambda own: example._compose(own | shared), axis_size=self.mapped[0])
+        return each({name: x for name, x in arrays.items() if name not in shared})
 
 
-def _run(*arguments: Array, run: Pass) -> Sequence[Array]:
-    return (run.kernel or run.composite)(*arguments)
+def _run(*arguments: Array, names: tuple[str, ...], what: Pass) -> list[Array]:
+    return _listed(what, what.run(dict(zip(names, arguments, strict=True))))
 
 
-def _lower(context: Any, *arguments: Any, run: Pass) -> Any:
+def _listed(what: Pass, results: Arrays) -> list[Array]:
+    return [results[name] for name in what.wanted]
+
+
+def _lower(context: Any, *arguments: Any, names: tuple[str, ...], what: Pass) -> Any:
     module = context.module_context
     portable = module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",)
-    function = run.composite if portable else run.kernel or run.composite
-    return mlir.lower_fun(function)(context, *arguments)
+    obstacle = "that is exported, or compiled for another device" if portable else None
+
+    def compute(*arguments: Array) -> list[Array]:
+        return _listed(what, what.compute(dict(zip(names, arguments, strict=True)), obstacle))
+
+    return mlir.lower_fun(compute)(context, *arguments)
 
 
-def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], run: Pass) -> Any:
-    tangents = [ad.instantiate_zeros(x) for x in tangents]
-    return jax.jvp(run.composite, tuple(primals), tuple(tangents))
+def _result_types(*arguments: Any, names: tuple[str, ...], what: Pass) -> list[Any]:
+    """A gradient is sharded like its input, and an output is not sharded."""
+    types = dict(zip(names, arguments, strict=True))
+    whole = types["q"].sharding.update(spec=jax.P())
+    return [
+        jax.core.ShapedArray(
+            shape,
+            jnp.dtype(dtype),
+            manual_axis_type=types["q"].manual_axis_type,
+            sharding=types[name].sharding if name in what.bridge.problem.specs else whole,
+        )
+        for name, (shape, dtype) in what.specs().items()
+    ]
 
 
-def _transpose(cotangents: Sequence[Any], *arguments: Any, run: Pass) -> list[Any]:
-    fixed, linear = arguments[: -run.linear], arguments[-run.linear :]
-    types = tuple(x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in linear)
+def _differentiate(
+    primals: Sequence[Array], tangents: Sequence[Any], names: tuple[str, ...], what: Pass
+) -> tuple[list[Array], list[Any]]:
+    if what.bridge.problem.options.kind == "cached":
+        raise ValueError(
+            "cached_attention has no gradient; use attention, or stop_gradient on its inputs"
+        )
+    arrays = dict(zip(names, primals, strict=True))
+    moved = {
+        name: x
+        for name, x in zip(names, tangents, strict=True)
+        if (":" in name or is_differentiable(name))
+        and not isinstance(x, ad.Zero)
+        and x.dtype != jax.dtypes.float0
+    }
+    derivative = Derivative.unflatten(arrays, what.wanted)
+    if derivative.vectors:
+        results, saved = what.bind(arrays), derivative.saved
+    else:  # the forward pass must also return what its derivatives read
+        needed = passes.output_specs(
+            what.bridge.problem, "all" if "lse" in what.wanted else "saved"
+        )
+        results = what._replace(wanted=tuple(needed)).bind(arrays)
+        saved = {name: results.get(name, results["out"]) for name in SAVED}
+    changes = what.terms(arrays, saved).tangents_of(derivative, moved)
+    zeros = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
+    return _listed(what, results), _listed(what, zeros | changes)
 
-    def composite(*given: Array) -> Sequence[Array]:
-        def forward(*tangents: Array) -> Sequence[Array]:
-            return list(run.composite(*given[: len(fixed)], *tangents))
 
-        pull = jax.vjp(forward, *map(ad.zeros_like_aval, types))[1]
-        results: Sequence[Array] = pull(list(given[len(fixed) :]))
-        return results
+def _transpose(
+    cotangents: Sequence[Any], *arguments: Any, names: tuple[str, ...], what: Pass
+) -> list[Any]:
+    """JAX leaves one vector undefined, and asks for its gradient."""
+    arrays = dict(zip(names, arguments, strict=True))
+    needed = {name: x for name, x in arrays.items() if ":" in name and ad.is_undefined_primal(x)}
+    pairs = zip(what.wanted, cotangents, strict=True)
+    upstream = {name: x for name, x in pairs if not isinstance(x, ad.Zero)}
+    derivative = Derivative.unflatten(arrays, what.wanted)
+    gradients = what.terms(arrays, arrays).cotangents_of(derivative, upstream, needed)
+    for name, x in gradients.items():
+        shared = [i for i, size in enumerate(what.mapped) if needed[name].aval.shape[i] != size]
+        gradients[name] = x.sum(shared, keepdims=True) if shared else x
+    return [*map(gradients.get, names)]
 
-    transposed = Pass(run.transposed, composite, types, len(cotangents), run.kernel)
-    results = transposed(*fixed, *map(ad.instantiate_zeros, cotangents))
-    pairs = zip(linear, results, strict=True)
-    return [None] * len(fixed) + [y if ad.is_undefined_primal(x) else None for x, y in pairs]
 
-
-def _map(arguments: Sequence[Array], axes: Sequence[int | None], run: Pass) -> Any:
-    """The linear arguments and the results get the mapped axis first, so they still transpose."""
+def _map(
+    arguments: Sequence[Array], axes: Sequence[int | None], names: tuple[str, ...], what: Pass
+) -> tuple[list[Array], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
-    split = len(arguments) - run.linear
-    pairs = zip(arguments[split:], axes[split:], strict=True)
-    linear = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
-
-    def mapped(function: Function | None, leading: int) -> Any:
-        return function and jax.vmap(function, (*axes[:split], *[0] * leading))
-
-    results = tuple(x.update(shape=(size, *x.shape)) for x in run.results)
-    kernel, composite = mapped(run.kernel, run.linear), mapped(run.composite, run.linear)
-    run = Pass(kernel, composite, results, run.linear, mapped(run.transposed, len(results)))
-    return run(*arguments[:split], *linear), [0] * len(results)
+    arrays = {
+        name: x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+        for name, x, axis in zip(names, arguments, axes, strict=True)
+    }
+    results = what._replace(mapped=(size, *what.mapped)).bind(arrays)
+    return _listed(what, results), [0] * len(results)
 
 
-PASS = Primitive("tilewise")
-PASS.multiple_results = True
-PASS.def_impl(_run)
-PASS.def_abstract_eval(lambda *_, run: run.results)
-mlir.register_lowering(PASS, _lower)
-ad.primitive_jvps[PASS] = _differentiate
-ad.primitive_transposes[PASS] = _transpose
-batching.primitive_batchers[PASS] = _map
+PRIMITIVE = Primitive("tilewise")
+PRIMITIVE.multiple_results = True
+PRIMITIVE.def_impl(_run)
+PRIMITIVE.def_abstract_eval(_result_types)
+mlir.register_lowering(PRIMITIVE, _lower)
+ad.primitive_jvps[PRIMITIVE] = _differentiate
+ad.primitive_transposes[PRIMITIVE] = _transpose
+batching.primitive_batchers[PRIMITIVE] = _map

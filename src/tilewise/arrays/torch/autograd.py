@@ -1,4 +1,7 @@
-"""Gradients: one autograd node, for plain tensors and for the operators alike."""
+"""torch's autodiff: one node for a forward pass, and one for any derivative of it.
+
+Both have a reverse and a forward mode, and serve plain tensors and the operators alike.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import compress
@@ -10,23 +13,23 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from tilewise.arrays import derivatives
 from tilewise.arrays.accept import host_index
+from tilewise.arrays.derivatives import MOVING, SAVED, Derivative, Terms
 from tilewise.arrays.framework import Keep
 from tilewise.arrays.torch import composite, operators, schema
-from tilewise.arrays.torch.operators import BACKWARDS, LIBRARY, OPERATORS, UPSTREAM
+from tilewise.arrays.torch.operators import DERIVATIVES, LIBRARY, OPERATORS
 from tilewise.arrays.torch.snapshots import SNAPSHOT, snapshot
-from tilewise.arrays.torch.watchers import eager_when_reached, forward_mode, watched
+from tilewise.arrays.torch.watchers import eager_when_reached, has_tangents, watched, will_be_used
 from tilewise.problem.call import Arrays, Call, is_captured, present
 from tilewise.problem.shapes import argument
 
-Run = Callable[[Call, Keep], Arrays]
+RunForward = Callable[[Call, Keep], Arrays]
+RunDerivative = Callable[[Call, Derivative], Arrays]
 
 
 class _Node(_SingleLevelFunction):
-    """`torch.autograd.Function` is slower to apply, and refuses to work within `torch.func`.
-
-    No node is made in forward mode, where the composite back end serves the whole call.
-    """
+    """`torch.autograd.Function` is slower to apply, and refuses to work within `torch.func`."""
 
     apply: Callable[..., Any]
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
@@ -34,88 +37,115 @@ class _Node(_SingleLevelFunction):
 
 class Attention(_Node):
     @staticmethod
-    def forward(ctx: Any, run: Run, call: Call, keep: Keep, *inputs: Tensor) -> Any:
-        outputs, saved = run(call, "saved" if keep == "out" else "all"), call.inputs
-        host_indices: Arrays = {}
-        if call.indices or call.options.rules or any(map(Tensor.is_inference, inputs)):
-            saved, host_indices = for_backward(call)
-        ctx.call = call.options, [*saved], host_indices, keep
+    def forward(ctx: Any, run: RunForward, call: Call, keep: Keep, *inputs: Tensor) -> Any:
+        outputs = run(call, "saved" if keep == "out" else "all")
         unrounded = outputs.get("unrounded", outputs["out"])
-        ctx.save_for_backward(outputs["row_max"], outputs["row_sum"], unrounded, *saved.values())
-        ctx.set_materialize_grads(False)
+        saved = {"row_max": outputs["row_max"], "row_sum": outputs["row_sum"]}
+        _save(ctx, call, saved | {"unrounded": unrounded})
         if keep == "out" and not call.options.return_max:
+            ctx.results = ("out",)
             return (outputs["out"],)
-        names = operators.output_names(call, keep)
-        ctx.mark_non_differentiable(*[outputs[x] for x in names if x not in ("out", "lse")])
-        return tuple([outputs[name] for name in names])
+        ctx.results = operators.output_names(call, keep)
+        return _results(ctx, outputs, constant=[x for x in ctx.results if x not in MOVING])
 
     @staticmethod
     @eager_when_reached
     def backward(ctx: Any, d_out: Any, d_lse: Any = None, *_: Any) -> Any:
-        row_max, row_sum, out, *tensors = saved = ctx.saved_tensors
-        (options, names, indices, keep), needed = ctx.call, ctx.needs_input_grad[3:]
-        inputs = dict(zip(names, tensors, strict=True))
-        if len(names) > len(needed):  # indices that are tensors follow the inputs
-            indices = indices | {name: inputs.pop(name) for name in names[len(needed) :]}
+        call, saved = _restore(ctx, ctx.saved_tensors)
         if d_out is None:
-            d_out = inputs["q"].new_zeros(()).expand(out.shape)
-        upstream = {"row_max": row_max, "row_sum": row_sum, "unrounded": out, "d_out": d_out}
-        if d_lse is not None and keep in ("lse", "all"):
-            upstream["d_lse"] = d_lse
-        recorded = torch.is_grad_enabled() or watched((*saved, d_out, d_lse))
-        run = operators.backward if recorded else operators.run_backward
-        gradients = run(Call(options, inputs, indices), upstream, [*compress(names, needed)])
-        return None, None, None, *map(gradients.get, inputs)
-
-
-def for_backward(call: Call) -> tuple[Arrays, Arrays]:
-    """The tensors to save, and private copies of the indices that are no tensors."""
-    tensors, host_indices = {}, {}
-    for name, x in (call.inputs | call.indices).items():
-        if not isinstance(x, Tensor):
-            host_indices[name] = x if isinstance(x, torch.SymInt) else host_index(name, x)
-        # torch refuses to save a tensor that was made in inference mode, as a mask often is. What a
-        # rule reads is often refilled for the next call; torch guards it only if it is a weight.
-        elif x.is_inference() or (is_captured(name) and not x.requires_grad):
-            tensors[name] = snapshot(x)
-        else:
-            tensors[name] = x
-    return tensors, host_indices
-
-
-class _Backward(_Node):
-    """A backward pass, whose own gradient is the composite back end's."""
+            d_out = call.inputs["q"].new_zeros(()).expand(saved["unrounded"].shape)
+        cotangent = present(out=d_out, lse=d_lse if "lse" in ctx.results else None)
+        wanted = tuple(compress(call.inputs, ctx.needs_input_grad[3:]))
+        gradients = derive(call, Derivative((cotangent,), wanted, saved))
+        return None, None, None, *map(gradients.get, call.inputs)
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], call: Call, own: Arrays, *tensors: Tensor) -> Any:
-        ctx.call, ctx.names, ctx.wanted = (
-            call._replace(inputs={}),
-            [*call.inputs],
-            own["wanted"].split(),
-        )
-        ctx.results, ctx.upstream = operators.gradient_names(call), [*_cotangents(own)]
-        ctx.save_for_backward(*tensors)
-        return tuple(run())
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _tangents(ctx, tangents[3:])
+
+
+class _Derivative(_Node):
+    """Its tensors are the call's inputs, and then the arrays of the derivative's vectors."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, run: RunDerivative, call: Call, derivative: Derivative, *tensors: Tensor
+    ) -> Any:
+        results, ctx.results = run(call, derivative), derivative.wanted
+        arrays = derivatives.flatten(derivative.vectors) | {x: derivative.saved[x] for x in SAVED}
+        if len(derivative.vectors) == 1 and derivative.directions:  # its gradient reads these
+            arrays |= {f"tangent of {name}": x for name, x in results.items()}
+        _save(ctx, call, arrays)
+        return _results(ctx, results, constant=["unrounded"] * ("unrounded" in results))
 
     @staticmethod
     @eager_when_reached
-    def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        tensors = dict(zip(ctx.names + ctx.upstream, ctx.saved_tensors, strict=True))
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        call, arrays = _restore(ctx, ctx.saved_tensors)
+        derivative, terms = Derivative.unflatten(arrays, ctx.results), _terms(call, arrays)
+        if "tangent of out" in arrays:
+            terms.remember(
+                derivative.vectors[0], {x: arrays[f"tangent of {x}"] for x in ctx.results}
+            )
+        tensors = call.inputs | derivatives.flatten(derivative.vectors)
+        # A term that nobody reads may be one with no kernel, as in `torch.autograd.functional.hvp`.
+        needed = dict(compress(tensors.items(), will_be_used(ctx)))
+        upstream = present(**dict(zip(ctx.results, cotangents, strict=True)))
+        gradients = terms.cotangents_of(derivative, upstream, needed)
+        return None, None, None, *map(gradients.get, tensors)
 
-        def gradients(leaves: Arrays) -> Arrays:
-            given = tensors | leaves
-            call = ctx.call._replace(inputs={name: given[name] for name in ctx.names})
-            return composite.gradients(call, given, ctx.wanted, "a derivative of a gradient")
-
-        pull = torch.func.vjp(gradients, dict(compress(tensors.items(), ctx.needs_input_grad[3:])))[
-            1
-        ]
-        upstream = dict(zip(ctx.results, cotangents, strict=True))
-        return None, None, None, *map(pull({x: upstream[x] for x in ctx.wanted})[0].get, tensors)
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _tangents(ctx, tangents[3:])
 
 
-def _cotangents(own: Arrays) -> Arrays:
-    return present(d_out=own["d_out"], d_lse=own["d_lse"])
+def _save(ctx: Any, call: Call, arrays: Arrays) -> None:
+    """Keep `call` and `arrays`. Every tensor goes through torch's checks and hooks."""
+    options, inputs, indices = call
+    index_tensors = {name: x for name, x in indices.items() if isinstance(x, Tensor)}
+    on_host = {name: x for name, x in indices.items() if name not in index_tensors}
+    ctx.call = options, on_host, [*inputs], [*index_tensors], [*arrays]
+    tensors = *inputs.values(), *index_tensors.values(), *arrays.values()
+    ctx.save_for_backward(*tensors)
+    ctx.saved_for_forward = tensors  # `save_for_forward` would check each one again
+    ctx.set_materialize_grads(False)
+
+
+def _restore(ctx: Any, tensors: Iterable[Tensor]) -> tuple[Call, Arrays]:
+    options, on_host, *names = ctx.call
+    rest = iter(tensors)
+    inputs, indices, arrays = [dict(zip(each, rest, strict=False)) for each in names]
+    return Call(options, inputs, indices | on_host), arrays
+
+
+def _results(ctx: Any, results: Arrays, constant: list[str]) -> tuple[Tensor, ...]:
+    ctx.mark_non_differentiable(*[results[name] for name in constant])
+    return tuple([results[name] for name in ctx.results])
+
+
+def _terms(call: Call, saved: Arrays) -> Terms:
+    rounded, fused = call.inputs["q"].itemsize < 4, operators.has_tangent_kernels(call)
+    return Terms(lambda derivative: derive(call, derivative), saved, rounded, fused)
+
+
+def _tangents(ctx: Any, tangents: Iterable[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """The tangents of a node's results, from those of its tensors."""
+    # A node turns forward mode off, but the outer levels of `torch.func` still need it. This
+    # level's tangents are dropped instead.
+    with forward_ad._set_fwd_grad_enabled(True):
+        call, arrays = _restore(ctx, map(_primal, ctx.saved_tensors))
+        derivative = Derivative.unflatten(arrays, ctx.results)
+        primals = call.inputs | derivatives.flatten(derivative.vectors)
+        moved = {
+            name: x.to(primal.dtype)
+            for (name, primal), x in zip(primals.items(), tangents, strict=True)
+            if x is not None
+        }
+        return tuple(map(_terms(call, arrays).tangents_of(derivative, moved).get, ctx.results))
+
+
+def _primal(x: Tensor) -> Tensor:
+    return x if x.is_inference() else forward_ad.unpack_dual(x, level=0).primal  # type: ignore[no-untyped-call]
 
 
 class _Snapshot(_Node):
@@ -138,13 +168,41 @@ def needs_gradient(tensors: Iterable[Tensor]) -> bool:
     return False
 
 
-def record(run: Run, call: Call, keep: Keep) -> Arrays:
+def record(run: RunForward, call: Call, keep: Keep) -> Arrays:
     """`run(call, keep)`, as a node of the autograd graph."""
     if call.options.kind == "cached":
         refuse_gradients(call.inputs)
-    return operators.name_outputs(
-        call, keep, Attention.apply(run, call, keep, *call.inputs.values())
+    call = _safe_to_save(call)
+    results = Attention.apply(run, call, keep, *call.inputs.values())
+    return operators.name_outputs(call, keep, results)
+
+
+def derive(call: Call, derivative: Derivative) -> Arrays:
+    """The results of `derivative`, as part of any graph that is being recorded."""
+    tensors = [*call.inputs.values(), *derivative.saved.values()]
+    for vector in derivative.vectors:
+        tensors += vector.values()
+    if watched((*tensors, *call.indices.values())):
+        return operators.derive(call, derivative)
+    if needs_gradient(tensors):
+        return _record_derivative(operators.run_derivative, call, derivative)
+    return operators.run_derivative(call, derivative)
+
+
+def _record_derivative(run: RunDerivative, call: Call, derivative: Derivative) -> Arrays:
+    call = _safe_to_save(_with_own_indices(call))
+    vectors = tuple(
+        {name: snapshot(x) if x.is_inference() else x for name, x in vector.items()}
+        for vector in derivative.vectors
     )
+    derivative = Derivative(vectors, derivative.wanted, _detached(derivative.saved))
+    tensors = call.inputs | derivatives.flatten(vectors)
+    results = _Derivative.apply(run, call, derivative, *tensors.values())
+    return dict(zip(derivative.wanted, results, strict=True))
+
+
+def _detached(arrays: Arrays) -> Arrays:
+    return {name: x.detach() for name, x in arrays.items()}
 
 
 def refuse_gradients(inputs: Arrays) -> None:
@@ -156,25 +214,37 @@ def refuse_gradients(inputs: Arrays) -> None:
             )
 
 
+def for_backward(call: Call) -> tuple[Arrays, Arrays]:
+    """The tensors to save, and private copies of the indices that are not tensors."""
+    tensors, host_indices = {}, {}
+    for name, x in (call.inputs | call.indices).items():
+        if not isinstance(x, Tensor):
+            host_indices[name] = x if isinstance(x, torch.SymInt) else host_index(name, x)
+        # torch refuses to save a tensor that was made in inference mode, as a mask often is. And
+        # users often refill an array that a rule reads for the next call, unless it is a weight.
+        elif x.is_inference() or (is_captured(name) and not x.requires_grad):
+            tensors[name] = snapshot(x)
+        else:
+            tensors[name] = x
+    return tensors, host_indices
+
+
+def _safe_to_save(call: Call) -> Call:
+    """The copies are made outside a node, so that they keep tangents and outer gradients."""
+    options, inputs, indices = call
+    if not (indices or options.rules or any(map(Tensor.is_inference, inputs.values()))):
+        return call
+    tensors, on_host = for_backward(call)
+    indices = {name: on_host[name] if name in on_host else tensors[name] for name in indices}
+    return Call(options, {name: tensors[name] for name in inputs}, indices)
+
+
 def _with_own_indices(call: Call) -> Call:
     """In a compiled graph, an index may be a view of a NumPy array, whose changes torch misses."""
     indices = {
         name: snapshot(x) if isinstance(x, Tensor) else x for name, x in call.indices.items()
     }
     return call._replace(indices=indices)
-
-
-def _has_tangents(arguments: Iterable[Any], tensors: Iterable[Tensor]) -> bool:
-    """A graph of `torch.compile` enters forward mode in a way that `forward_mode` cannot see.
-
-    Its calls name the composite back end. Only those are asked, since each question makes a view.
-    """
-    duals = (forward_ad.unpack_dual(x, level=0) for x in tensors)  # type: ignore[no-untyped-call]
-    return _names_composite(arguments) and any(x.tangent is not None for x in duals)
-
-
-def _names_composite(arguments: Iterable[Any]) -> bool:
-    return "composite" in [x for x in arguments if type(x) is str]
 
 
 def _autograd_kernel(operator: Any) -> Callable[..., Any]:
@@ -192,32 +262,33 @@ def _autograd_kernel(operator: Any) -> Callable[..., Any]:
             with torch.set_grad_enabled(recording), forward_ad._set_fwd_grad_enabled(True):
                 return below(*arguments)
 
-        def run(call: Call, keep: Keep) -> Arrays:
+        def run_forward(call: Call, keep: Keep) -> Arrays:
             return operators.name_outputs(call, keep, from_node(*schema.flatten(call, keep)))
+
+        def run_derivative(call: Call, derivative: Derivative) -> Arrays:
+            results = from_node(*operators.flatten_derivative(operator, call, derivative))
+            return operators.name_results(operator, call, derivative, results)
 
         flat = (x for each in arguments for x in (each if isinstance(each, list) else [each]))
         tensors = [x for x in flat if isinstance(x, Tensor)]
-        if forward_mode() or _has_tangents(arguments, tensors):
-            if operator is SNAPSHOT:
-                return arguments[0].clone()
-            return operators.compose(operator, arguments, "a forward-mode derivative")
-        # The composite backward pass uses `torch.func`, which cannot work below a dispatch mode.
-        composed = operator in BACKWARDS and _names_composite(arguments)
-        if not composed and not needs_gradient(tensors):
+        forward_mode = has_tangents(tensors)
+        if not forward_mode and not needs_gradient(tensors):
             return below(*arguments)
         with enable_single_level_autograd_function():
+            if operator is SNAPSHOT and forward_mode:
+                return tensors[0].clone()
             if operator is SNAPSHOT:
                 return _Snapshot.apply(lambda: from_node(*arguments), *tensors)
-            call, own = operators.unflatten(operator, arguments)
-            if call.options.kind != "cached" and (reason := composite.why_needed(call)):
-                return operators.compose(operator, arguments, reason)
-            call = _with_own_indices(call)
-            if operator not in BACKWARDS:
-                return [*record(run, call, own[0] if own else "lse").values()]
-            named = dict(zip((*UPSTREAM, "wanted"), own, strict=True))
-            tensors = [*call.inputs.values(), *_cotangents(named).values()]
-            results = _Backward.apply(lambda: from_node(*arguments), call, named, *tensors)
-            return operators.as_results(operator, results)
+            if operator in DERIVATIVES:
+                call, derivative = operators.unflatten_derivative(operator, arguments)
+                results = _record_derivative(run_derivative, call, derivative)
+                return operators.list_results(operator, call, results)
+            call, keep = operators.unflatten_forward(operator, arguments)
+            if call.options.kind == "cached" and forward_mode:  # the tangents are appended too
+                outputs = composite.attend(call, "a forward-mode derivative over a cache")
+            else:
+                outputs = record(run_forward, _with_own_indices(call), keep)
+            return operators.list_outputs(operator, call, keep, outputs)
 
     return kernel
 

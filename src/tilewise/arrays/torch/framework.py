@@ -1,8 +1,9 @@
-"""A call on torch tensors takes the cheapest of three routes that is right.
+"""A call on torch tensors takes the cheapest of three routes that gives the right result.
 
 Plain tensors go straight to the passes, or through one autograd node if they need a gradient.
-All else (`torch.compile`, `torch.func`, modes, subclasses) goes through custom operators. What no
-kernel can serve goes to the composite back end.
+Everything else goes through custom operators: `torch.compile`, `torch.func`, forward mode, dispatch
+modes and tensor subclasses. At the end of each route, the composite back end serves any call that
+no kernel can.
 """
 
 from collections.abc import Collection
@@ -16,10 +17,10 @@ from torch.compiler import is_dynamo_compiling
 from tilewise.arrays import passes
 from tilewise.arrays.framework import Keep
 from tilewise.arrays.torch import composite, operators
-from tilewise.arrays.torch.autograd import needs_gradient, record, refuse_gradients
+from tilewise.arrays.torch.autograd import needs_gradient, record
 from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.arrays.torch.tensors import Tensors
-from tilewise.arrays.torch.watchers import eager_when_reached, forward_mode, watched
+from tilewise.arrays.torch.watchers import eager_when_reached, watched
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.rules.trace import Rule
 
@@ -52,24 +53,15 @@ class Torch(Tensors):
         if is_dynamo_compiling() or is_autocast_enabled("cpu") or is_autocast_enabled("cuda"):
             call = Call(call.options, autocast(call.inputs, call.options.kind), call.indices)
         inputs = call.inputs.values()
-        unusual = call.options.backend or not call.inputs["q"].is_cpu
-        if unusual and not is_dynamo_compiling() and (reason := composite.why_needed(call)):
-            return _compose(call, reason)
         if watched((*inputs, *call.indices.values())):
             if not is_dynamo_compiling() and torch.onnx.is_in_onnx_export():
-                return _compose(call, "a call that is exported to ONNX")
-            if is_dynamo_compiling() and forward_mode():  # see `autograd._has_tangents`
-                call = call._replace(options=call.options._replace(backend="composite"))
+                return composite.attend(call, "a call that is exported to ONNX")
             return operators.forward(call, keep)
         if needs_gradient(inputs):
             return record(operators.run_forward, call, keep)
+        if call.options.backend or not call.inputs["q"].is_cpu:
+            return operators.run_forward(call, keep)
         return passes.forward(self, call, keep)
-
-
-def _compose(call: Call, reason: str) -> Arrays:
-    if call.options.kind == "cached" and needs_gradient(call.inputs.values()):
-        refuse_gradients(call.inputs)
-    return composite.attend(call, reason)
 
 
 def autocast(inputs: Arrays, kind: str) -> Arrays:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise.arrays import passes
+from tilewise.arrays import derivatives, passes
+from tilewise.arrays.derivatives import SAVED, Derivative
 from tilewise.arrays.framework import Keep
 from tilewise.arrays.plans import check_devices, describe
 from tilewise.arrays.torch import composite, schema
@@ -23,8 +24,7 @@ from tilewise.problem.shapes import argument
 
 LIBRARY = torch.library.Library("tilewise", "DEF")  # type: ignore[no-untyped-call]
 
-UPSTREAM = ("row_max", "row_sum", "unrounded", "d_out", "d_lse")
-_BACKWARD_ARGUMENTS = [*(f"Tensor? {name}" for name in UPSTREAM), "str wanted"]
+_BACKWARD_ARGUMENTS = [*(f"Tensor? {name}" for name in (*SAVED, "d_out", "d_lse")), "str wanted"]
 _WRITTEN = ("k", "v", "k_scale", "v_scale")  # by an append
 _OWN_ARGUMENTS: dict[Any, int] = {}
 
@@ -43,13 +43,16 @@ def _define(name: str, own: Sequence[str], returns: int | None, written: Sequenc
 ATTENTION = _define("attention", ["str keep"], None)
 APPEND = _define("append_attention", [], 2, _WRITTEN)
 APPEND_WITH_MAX = _define("append_attention_with_max", [], 3, _WRITTEN)
-# The backward operators return a tensor for each of `gradient_names`. Those that `wanted` does not
-# name, between spaces, are empty.
+# The backward operators compute a gradient, and return a tensor for each of `_gradient_names`.
+# `wanted` lists names between spaces. The tensors that it does not list are empty.
 BACKWARD = _define("attention_backward", _BACKWARD_ARGUMENTS, len(DIFFERENTIABLE))
 BACKWARD_WITH_CAPTURED = _define("attention_backward_with_captured", _BACKWARD_ARGUMENTS, None)
+# This computes any other derivative from `Derivative.flatten`, and returns the wanted tensors.
+DERIVATIVE = _define("attention_derivative", ["Tensor[] arrays", "str names", "str wanted"], None)
 
 APPENDS, BACKWARDS = (APPEND, APPEND_WITH_MAX), (BACKWARD, BACKWARD_WITH_CAPTURED)
-OPERATORS = (ATTENTION, *APPENDS, *BACKWARDS)
+DERIVATIVES = (*BACKWARDS, DERIVATIVE)
+OPERATORS = (ATTENTION, *APPENDS, *DERIVATIVES)
 
 
 def forward(call: Call, keep: Keep) -> Arrays:
@@ -61,33 +64,86 @@ def forward(call: Call, keep: Keep) -> Arrays:
     return name_outputs(call, keep, ATTENTION(*schema.flatten(call, keep)))
 
 
-def backward(call: Call, upstream: Arrays, wanted: Collection[str]) -> Arrays:
-    """The backward pass, through its operator."""
+def derive(call: Call, derivative: Derivative) -> Arrays:
+    """A derivative, through its operator."""
     _teach_flop_counters()
-    names = gradient_names(call)
-    operator = BACKWARD if len(names) == len(DIFFERENTIABLE) else BACKWARD_WITH_CAPTURED
-    results = operator(*schema.flatten(call, *map(upstream.get, UPSTREAM), " ".join(wanted)))
-    return {name: x for name, x in zip(names, results, strict=True) if name in wanted}
+    operator = BACKWARD_WITH_CAPTURED if any(map(is_captured, call.inputs)) else BACKWARD
+    operator = DERIVATIVE if derivative.directions else operator
+    results = operator(*flatten_derivative(operator, call, derivative))
+    return name_results(operator, call, derivative, results)
 
 
 def run_forward(call: Call, keep: Keep) -> Arrays:
+    """The forward pass on plain tensors, by whichever back end serves the call."""
+    if reason := composite.why_needed(call):
+        outputs = composite.attend(call, reason)
+        return {name: outputs[name].detach() for name in output_names(call, keep)}
     return passes.forward(TENSORS, call, keep)
+
+
+def run_derivative(call: Call, derivative: Derivative) -> Arrays:
+    """A derivative on plain tensors, by a kernel if there is one."""
+    if composite.why_needed(call) or not derivatives.has_kernel(
+        derivative, has_tangent_kernels(call)
+    ):
+        return composite.derive(call, derivative)
+    vectors, wanted, saved = derivative
+    cotangent = derivative.cotangent
+    vectors = tuple([_readable(x, "out") if x is cotangent else x for x in vectors])
+    return derivatives.run_kernel(TENSORS, call, Derivative(vectors, wanted, _readable(saved)))
 
 
 def run_backward(
     call: Call, upstream: Arrays, wanted: Collection[str], rounded: bool = True
 ) -> Arrays:
-    # A compiler or a hook on saved tensors may have moved them into another layout.
-    # And the gradient of `out.sum()` is a broadcast view, whose rows a CPU would have to gather.
-    if not all(map(Tensor.is_contiguous, upstream.values())):
-        d_out = upstream["d_out"]
-        kept = {"d_out": d_out} if d_out.stride(-1) == 1 or not d_out.is_cpu else {}
-        upstream = {name: x.contiguous() for name, x in upstream.items() if name not in kept} | kept
-    return passes.backward(TENSORS, call, upstream, wanted, rounded)
+    """`passes.backward`, for `upstream` in any layout."""
+    return passes.backward(TENSORS, call, _readable(upstream, "d_out"), wanted, rounded)
+
+
+def _readable(arrays: Arrays, strided: str = "") -> Arrays:
+    """Contiguous tensors. A compiler or a hook on saved tensors may have changed their layout.
+
+    The kernels read the one named `strided` in any layout. But the gradient of `out.sum()` is a
+    broadcast view, and a CPU copies such rows faster than it gathers them.
+    """
+    if all(map(Tensor.is_contiguous, arrays.values())):
+        return arrays
+    return {
+        name: x if name == strided and (x.stride(-1) == 1 or not x.is_cpu) else x.contiguous()
+        for name, x in arrays.items()
+    }
+
+
+def has_tangent_kernels(call: Call) -> bool:
+    return bool(call.inputs["q"].is_cpu) and derivatives.has_tangent_kernels(call.options)
 
 
 def unflatten(operator: Any, arguments: Sequence[Any]) -> tuple[Call, list[Any]]:
+    """The call, and the arguments that are particular to `operator`."""
     return schema.unflatten(arguments, _OWN_ARGUMENTS[operator])
+
+
+def unflatten_forward(operator: Any, arguments: Sequence[Any]) -> tuple[Call, Keep]:
+    call, own = unflatten(operator, arguments)
+    return call, own[0] if own else "lse"
+
+
+def flatten_derivative(operator: Any, call: Call, derivative: Derivative) -> tuple[Any, ...]:
+    wanted = " ".join(derivative.wanted)
+    if operator is DERIVATIVE:
+        arrays = derivative.flatten()
+        return schema.flatten(call, [*arrays.values()], " ".join(arrays), wanted)
+    (cotangent,), saved = derivative.vectors, map(derivative.saved.get, SAVED)
+    return schema.flatten(call, *saved, cotangent.get("out"), cotangent.get("lse"), wanted)
+
+
+def unflatten_derivative(operator: Any, arguments: Sequence[Any]) -> tuple[Call, Derivative]:
+    call, (*own, wanted) = unflatten(operator, arguments)
+    if operator is DERIVATIVE:
+        arrays = dict(zip(own[1].split(), own[0], strict=True))
+    else:
+        arrays = present(**dict(zip((*SAVED, "0:out", "0:lse"), own, strict=True)))
+    return call, Derivative.unflatten(arrays, wanted.split())
 
 
 def output_names(call: Call, keep: Keep) -> tuple[str, ...]:
@@ -100,57 +156,72 @@ def name_outputs(call: Call, keep: Keep, tensors: Sequence[Tensor]) -> Arrays:
     return dict(zip(output_names(call, keep), tensors, strict=True))
 
 
-def gradient_names(call: Call) -> list[str]:
+def list_outputs(operator: Any, call: Call, keep: Keep, outputs: Arrays) -> Sequence[Tensor]:
+    return as_results(operator, [outputs[name] for name in output_names(call, keep)])
+
+
+def name_results(
+    operator: Any, call: Call, derivative: Derivative, tensors: Sequence[Tensor]
+) -> Arrays:
+    names = derivative.wanted if operator is DERIVATIVE else _gradient_names(call)
+    results = dict(zip(names, tensors, strict=True))
+    return {name: results[name] for name in derivative.wanted}
+
+
+def list_results(operator: Any, call: Call, results: Arrays) -> Sequence[Tensor]:
+    q, names = call.inputs["q"], results if operator is DERIVATIVE else _gradient_names(call)
+    return as_results(operator, [results[x] if x in results else q.new_empty(0) for x in names])
+
+
+def _gradient_names(call: Call) -> list[str]:
     return [*DIFFERENTIABLE, *filter(is_captured, call.inputs)]
 
 
 def as_results(operator: Any, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """A list or a tuple, as the operator's schema says."""
-    return list(tensors) if operator in (ATTENTION, BACKWARD_WITH_CAPTURED) else tuple(tensors)
-
-
-def compose(operator: Any, arguments: Sequence[Any], reason: str) -> Sequence[Tensor]:
-    """An operator's results from torch's own operations, which have every derivative."""
-    call, own = unflatten(operator, arguments)
-    if operator in BACKWARDS:
-        upstream = present(**dict(zip(UPSTREAM, own, strict=False)))
-        gradients = composite.gradients(call, upstream, own[-1].split(), reason)
-        return _list_gradients(operator, call, gradients)
-    outputs = composite.attend(call, reason)
-    return as_results(operator, [outputs[x] for x in output_names(call, own[0] if own else "lse")])
+    return tuple(tensors) if operator in (*APPENDS, BACKWARD) else list(tensors)
 
 
 def _run(operator: Any, *arguments: Any) -> Sequence[Tensor]:
-    call, own = unflatten(operator, arguments)
-    if reason := composite.why_needed(call):
-        return compose(operator, arguments, reason)
+    if operator in DERIVATIVES:
+        call, derivative = unflatten_derivative(operator, arguments)
+        _check_storage(call)
+        return list_results(operator, call, run_derivative(call, derivative))
+    call, keep = unflatten_forward(operator, arguments)
+    _check_storage(call)
+    return list_outputs(operator, call, keep, run_forward(call, keep))
+
+
+def _check_storage(call: Call) -> None:
+    """A kernel would read whatever lies at the address of a tensor whose storage is gone."""
+    if composite.why_needed(call):
+        return
     for name, x in (call.inputs | call.indices).items():
         if isinstance(x, Tensor) and x.numel() and not x.untyped_storage().nbytes():
             raise ValueError(f"{argument(name)} has no contents: its storage has been freed")
-    if operator not in BACKWARDS:
-        return as_results(operator, [*run_forward(call, own[0] if own else "lse").values()])
-    upstream = present(**dict(zip(UPSTREAM, own, strict=False)))
-    return _list_gradients(operator, call, run_backward(call, upstream, own[-1].split()))
 
 
 def fake(operator: Any, *arguments: Any) -> Sequence[Tensor]:
     """Results of the right shapes, with no contents."""
-    call, own = unflatten(operator, arguments)
-    if operator in BACKWARDS:
-        likes = {name: call.inputs[name] for name in own[-1].split()}
-        return _list_gradients(operator, call, {n: x.new_empty(x.shape) for n, x in likes.items()})
+    if operator in DERIVATIVES:
+        call, derivative = unflatten_derivative(operator, arguments)
+        saved = derivative.saved
+        likes = call.inputs | {"lse": saved["row_max"], "unrounded": saved["unrounded"]}
+        results = {
+            name: call.inputs["q"].new_empty(saved["unrounded"].shape)
+            if name == "out"
+            else likes[name].new_empty(likes[name].shape)
+            for name in derivative.wanted
+        }
+        return list_results(operator, call, results)
+    call, keep = unflatten_forward(operator, arguments)
     offsets = (x.storage_offset() for x in call.inputs.values())
     if operator in APPENDS and any(isinstance(offset, torch.SymInt) for offset in offsets):
         _lower_storage_offsets()
     problem, q = describe(TENSORS, call, known), call.inputs["q"]
     check_devices(TENSORS, call)
-    specs = passes.output_specs(problem, own[0] if own else "lse").values()
+    specs = passes.output_specs(problem, keep).values()
     return as_results(operator, [q.new_empty(x, dtype=getattr(torch, dtype)) for x, dtype in specs])
-
-
-def _list_gradients(operator: Any, call: Call, gradients: Arrays) -> Sequence[Tensor]:
-    q, names = call.inputs["q"], gradient_names(call)
-    return as_results(operator, [gradients[x] if x in gradients else q.new_empty(0) for x in names])
 
 
 def _lower_storage_offsets() -> None:
@@ -178,8 +249,14 @@ def _count_flops(operator: Any, *arguments: Any, out_val: Any) -> int:
     if call.options.kind == "packed" and type(q_offsets) is Tensor and not q_offsets.is_meta:
         k_offsets = call.indices.get("cu_seqlens_k", q_offsets)
         pairs = int((q_offsets.diff().long() * k_offsets.diff()).sum())
-    # The backward pass computes the scores, dq and dk; and dp and dv.
-    qk_products, v_products = (3, 2) if operator in BACKWARDS else (1, 1)
+    qk_products, v_products = 1, 1
+    if operator in DERIVATIVES:
+        derivative = unflatten_derivative(operator, arguments)[1]
+        if derivative.cotangent is not None:  # the scores, dq and dk; and dp and dv
+            qk_products, v_products = 3, 2
+        # The tangent of a product is two more products.
+        factor = 3 ** len(derivative.directions)
+        qk_products, v_products = factor * qk_products, factor * v_products
     columns = qk_products * problem.head_size + v_products * problem.value_size
     return 2 * problem.q_heads * pairs * columns
 

@@ -1,23 +1,30 @@
 """The operators' rules for `torch.vmap`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewise.arrays import batching
+from tilewise.arrays.derivatives import Derivative
 from tilewise.arrays.plans import describe
 from tilewise.arrays.torch import operators, schema
-from tilewise.arrays.torch.operators import APPENDS, BACKWARDS, LIBRARY, OPERATORS, UPSTREAM
+from tilewise.arrays.torch.operators import APPENDS, DERIVATIVES, LIBRARY, OPERATORS
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.arrays.torch.watchers import known
-from tilewise.problem.shapes import argument
+from tilewise.problem.shapes import Problem, argument
 
 
 def _rule(operator: Any, info: Any, in_dims: Sequence[Any], *arguments: Any) -> Any:
-    size = info.batch_size
+    return operators.as_results(operator, _map(operator, info.batch_size, in_dims, arguments)), 0
+
+
+def _map(operator: Any, size: int, in_dims: Sequence[Any], arguments: Any) -> list[Tensor]:
+    """The operator's results for `size` examples, which lie along their first axis."""
 
     def each(view: Callable[[Tensor, int | None], Tensor]) -> list[Any]:
         return _map_tensors(view, arguments, in_dims)
@@ -38,21 +45,38 @@ def _rule(operator: Any, info: Any, in_dims: Sequence[Any], *arguments: Any) -> 
         device = arguments[0].device
         results = [torch.empty(0, *x.shape, dtype=x.dtype, device=device) for x in likes]
     elif batching.foldable(problem):
-        call, own = operators.unflatten(operator, each(lead))
-        wanted = own[-1].split() if operator in BACKWARDS else ()
-        call = batching.fold(TENSORS, problem, call, (size,), wanted)
-        if operator in BACKWARDS:
-            shape = describe(TENSORS, call, known).out_shape
-            own[:-1] = [
-                x if x is None else batching.like_out(TENSORS, name, x, (size,), shape)
-                for name, x in zip(UPSTREAM, own, strict=False)
-            ]
-        folded = operator(*schema.flatten(call, *own))
+        folded = operator(*_fold(operator, problem, each(lead), size))
         results = [x.reshape(size, *like.shape) for x, like in zip(folded, likes, strict=True)]
     else:
         parts = [operator(*each(functools.partial(_example, i))) for i in range(size)]
         results = [torch.stack(part) for part in zip(*parts, strict=True)]
-    return operators.as_results(operator, results), 0
+    return results
+
+
+def _fold(operator: Any, problem: Problem, arguments: Sequence[Any], size: int) -> Sequence[Any]:
+    if operator in DERIVATIVES:
+        call, derivative = operators.unflatten_derivative(operator, arguments)
+        call, derivative = batching.fold(TENSORS, problem, call, derivative, (size,))
+        return operators.flatten_derivative(operator, call, derivative)
+    call, own = operators.unflatten(operator, arguments)
+    call, _ = batching.fold(TENSORS, problem, call, Derivative((), (), {}), (size,))
+    return schema.flatten(call, *own)
+
+
+def _older_rule(operator: Any, *arguments: Any) -> Any:
+    """The rule for the older `vmap` behind `is_grads_batched` and `vectorize=True`.
+
+    That one cannot loop over an operator that has a list of tensors. Nor does it tell a rule its
+    level and size, but removing a level that a tensor lacks gives an axis of the size asked for.
+    """
+    tensors = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+    sizes = (
+        (n, len(torch._remove_batch_dim(x, n, 0, 0))) for n in itertools.count(1) for x in tensors
+    )
+    level, size = next((level, size) for level, size in sizes if size)
+    leading = tree_map_only(Tensor, lambda x: torch._remove_batch_dim(x, level, size, 0), arguments)
+    results = _map(operator, size, tree_map_only(Tensor, lambda _: 0, arguments), leading)
+    return operators.as_results(operator, [torch._add_batch_dim(x, 0, level) for x in results])
 
 
 def _map_tensors(view: Any, arguments: Sequence[Any], dims: Sequence[Any]) -> list[Any]:
@@ -71,3 +95,5 @@ def _example(i: int, x: Tensor, dim: int | None) -> Tensor:
 
 for _operator in OPERATORS:
     torch.library.register_vmap(_operator, functools.partial(_rule, _operator), lib=LIBRARY)
+for _operator in DERIVATIVES:
+    LIBRARY.impl(_operator, functools.partial(_older_rule, _operator), "Batched")  # type: ignore[no-untyped-call]

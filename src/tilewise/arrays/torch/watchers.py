@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import _C, Tensor
 from torch._C._dynamo import eval_frame
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import has_torch_function_unary
@@ -54,6 +56,48 @@ def transformed() -> bool:
 def forward_mode() -> bool:
     """Whether a forward-mode derivative is being taken."""
     return forward_ad._current_level >= 0
+
+
+class _Probe(_SingleLevelFunction):
+    """A node that computes nothing. torch calls its `jvp` only if a tensor has a tangent."""
+
+    apply: Callable[..., Any]
+
+    @staticmethod
+    def forward(ctx: Any, found: list[bool], *tensors: Tensor) -> None:
+        ctx.found = found
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> None:
+        ctx.found.append(True)
+
+
+def has_tangents(tensors: Iterable[Tensor]) -> bool:
+    """Whether one of these has a tangent at the present level of `torch.func`.
+
+    A compiled graph enters forward mode in a way that `forward_mode` cannot see, and `unpack_dual`
+    would add a view of each tensor to any graph that is being traced.
+    """
+    found: list[bool] = []
+    with enable_single_level_autograd_function():
+        _Probe.apply(found, *tensors)
+    return bool(found)
+
+
+def will_be_used(ctx: Any) -> list[bool]:
+    """For each tensor of a node, whether the running backward pass needs its gradient.
+
+    `needs_input_grad` also counts the tensors that `torch.autograd.grad` was not asked about.
+    """
+
+    def runs(node: Any) -> bool:
+        try:
+            return bool(_C._will_engine_execute_node(node))
+        except RuntimeError:  # it refuses to answer for a leaf whose gradient was asked for
+            return True
+
+    return [node is not None and runs(node) for node, _ in ctx.next_functions]
 
 
 def exporting() -> bool:
