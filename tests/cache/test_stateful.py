@@ -216,18 +216,34 @@ class Machine(RuleBasedStateMachine):
             arrays = (q, new[:, layer, 0], new[:, layer, 1])[: 2 if self.latent else 3]
             if self.kind != "numpy":
                 arrays = [torch.from_numpy(x).to(self.kind) for x in arrays]
-            out = torch.as_tensor(step.attend(layer, *arrays, alibi_slopes=0.25)).cpu().numpy()
-            expected = [self.formula(x, tokens, layer) for x, tokens in zip(q, seen, strict=True)]
+            lists, listed = self.draw_lists(seen, trees=bool(parents))
+            out = step.attend(layer, *arrays, alibi_slopes=0.25, **lists)
+            out = torch.as_tensor(out).cpu().numpy()
+            expected = [self.formula(*x, layer) for x in zip(q, seen, listed, strict=True)]
             np.testing.assert_allclose(out, np.reshape(expected, out.shape), atol=2e-5)
         return paths
 
-    def formula(self, q, tokens, layer):
+    def draw_lists(self, seen, trees):
+        """Perhaps `key_indices`, some past the end; and for each token, what its heads list."""
+        if trees or self.rng.random() < 0.7:
+            return {}, [True] * len(seen)
+        block, heads = int(self.rng.choice([1, 2, 3, 8, 50])), self.rng.choice([1, 2, 4])
+        ends = np.array([len(tokens) // block + 3 for tokens in seen], int)[:, None, None]
+        entries = ends - self.rng.geometric(0.2, (len(seen), heads, 6))
+        entries[..., 0] = self.rng.choice([0, 2**40])
+        listed = [
+            (np.arange(len(tokens))[:, None] // block == own[:, None]).any(2).repeat(4 // heads, 0)
+            for tokens, own in zip(seen, entries, strict=True)
+        ]
+        return {"key_indices": entries, "key_block": block}, listed
+
+    def formula(self, q, tokens, listed, layer):
         """The last token's result."""
         k, v = np.array(tokens, np.float64)[:, layer].repeat(2, 2).swapaxes(0, 1)
         t = np.arange(len(tokens))
-        visible = (t < self.keep_first) | (t[::-1] < (self.windows[layer] or np.inf))
+        visible = listed & ((t < self.keep_first) | (t[::-1] < (self.windows[layer] or np.inf)))
         weights = np.exp(np.einsum("hd,thd->ht", q, k) / SIZE**0.5 - 0.25 * t[::-1]) * visible
-        return np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v)
+        return np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True).clip(1e-300), v)
 
     @contextlib.contextmanager
     def refused_if(self, condition, error):

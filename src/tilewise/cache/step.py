@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.api import accept_call, run_call
+from tilewise.api import accept_call, run_call, select_keys
 from tilewise.cache.manager import Lease, PageManager
 from tilewise.cache.numbering import Numbering, Rule, Scoring
+from tilewise.cache.selection import list_slots
 from tilewise.cache.tables import Integers
 from tilewise.cache.tree import Forest
 from tilewise.problem.call import Array, check_options, flag, integer, present, within
@@ -77,6 +78,8 @@ class Step:
         *,
         causal: bool = True,
         window: int | None = None,
+        key_indices: Array = None,
+        key_block: int = 1,
         scale: float | None = None,
         softcap: float | None = None,
         alibi_slopes: Array = None,
@@ -97,6 +100,8 @@ class Step:
             k, v: `(tokens, Hkv, D or Dv)`. Leave them out to read again a layer that has had them.
                 A latent cache takes only `k`.
             window: by default the layer's own, which it may not exceed.
+            key_indices, key_block: as in `attention`, with the shape `(tokens, H, n)`. They list
+                positions in each token's own sequence. A step with a tree does not take them.
             mask_mod, score_mod: `b` is a sequence's place in the step, and `q_idx` and `kv_idx` are
                 positions in the sequence, as in `positions`.
 
@@ -140,8 +145,17 @@ class Step:
             inputs["v_new"] = v
         if sinks is not None or alibi_slopes is not None:
             inputs |= present(sinks=sinks, alibi_slopes=alibi_slopes)
+        options = self._options
+        if key_indices is not None or key_block != 1:
+            if self._forest is not None:
+                raise ValueError("a step with a tree does not take key_indices or key_block")
+            options, inputs = select_keys(options, inputs, key_indices, key_block)
         try:
-            framework, call = accept_call(self._options, inputs, indices, None)
+            framework, call = accept_call(options, inputs, indices, None)
+            if key_indices is not None:
+                call = list_slots(
+                    framework, call, self._pool, self._lease.tables, group, self._counts
+                )
             if mask_mod is not None or score_mod is not None:
                 call = framework.with_rules(call, mask_mod, score_mod, aligned=True)
             result = run_call(framework, call, return_lse, lse_base)
