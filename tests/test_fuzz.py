@@ -39,6 +39,14 @@ def pick(rng, choices):
     return choices[rng.integers(len(choices))]
 
 
+def lists(rng, rows, keys):
+    """`key_indices` and `key_block`, for some of the calls."""
+    if rng.random() < 0.8:
+        return {}
+    block = pick(rng, [1, 2, 5])
+    return {"key_indices": rng.integers(-1, -(-keys // block), (*rows, 4)), "key_block": block}
+
+
 def attention_call(rng):
     batch, kv_heads, group, queries, keys = rng.integers(1, [3, 3, 3, 20, 20]).tolist()
     k, v = rng.standard_normal((2, batch, kv_heads, keys, D))
@@ -46,7 +54,7 @@ def attention_call(rng):
     good = {"q": q, "k": k, "v": v, "sinks": rng.standard_normal(q.shape[:2]), "seed": 1}
     good |= {"q_offset": 3, "k_offset": 1, "k_range": (0, rng.integers(keys + 1, size=batch))}
     features = {"mask": rng.random((queries, keys)) < 0.7, "bias": rng.random((batch, 1, 1, keys))}
-    return good, features, ["q_range", "layout"]
+    return good | lists(rng, (batch, kv_heads, queries), keys), features, ["q_range", "layout"]
 
 
 def varlen_call(rng):
@@ -63,6 +71,7 @@ def cached_call(rng):
     k_new, v_new = rng.standard_normal((2, 2, 2, queries, D))
     good = {"q": rng.standard_normal((2, 4, queries, D)), "k_cache": k_cache, "v_cache": v_cache}
     good |= {"cache_lens": rng.integers(13 - queries, size=2), "k_new": k_new, "v_new": v_new}
+    good |= lists(rng, (2, 2, queries), 12)
     return good | {"block_table": rng.permutation(6).reshape(2, 3) if paged else None}, {}, []
 
 
@@ -188,7 +197,7 @@ def fuzz(function, seed):
     spoiled = [
         pick(rng, [*arguments, *arrays, *SHARED, *others]) for _ in range(rng.integers(1, 3))
     ]
-    if features and rng.random() < 0.2:
+    if features and rng.random() < 0.2 and "key_indices" not in arguments:
         spoiled = [pick(rng, FEATURES)]
     for name in spoiled:
         x = arguments.get(name, features.get(name))

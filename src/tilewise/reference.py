@@ -163,7 +163,7 @@ class _Options:
             raise TypeError(
                 f"mask must hold bool; an additive mask goes in bias, got {_dtype(self.mask)}"
             )
-        if self.key_indices is not None and "int" not in str(_dtype(self.key_indices)):
+        if self.key_indices is not None and not _holds_integers(self.key_indices):
             raise TypeError(f"key_indices must hold integers, got {_dtype(self.key_indices)}")
         if not isinstance(self.key_block, int | np.integer) or self.key_block < 1:
             raise ValueError(f"key_block must be an int of at least 1, got {self.key_block!r}")
@@ -303,6 +303,11 @@ def _per_sequence(x: Any) -> NDArray[Any]:
 
 def _dtype(x: Any) -> Any:
     return x.dtype if hasattr(x, "dtype") else np.asarray(x).dtype
+
+
+def _holds_integers(x: Any) -> bool:
+    dtype = _dtype(x)
+    return "int" in getattr(dtype, "name", str(dtype)) or 0 in np.shape(x)
 
 
 def _floats(x: Any) -> Floats:

@@ -120,6 +120,9 @@ class CachedCase(Case):
 
         if self.packed:
             options["cu_seqlens_q"] = _integers(offsets(q_lens), rng)
+        if self.packed and "key_indices" in options:
+            lists = options["key_indices"][(None,) * (4 - options["key_indices"].ndim)]
+            options["key_indices"] = rows(lists.expand(len(lens), -1, self.q.shape[2], -1))
         if self.appends:
             slots = torch.tensor(stored)[:, None] + torch.arange(self.q.shape[2])
             slots = slots.clamp(max=self.k.shape[2] - 1)[:, None, :, None]

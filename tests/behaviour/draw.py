@@ -120,6 +120,27 @@ def cached_case(rng, structure, backend):
     return CachedCase(case.q, case.k, case.v, options, layout, page_size, packed, appends)
 
 
+def with_lists(case, rng):
+    """The case with `key_indices`: in any order, with repeats and unused entries."""
+    batch, (heads, queries), keys = (
+        max(len(case.q), len(case.k)),
+        case.q.shape[1:3],
+        case.k.shape[2],
+    )
+    block = _pick(rng, 1, 1, 1, 3, 16, 64, keys + 5)
+    blocks = -(-keys // block)
+    length = min(_pick(rng, 0, 3, 20, 150, blocks // 2, 2 * blocks), 2 * blocks)
+    shape = [
+        _pick(rng, 1, batch),
+        _pick(rng, 1, case.k.shape[1], heads),
+        _pick(rng, 1, queries, queries),
+        min(length, max(2**20 // max(batch * heads * queries * block, 1), 1)),
+    ]
+    entries = torch.from_numpy(rng.integers(-1 - blocks // 8, blocks, size=shape))
+    entries = _pick(rng, entries, entries, entries.sort().values)
+    return case.with_options(key_indices=entries[(0,) * _pick(rng, 0, 0, 0, 1, 2)], key_block=block)
+
+
 def _pick(rng, *choices):
     return choices[rng.integers(len(choices))]
 

@@ -78,6 +78,8 @@ def visible(q, k, options):
         start, stop = options.get(name, (None, None))
         rules.append(start is None or index >= _per_sequence(start))
         rules.append(stop is None or index < _per_sequence(stop))
+    if "key_indices" in options:
+        rules.append(_listed(options["key_indices"], j // options.get("key_block", 1), q.shape[1]))
     result = torch.ones(1, *q.shape[1:3], k.shape[2], dtype=torch.bool)
     for rule in rules:
         result = result & rule
@@ -85,6 +87,14 @@ def visible(q, k, options):
         result = result.expand(max(len(q), len(k)), -1, -1, -1)
         result = result.masked_scatter(result, _call(options["mask_mod"], result, p, t))
     return result
+
+
+def _listed(entries, blocks, heads):
+    """Whether each row's `entries` hold each of `blocks`."""
+    entries = entries.long()[(None,) * (4 - entries.ndim)]
+    flags = torch.zeros(*entries.shape[:3], len(blocks) + 1, dtype=torch.bool)
+    flags = flags.scatter(3, entries.clamp(min=-1) + 1, True)[..., blocks + 1]
+    return flags.repeat_interleave(heads // flags.shape[1], dim=1)
 
 
 def _call(rule, pairs, p, t, *scores):

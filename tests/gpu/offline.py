@@ -81,6 +81,24 @@ def ruled(size, queries=1024, train=True):
     return call
 
 
+def listed(size, block, queries=256, train=True, value_size=None, **options):
+    """Lists of 1,024 keys, each for 16 heads."""
+
+    def call():
+        q, k = (torch.empty(2, h, n, size).bfloat16() for h, n in ((32, queries), (2, 8192)))
+        q, k = q.requires_grad_(train), k.requires_grad_(train)
+        lists = {
+            "key_indices": torch.zeros(2, 2, queries, 1024 // block).long(),
+            "key_block": block,
+        }
+        v = k[..., : value_size or size]
+        out = tilewise.attention(q, k, v, causal=True, backend="triton", **lists, **options)
+        if train:
+            out.backward(torch.empty_like(out))
+
+    return call
+
+
 CALLS = {
     **{f"forward-{size}": dense(size) for size in (64, 128, 256)},
     **{f"train-{size}": dense(size, train=True) for size in (64, 96, 128, 256)},
@@ -105,6 +123,10 @@ CALLS = {
     "float32-forward": dense(128, torch.float32),
     "rules": ruled(64),
     "rules-decode": ruled(128, queries=1, train=False),
+    "listed-keys": listed(128, 1),
+    "listed-blocks": listed(128, 64),
+    "listed-bias": listed(64, 16, bias=torch.empty(32, 1, 8192, requires_grad=True)),
+    "listed-latent": listed(576, 1, queries=1, train=False, value_size=512),
     "wide": dense(576, value_size=512, train=True),
 }
 

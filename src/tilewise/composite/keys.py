@@ -6,6 +6,7 @@ from tilewise.composite.rows import Rows, with_heads
 from tilewise.composite.toolkit import Toolkit
 from tilewise.problem import selection
 from tilewise.problem.call import Array, Call
+from tilewise.problem.selection import block_size as block_size
 from tilewise.problem.sequences import Sequences
 from tilewise.problem.shapes import Problem
 
@@ -108,12 +109,6 @@ def _zeros(toolkit: Toolkit, like: Array, columns: Any) -> Array:
     operations = toolkit.operations
     row = operations.cast(0 * toolkit.arange(0, columns), operations.real)
     return operations.xp.zeros_like(like.sum(-1))[..., None] + row
-
-
-def block_size(problem: Problem) -> Any:
-    """`key_block`, but no more keys than there are."""
-    block = problem.options.key_block
-    return min(block, max(problem.k_len, 1)) if type(problem.k_len) is int else block
 
 
 def check_entries(toolkit: Toolkit, problem: Problem, call: Call) -> None:

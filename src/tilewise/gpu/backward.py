@@ -15,6 +15,7 @@ from tilewise.gpu.kernels.backward import key_gradients, query_gradients
 from tilewise.gpu.kernels.bias import Broadcast, bias_gradient
 from tilewise.gpu.kernels.terms import UpstreamArrays, UpstreamParams
 from tilewise.gpu.launch import ALIGNMENT, Launch, LaunchSpec, Long, multiple
+from tilewise.gpu.lists import uses_by_entry
 from tilewise.gpu.masks import MaskExtents
 from tilewise.gpu.tiled import TiledKernel
 from tilewise.gpu.tiles import Kernel, Tiles, cdiv
@@ -46,6 +47,7 @@ class Backward:
         self._heads: Launch | None = None
         self._tiled: dict[tuple[Kernel, bool], TiledKernel] = {}
         self._captured: CapturedGradients | None = None
+        self._listed_bias: CapturedGradients | None = None
 
     def __call__(
         self, sources: Sources, saved: Outputs, d_out: torch.Tensor, d_lse: Any, named: Arrays
@@ -59,13 +61,16 @@ class Backward:
             dq = self._or_scratch(wanted, "q", d_out)
             gradients = Gradients(dq, alibi_slopes=wanted.alibi_slopes)
             self._sweep("dq", sources, upstream, gradients, signals)
+        by_key = sources
+        if sources.lists is not None and (wanted.k is not None or wanted.v is not None):
+            by_key = sources._replace(uses=uses_by_entry(self._problem, sources.lists))
         if self._apart:
             for gradients in Gradients(k=wanted.k), Gradients(v=wanted.v):
                 if gradients.k is not None or gradients.v is not None:
-                    self._sweep("dkv", sources, upstream, gradients, signals)
+                    self._sweep("dkv", by_key, upstream, gradients, signals)
         elif wanted.k is not None or wanted.v is not None:
             dk, dv = self._or_scratch(wanted, "k", d_out), self._or_scratch(wanted, "v", d_out)
-            self._sweep("dkv", sources, upstream, Gradients(None, dk, dv), signals)
+            self._sweep("dkv", by_key, upstream, Gradients(None, dk, dv), signals)
         if wanted.sinks is not None or wanted.alibi_slopes is not None:
             gradients = Gradients(sinks=wanted.sinks, alibi_slopes=wanted.alibi_slopes)
             self._head_gradients(sources, upstream, gradients)
@@ -125,6 +130,12 @@ class Backward:
         if self._batch_heads * problem.q_len * problem.k_len == 0:
             gradient.zero_()
             return
+        if sources.lists is not None:
+            wanted = {"bias": gradient}
+            if self._listed_bias is None:
+                self._listed_bias = CapturedGradients(self._geometry, self._query_spec, wanted)
+            self._listed_bias(sources, upstream, wanted)
+            return
         if (tiled := self._tiled.get(("dbias", False))) is None:
             # The Hopper kernel sums over the batch and nothing else, where all sequences are alike.
             matrices = problem.q_heads, problem.q_len, problem.k_len
@@ -147,6 +158,9 @@ class Backward:
         geometry, problem = self._geometry, self._problem
         streamed = problem.k_len // max(problem.group, 1)  # for each of the heads that share them
         grid = geometry.grid(problem.q_heads, problem.q_len, tiles.queries, streamed)
+        if geometry.listed is not None:
+            rows = geometry.list_rows(tiles.queries)
+            grid = geometry.grid(problem.kv_heads, rows, tiles.queries, problem.k_len)
         programs = grid.batch_heads * grid.tiles, geometry.slabs(problem.head_size), 1
         fixed = self._extents["dq"].params, self._up, grid, geometry.config
         return LaunchSpec(query_gradients, programs, fixed, aligned=self._aligned)

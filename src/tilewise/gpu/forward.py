@@ -82,6 +82,8 @@ class Forward:
     def _spec(self, tiles: Tiles) -> LaunchSpec:
         geometry, problem = self._geometry, self._problem
         rows = problem.q_len * problem.group
+        if geometry.listed is not None:
+            rows = geometry.list_rows(tiles.queries)
         grid = geometry.grid(problem.kv_heads, rows, tiles.queries, problem.k_len)
         programs = grid.batch_heads * grid.tiles
         splits = self._splits(programs, tiles) if self._may_split and programs else 1
@@ -100,6 +102,8 @@ class Forward:
             max(self._geometry.count, 1) if problem.options.kind == "packed" else 1
         )
         keys = min(keys, problem.options.left + problem.options.right + tiles.queries)
+        if self._geometry.listed is not None:
+            keys = self._geometry.listed
         wanted = WARPS * processors // (programs * tiles.warps)
         return max(min(wanted, keys // SPLIT_KEYS, MAX_SPLITS), 1)
 

@@ -66,6 +66,10 @@ class Geometry:
         plain = sources.alibi_slopes is None and not options.softcap
         fast = self.itemsize == 2 and not slab
         rules = rule_functions(options.rules)
+        self.listed = sources.lists and sources.lists.length * sources.lists.block  # keys a row
+        if self.listed is not None:  # listed keys have no ranges to test
+            rules = rules._replace(tile_test=None)
+        hiders = sources.mask, sources.bias, options.rules, sources.lists
         fused = fast and sources.bias is None and rules.score_mod is None
         self.config = Config(
             problem.head_size,
@@ -82,7 +86,7 @@ class Geometry:
             page_size=page_size if page_size in COMMON_PAGE_SIZES else 0,
             native_float8=chip.capability >= 89,
             rules=rules,
-            masked=not (sources.mask is None and sources.bias is None and options.rules is None),
+            masked=any(x is not None for x in hiders),
         )
 
     def by_role(self, name: str, x: torch.Tensor) -> Strides:
@@ -99,7 +103,7 @@ class Geometry:
         """As a kernel's argument."""
         batch, head, row, column = self.by_role(name, x)
         if not regular:
-            return Strides(tuple(map(Long, batch or (0,))), Long(head), Long(row), Long(column))
+            return as_argument(Strides(batch, head, row, column))
         divisor = ALIGNMENT // x.itemsize
         long, short = multiple(Long, divisor), multiple(int, divisor)
         return Strides(tuple(map(long, batch or (0,))), long(head), short(row), UNIT)
@@ -116,12 +120,21 @@ class Geometry:
         by_head = int(bias is not None and bias.head != 0 and not any(bias.batch))
         return Grid(heads, batch_heads, cdiv(rows, size), by_head, max(l2_group, 1))
 
+    def list_rows(self, size: int) -> int:
+        """The rows of a KV head under `key_indices`, where each list has whole tiles of `size`."""
+        problem, heads = self.problem, max(self.problem.heads_per_list, 1)
+        return problem.q_len * (problem.group // heads) * cdiv(heads, size) * size
+
     def slabs(self, size: int) -> int:
         return cdiv(size, self.config.slab) if self.config.slab else 1
 
     def tiles(self, kernel: tiles.Kernel) -> Tiles:
         chosen = tiles.choose(kernel, self.chip, self.width, self.itemsize)
-        if kernel in ("decode", "quantised"):
+        if self.listed is not None and kernel == "dkv":  # a use meets only the keys of its block
+            block = next_power_of_2(self.problem.options.key_block)
+            keys = min(max(block, tiles.SMALLEST), chosen.keys)
+            chosen = chosen._replace(keys=keys, warps=chosen.warps if keys >= 64 else 4)
+        elif self.listed is not None or kernel in ("decode", "quantised"):
             queries = max(next_power_of_2(self.rows), tiles.SMALLEST)
             widest = next_power_of_2(max(self.width, 64))
             warps = min(max(chosen.warps, queries * widest // 2048, queries // 16), 8)
@@ -152,8 +165,15 @@ class Geometry:
         return Strides(tuple(map(Long, batch or (0,))), Long(head), Long(row), 0)
 
 
+def as_argument(strides: Strides) -> Strides:
+    """Each in 64 bits, with at least one batch axis."""
+    return Strides(tuple(map(Long, strides.batch or (0,))), *map(Long, strides[1:]))
+
+
 def _typical_rows(problem: Problem, count: int) -> int:
-    """The query rows of a sequence that share a KV head. A pack's lengths may be unknown."""
+    """The query rows of a sequence that share a KV head or a list. A pack's may be unknown."""
+    if "key_indices" in problem.specs:
+        return min(problem.heads_per_list, tiles.DECODE_ROWS)
     if not problem.packed:
         return problem.group * problem.q_len
     mean, rest = divmod(problem.q_len, max(count, 1))

@@ -126,6 +126,7 @@ def applies(geometry: Geometry, sources: Sources) -> bool:
         and geometry.config.fast
         and geometry.regular
         and problem.options.kind != "cached"
+        and sources.lists is None
         and len(problem.batch) <= 1
         and sources.mask is None
         and sources.captured is None

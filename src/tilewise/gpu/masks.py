@@ -23,6 +23,8 @@ class MaskExtents:
         # A tile of keys meets all the heads of a group, so they would need one extent.
         if strides is None or (by_key and strides.head and problem.group > 1):
             return
+        if sources.lists is not None:  # only the listed pairs are read
+            return
         rows, columns = problem.q_len, problem.k_len
         if by_key:
             strides = strides._replace(row=strides.column, column=strides.row)

@@ -13,6 +13,7 @@ from tilewise.gpu.geometry import Geometry
 from tilewise.gpu.indices import SequenceTable, sequence_table
 from tilewise.gpu.kernels.arguments import Outputs, Sources
 from tilewise.gpu.launch import ALIGNMENT
+from tilewise.gpu.lists import sorted_lists
 from tilewise.gpu.rules import captured_of
 from tilewise.problem.call import Array, Arrays, Call, Options
 from tilewise.problem.record import Record, positions
@@ -119,7 +120,9 @@ class _Binding:
         q, k, v, *others = map(call.inputs.get, _READ)
         captured = call.options.rules and captured_of(call, self._chip)
         k, v = _as_codes(k), _as_codes(v)
-        return Sources._make((q, k, v, *others, *self._table(call), None, captured))
+        lists = call.inputs.get("key_indices")
+        lists = lists if lists is None else sorted_lists(self._problem, lists)
+        return Sources._make((q, k, v, *others, *self._table(call), None, captured, lists, None))
 
     def _geometry(self, sources: Sources, aligned: bool) -> Geometry:
         return Geometry(self._problem, sources, self._table.common, self._chip, aligned)

@@ -6,11 +6,18 @@ Every back end sorts a list, which puts the unused entries first and makes repea
 from typing import Any
 
 from tilewise.problem.call import Options
+from tilewise.problem.shapes import Problem
 
 
-def counts(entry: Any, previous: Any) -> Any:
-    """Whether an entry of a sorted list is in use, and no repeat. -1 comes before the first."""
-    return (entry >= 0) & (entry != previous)
+def counts(entry: Any, neighbour: Any) -> Any:
+    """Whether an entry of a sorted list is in use and no repeat, by its neighbour on one side."""
+    return (entry >= 0) & (entry != neighbour)
+
+
+def block_size(problem: Problem) -> Any:
+    """`key_block`, but no more keys than there are."""
+    block = problem.options.key_block
+    return min(block, max(problem.k_len, 1)) if type(problem.k_len) is int else block
 
 
 def entry_count(k_len: Any, key_block: Any) -> Any:

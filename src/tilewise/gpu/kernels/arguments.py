@@ -20,6 +20,28 @@ class Sources(NamedTuple):
     sequences: Any  # a row of int64 for each `Sequence`; None where all are `Params.sequence`
     extents: Any = None  # the mask's, from `mask_extents`
     captured: Any = None  # a `Captured`, where the call has rules
+    lists: Any = None  # a `Lists`, where the call has `key_indices`
+    uses: Any = None  # their `Uses`, for the gradients of the keys
+
+
+class Lists(NamedTuple):
+    """`key_indices`, with each list sorted and contiguous, and -1 for a repeat."""
+
+    entries: Any  # int32; one that lies past the keys is lowered to `blocks`
+    strides: Any  # a head here is `heads` query heads
+    length: int
+    block: int  # `key_block`
+    blocks: int
+    heads: int  # that share a list
+
+
+class Uses(NamedTuple):
+    """All the entries of a KV head's lists together, sorted."""
+
+    entries: Any
+    places: Any  # where each one stood in (the KV head's lists for a query, queries, entries)
+    starts: Any  # for each entry from 0 to `Lists.blocks`, where its uses start in the other two
+    strides: Any  # of `starts`
 
 
 class Strided(NamedTuple):

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import builtin, loops, rows, schedule, softmax
+from tilewise.gpu.kernels import builtin, formulas, lists, loops, rows, schedule, softmax
 from tilewise.gpu.kernels.arguments import Context, Gradients, Grid, Params, Sources
 from tilewise.gpu.kernels.extents import trimmed
+from tilewise.gpu.kernels.lists import OwnList, OwnUses
 from tilewise.gpu.kernels.rows import Keys, Rows
-from tilewise.gpu.kernels.schedule import Entry
+from tilewise.gpu.kernels.schedule import Entry, Sweep
 from tilewise.gpu.kernels.scores import Pairs, distances, load_pairs, score
 from tilewise.gpu.kernels.softmax import Derivatives
 from tilewise.gpu.kernels.terms import (
@@ -33,11 +34,12 @@ from tilewise.gpu.kernels.terms import (
 
 class Queries(NamedTuple):
     entry: Entry
-    head: tl.tensor
+    head: tl.tensor  # under `key_indices`, for each row
     i: tl.tensor
     q: Rows
     d_out: Rows
     terms: tl.tuple
+    own_list: OwnList | int  # 0 unless a program owns these queries, and they have a list
 
 
 class Operands(NamedTuple):
@@ -54,6 +56,7 @@ class OwnKeys(NamedTuple):
     head: tl.tensor  # the first query head of the group
     keys: Keys
     upstream: Upstream
+    uses: OwnUses | int  # 0 without `key_indices`
 
 
 @triton.jit
@@ -75,13 +78,12 @@ def query_gradients(
 @triton.jit
 def _query_job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> None:
     upstream, gradients, grid, redo = own
-    entry, head, start = schedule.locate(ctx, grid, job, 1, C.queries, False, C.packed)
+    fold = lists.rows_per_query(ctx, 1, C)
+    entry, owner, start = schedule.locate(ctx, grid, job, fold, C.queries, False, C.packed)
     sequence = entry.sequence
-    if (start < sequence.q_len) & schedule.is_due(redo, ctx.params, entry, head):
-        queries = load_queries(ctx, upstream, entry, head, start, True, C)
-        i, valid = queries.i, queries.q.valid
-        sweep = schedule.key_sweep(sequence, start, start + C.queries, C.keys)
-        sweep = trimmed(sweep, ctx, entry, head, i, valid, C.keys)
+    if (start < sequence.q_len * fold) & schedule.is_due(redo, ctx.params, entry, owner):
+        queries, sweep = own_queries(ctx, upstream, entry, owner, start, C)
+        head, i, valid = queries.head, queries.i, queries.q.valid
 
         sums = rows.zeros(C.queries, C.head_size, C), tl.zeros((C.queries,), tl.float32)
         suspect = True
@@ -113,7 +115,7 @@ def _query_step(
 ) -> tl.tuple:
     """dQ += dS K."""
     dq, d_slope = sums
-    keys = rows.load_keys(ctx, queries.entry, queries.head // ctx.params.group, start, edge, C)
+    keys = rows.meet_keys(ctx, queries, queries.head // ctx.params.group, start, edge, C)
     pairs = pairs_of(queries, keys, False)
     bias = load_pairs(ctx.sources.bias, ctx.params.strides.bias, ctx.params, pairs)
     d = derivatives(Operands(queries, keys, pairs, bias), ctx, edge, False, C)
@@ -149,9 +151,12 @@ def _key_job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> No
     if (start < sequence.k_len) & schedule.is_due(redo, ctx.params, entry, head):
         keys = rows.load_keys(ctx, entry, kv_head, start, True, C)
         j, valid = keys.j, keys.k.valid
-        sweep = schedule.query_sweep(sequence, start, start + C.keys, C.queries)
-        sweep = trimmed(sweep, ctx, entry, head, j, valid, C.queries)
-        own_keys = OwnKeys(entry, head, keys, upstream)
+        if ctx.sources.lists is None:
+            uses, sweep = 0, schedule.query_sweep(sequence, start, start + C.keys, C.queries)
+            sweep = trimmed(sweep, ctx, entry, head, j, valid, C.queries)
+        else:
+            uses, sweep = lists.uses_of(ctx, entry, kv_head, start, C)
+        own_keys = OwnKeys(entry, head, keys, upstream, uses)
 
         sums: tl.tuple = rows.zeros(C.keys, C.head_size, C), rows.zeros(C.keys, C.value_size, C)
         suspect = True
@@ -181,8 +186,11 @@ def _key_step(
     sums: tl.tuple, own: OwnKeys, start: tl.tuple, ctx: Context, edge: tl.constexpr, C: tl.constexpr
 ) -> tl.tuple:
     """dV += P^T dO, and dK += dS^T Q."""
-    queries = load_queries(ctx, own.upstream, own.entry, start[0], start[1], edge, C)
-    pairs = pairs_of(queries, own.keys, True)
+    if ctx.sources.lists is None:
+        queries = load_queries(ctx, own.upstream, own.entry, start[0], start[1], edge, C)
+        pairs = pairs_of(queries, own.keys, True)
+    else:
+        queries, pairs = _using_queries(own, start, ctx, C)
     bias = load_pairs(ctx.sources.bias, ctx.params.strides.bias, ctx.params, pairs)
     d = derivatives(Operands(queries, own.keys, pairs, bias), ctx, edge, True, C)
     q, d_out = queries.q.pieces, queries.d_out.pieces
@@ -191,6 +199,18 @@ def _key_step(
         q, d_out = rows.only(q, seeing), rows.only(d_out, seeing)
     dv = rows.accumulate(sums[1], d.kept, d_out, C)
     return _accumulate(sums[0], d.d_products, q, C), dv
+
+
+@triton.jit
+def _using_queries(
+    own: OwnKeys, start: tl.tuple, ctx: Context, C: tl.constexpr
+) -> tuple[Queries, Pairs]:
+    """A row is there for one entry. Beside other keys it is the query -1, outside every band."""
+    head, i, valid, entries = lists.using_rows(ctx, own.entry, own.uses, start, C.queries)
+    queries = _queries_at(ctx, own.upstream, own.entry, (head, i, valid), 0, C)
+    pairs = pairs_of(queries, own.keys, True)
+    listed = pairs.valid & (pairs.j // ctx.sources.lists.block == entries[None, :])
+    return queries, Pairs(own.entry, pairs.head, tl.where(listed, pairs.i, -1), pairs.j, listed)
 
 
 @triton.jit
@@ -210,6 +230,28 @@ def _accumulate(
 
 
 @triton.jit
+def own_queries(
+    ctx: Context,
+    upstream: Upstream,
+    entry: Entry,
+    owner: tl.tensor,
+    start: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[Queries, Sweep]:
+    """A program's queries and their tiles of keys. `owner` is their head, or with lists KV head."""
+    sequence = entry.sequence
+    if ctx.sources.lists is None:
+        queries = load_queries(ctx, upstream, entry, owner, start, True, C)
+        sweep = schedule.key_sweep(sequence, start, start + C.queries, C.keys)
+        sweep = trimmed(sweep, ctx, entry, owner, queries.i, queries.q.valid, C.keys)
+    else:
+        head, i, own_list, sweep = lists.query_rows(ctx, entry, owner, start, C)
+        valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
+        queries = _queries_at(ctx, upstream, entry, (head, i, valid), own_list, C)
+    return queries, sweep
+
+
+@triton.jit
 def load_queries(
     ctx: Context,
     upstream: Upstream,
@@ -220,19 +262,28 @@ def load_queries(
     C: tl.constexpr,
 ) -> Queries:
     i, valid = rows.run(start, entry.sequence.q_start, entry.sequence.q_stop, C.queries, edge)
+    return _queries_at(ctx, upstream, entry, (head, i, valid), 0, C)  # type: ignore[no-any-return]
+
+
+@triton.jit
+def _queries_at(
+    ctx: Context, upstream: Upstream, entry: Entry, at: tl.tuple, own_list: OwnList, C: tl.constexpr
+) -> Queries:
+    head, i, valid = at
     q = rows.load_queries(ctx, entry, head, i, valid, C)
     starts = rows.query_starts(upstream.d_out, upstream.strides, ctx.params, entry, head, i)
     d_out = rows.load(starts, valid, upstream.strides.column, C.value_size, q.pieces[0].dtype, C)
     terms = terms_of(upstream, ctx.params, entry, head, C.packed) + i
     planes = [tl.load(terms + n * upstream.pitch, valid, 0.0) for n in (LSE2, BASE, FACTOR, DELTA)]
-    return Queries(entry, head, i, q, d_out, planes)
+    return Queries(entry, head, i, q, d_out, planes, own_list)
 
 
 @triton.jit
 def pairs_of(queries: Queries, keys: Keys, by_key: tl.constexpr) -> Pairs:
     i, j = _spread(queries.i, by_key), _spread(keys.j, not by_key)
     valid = _spread(queries.q.valid, by_key) & _spread(keys.k.valid, not by_key)
-    return Pairs(queries.entry, queries.head, i, j, valid)
+    head = _spread(queries.head, by_key) if len(queries.head.shape) else queries.head
+    return Pairs(queries.entry, head, i, j, valid)
 
 
 @triton.jit

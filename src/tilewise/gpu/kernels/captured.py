@@ -1,4 +1,4 @@
-"""The gradients of the arrays that `score_mod` reads.
+"""The gradients of the arrays that `score_mod` reads, and under `key_indices` that of the bias.
 
 Any pair may add to any element, so no program can own a gradient. The sums are atomic instead, and
 in fixed point, where their order cannot change a bit. A first launch counts the terms and finds
@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import loops, rows, schedule
+from tilewise.gpu.kernels import lists, loops, rows, schedule
 from tilewise.gpu.kernels.arguments import Context, Grid, Params, Sources
-from tilewise.gpu.kernels.backward import Operands, Queries, derivatives, load_queries, pairs_of
-from tilewise.gpu.kernels.extents import trimmed
+from tilewise.gpu.kernels.backward import Operands, Queries, derivatives, own_queries, pairs_of
 from tilewise.gpu.kernels.rows import Rows
 from tilewise.gpu.kernels.schedule import Entry
 from tilewise.gpu.kernels.scores import load_pairs, rule_indices
@@ -32,6 +31,7 @@ class Sums(NamedTuple):
     totals: Any  # int64
     count: Any  # one int64: the terms of all the elements together
     adding: Any  # 0 in the first launch, and 1 in the second
+    bias: Any = None  # the strides of its gradient, if that is the one that is wanted
 
 
 class _Own(NamedTuple):
@@ -58,12 +58,11 @@ def captured_gradients(
 ) -> None:
     """A program takes a tile of queries, on the safe path. No Hopper kernel sets `redo` here."""
     ctx = Context(sources, params)
-    entry, head, start = schedule.locate(ctx, grid, tl.program_id(0), 1, C.queries, False, C.packed)
-    if start < entry.sequence.q_len:
-        queries = load_queries(ctx, Upstream(*arrays, *up), entry, head, start, True, C)
-        sweep = schedule.key_sweep(entry.sequence, start, start + C.queries, C.keys)
-        sweep = trimmed(sweep, ctx, entry, head, queries.i, queries.q.valid, C.keys)
-        own = _Own(entry, head, queries.i, queries.q, queries, sums)
+    job, fold = tl.program_id(0), lists.rows_per_query(ctx, 1, C)
+    entry, owner, start = schedule.locate(ctx, grid, job, fold, C.queries, False, C.packed)
+    if start < entry.sequence.q_len * fold:
+        queries, sweep = own_queries(ctx, Upstream(*arrays, *up), entry, owner, start, C)
+        own = _Own(entry, queries.head, queries.i, queries.q, queries, sums)
         count = loops.over_keys(_step, tl.cast(0, tl.int64), own, sweep, ctx, True, C)
         if sums.adding == 0:
             tl.atomic_add(sums.count, count, sem="relaxed")
@@ -73,13 +72,18 @@ def captured_gradients(
 def _step(
     count: tl.tensor, own: _Own, start: tl.tensor, ctx: Context, edge: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    keys = rows.load_keys(ctx, own.entry, own.head // ctx.params.group, start, edge, C)
+    keys = rows.meet_keys(ctx, own.queries, own.head // ctx.params.group, start, edge, C)
     pairs = pairs_of(own.queries, keys, False)
     bias = load_pairs(ctx.sources.bias, ctx.params.strides.bias, ctx.params, pairs)
     d = derivatives(Operands(own.queries, keys, pairs, bias), ctx, edge, False, C)
-    reads = C.rules.array_gradients(
-        d.d_modified, d.forward.unmodified, *rule_indices(pairs), ctx.sources.captured
-    )
+    if own.sums.bias is None:
+        reads = C.rules.array_gradients(
+            d.d_modified, d.forward.unmodified, *rule_indices(pairs), ctx.sources.captured
+        )
+    else:
+        strides = own.sums.bias
+        row = schedule.result_rows(strides, ctx.params, own.entry.index, pairs.head, pairs.i)
+        reads = row + pairs.j.to(tl.int64) * strides.column, d.d_scores
     for n in tl.static_range(0, len(reads), 2):
         elements = reads[n] + tl.zeros((1, 1), tl.int64)  # -1 outside the array
         terms = tl.where(d.forward.visible & (elements >= 0), reads[n + 1], 0.0)

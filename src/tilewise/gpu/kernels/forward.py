@@ -11,10 +11,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import formulas, loops, rows, schedule, softmax
+from tilewise.gpu.kernels import formulas, lists, loops, rows, schedule, softmax
 from tilewise.gpu.kernels.arguments import Context, Grid, Outputs, Params, Sources, Writes
 from tilewise.gpu.kernels.extents import trimmed
 from tilewise.gpu.kernels.formulas import INF
+from tilewise.gpu.kernels.lists import OwnList
 from tilewise.gpu.kernels.rows import Keys, Rows
 from tilewise.gpu.kernels.schedule import Entry, Sweep
 from tilewise.gpu.kernels.scores import Pairs, load_pairs, score
@@ -32,6 +33,7 @@ class Queries(NamedTuple):
     head: tl.tensor  # for each row
     i: tl.tensor
     q: Rows
+    own_list: OwnList | int  # 0 without `key_indices`
 
 
 class Partial(NamedTuple):
@@ -60,18 +62,23 @@ def forward(
 def _job(job: tl.tensor, own: tl.tuple, ctx: Context, C: tl.constexpr) -> None:
     outputs, split, grid, redo = own
     group = ctx.params.group
-    entry, kv_head, start = schedule.locate(ctx, grid, job, group, C.queries, False, C.packed)
+    fold = lists.rows_per_query(ctx, group, C)
+    entry, kv_head, start = schedule.locate(ctx, grid, job, fold, C.queries, False, C.packed)
     sequence = entry.sequence
-    if (start < sequence.q_len * group) & schedule.is_due(redo, ctx.params, entry, kv_head * group):
-        row = start + tl.arange(0, C.queries)
-        i, head = row // group, kv_head * group + row % group
+    if (start < sequence.q_len * fold) & schedule.is_due(redo, ctx.params, entry, kv_head * group):
+        if ctx.sources.lists is None:
+            row = start + tl.arange(0, C.queries)
+            i, head, own_list = row // group, kv_head * group + row % group, 0
+        else:
+            head, i, own_list, sweep = lists.query_rows(ctx, entry, kv_head, start, C)
+            entry = lists.checked(ctx, entry, own_list)
         valid = formulas.visible(i, sequence.q_start, sequence.q_stop)
         q = rows.load_queries(ctx, entry, head, i, valid, C)
-        sweep = schedule.key_sweep(
-            sequence, start // group, tl.cdiv(start + C.queries, group), C.keys
-        )
+        if ctx.sources.lists is None:
+            queries = start // group, tl.cdiv(start + C.queries, group)
+            sweep = schedule.key_sweep(sequence, *queries, C.keys)
         sweep = _share(trimmed(sweep, ctx, entry, head, i, valid, C.keys))
-        state = _attend(Queries(entry, kv_head, head, i, q), sweep, ctx, C)
+        state = _attend(Queries(entry, kv_head, head, i, q, own_list), sweep, ctx, C)
 
         statistics, factor, lse = softmax.conclude(state.statistics, entry, head, ctx)
         out, inside = rows.scaled(state.total, factor), i < sequence.q_len
@@ -113,8 +120,8 @@ def _step(
     C: tl.constexpr,
 ) -> Partial:
     """One tile of keys: the scores, the online softmax, and the weighted values."""
-    entry, kv_head, head, i, q = queries
-    keys = rows.load_keys(ctx, entry, kv_head, start, edge, C)
+    entry, kv_head, head, i, q, _ = queries
+    keys = rows.meet_keys(ctx, queries, kv_head, start, edge, C)
     valid, v = keys.k.valid, keys.v.pieces
     pairs = Pairs(
         entry, head[:, None], i[:, None], keys.j[None, :], q.valid[:, None] & valid[None, :]

@@ -52,7 +52,10 @@ def _key_tiles(
     suspect: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tuple:
-    if suspect is None:
+    if suspect is None and ctx.sources.lists is not None:  # any tile may hold unused entries
+        for tile in tl.range(sweep.start, sweep.stop, num_stages=C.stages):
+            state = step(state, queries, tile * C.keys, ctx, True, C)
+    elif suspect is None:
         for tile in tl.range(sweep.inner_start, sweep.inner_stop, num_stages=C.stages):
             state = step(state, queries, tile * C.keys, ctx, False, C)
         for n in tl.range(schedule.edge_count(sweep), num_stages=C.stages):
@@ -102,8 +105,11 @@ def _query_tiles(
     suspect: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tuple:
-    group = ctx.params.group
-    if suspect is None:
+    group = ctx.params.group if ctx.sources.lists is None else 1  # a use has its heads as rows
+    if suspect is None and ctx.sources.lists is not None:
+        for tile in tl.range(sweep.start, sweep.stop, num_stages=C.stages):
+            state = step(state, own, (own.head, tile * C.queries), ctx, True, C)
+    elif suspect is None:
         tiles = sweep.inner_stop - sweep.inner_start
         for n in tl.range(tiles * group, num_stages=C.stages):
             first = (sweep.inner_start + n % tiles) * C.queries

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewise.gpu.kernels import float8, formulas, schedule
+from tilewise.gpu.kernels import float8, formulas, lists, schedule
 from tilewise.gpu.kernels.arguments import Context, Params
 from tilewise.gpu.kernels.schedule import Entry, offset
 from tilewise.problem.shapes import Strides
@@ -134,9 +134,35 @@ def load_keys(
     edge: tl.constexpr,
     C: tl.constexpr,
 ) -> Keys:
+    """The keys from `start` on."""
+    j, valid = run(start, entry.sequence.k_start, entry.sequence.k_stop, C.keys, edge)
+    return _keys_at(ctx, entry, head, j, valid, C)
+
+
+@triton.jit
+def meet_keys(
+    ctx: Context,
+    queries: tl.tuple,
+    head: tl.tensor,
+    start: tl.tensor,
+    edge: tl.constexpr,
+    C: tl.constexpr,
+) -> Keys:
+    """The keys that `queries` meet at `start`, which under `key_indices` counts in their list."""
+    if ctx.sources.lists is None:
+        keys = load_keys(ctx, queries.entry, head, start, edge, C)
+    else:
+        j, valid = lists.listed_keys(ctx, queries.own_list, start, C.keys)
+        keys = _keys_at(ctx, queries.entry, queries.own_list.kv_head, j, valid, C)
+    return keys
+
+
+@triton.jit
+def _keys_at(
+    ctx: Context, entry: Entry, head: tl.tensor, j: tl.tensor, valid: tl.tensor, C: tl.constexpr
+) -> Keys:
     """In the dtype of q. Those of a quantised cache are not yet scaled."""
     dtype: tl.constexpr = ctx.sources.q.dtype.element_ty
-    j, valid = run(start, entry.sequence.k_start, entry.sequence.k_stop, C.keys, edge)
     slots = key_slots(ctx, entry, j, valid, C)
     k = key_starts(ctx.sources.k, ctx.params.strides.k, ctx.params, entry, head, slots, C)
     v = key_starts(ctx.sources.v, ctx.params.strides.v, ctx.params, entry, head, slots, C)
