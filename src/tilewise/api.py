@@ -1,8 +1,8 @@
 """The public functions. Each sorts its arguments into a `Call` and hands it to q's framework."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack, overload
 
 from tilewise.arrays.accept import accept_inputs, accept_parts, add_ranges
 from tilewise.arrays.detect import framework_of
@@ -10,13 +10,43 @@ from tilewise.arrays.framework import Framework
 from tilewise.arrays.merge import check_parts, convert_lse, merge_parts
 from tilewise.problem.call import Array, Arrays, Call, Options, check_options, flag, present, within
 from tilewise.problem.shapes import MAX_LENGTH
+from tilewise.typing import (
+    A,
+    AttentionOptions,
+    Backend,
+    CachedOptions,
+    Layout,
+    MaskMod,
+    Off,
+    On,
+    Range,
+    ScoreMod,
+    Shaped,
+    VarlenOptions,
+    Window,
+)
 
-Window = int | tuple[int | None, int | None] | None
-Range = tuple[Any, Any] | None
-MaskMod = Callable[[Any, Any, Any, Any], Any]  # (b, h, q_idx, kv_idx)
-ScoreMod = Callable[[Any, Any, Any, Any, Any], Any]  # (score, b, h, q_idx, kv_idx)
 
-
+@overload
+def attention(
+    q: A, k: Shaped, v: Shaped, *, return_lse: Off = ..., return_max: Off = ...,
+    **options: Unpack[AttentionOptions],
+) -> A: ...  # fmt: skip
+@overload
+def attention(
+    q: A, k: Shaped, v: Shaped, *, return_lse: On, return_max: Off = ...,
+    **options: Unpack[AttentionOptions],
+) -> tuple[A, A]: ...  # fmt: skip
+@overload
+def attention(
+    q: A, k: Shaped, v: Shaped, *, return_lse: bool = ..., return_max: On,
+    **options: Unpack[AttentionOptions],
+) -> tuple[A, ...]: ...  # fmt: skip
+@overload
+def attention(
+    q: A, k: Shaped, v: Shaped, *, return_lse: bool = ..., return_max: bool = ...,
+    **options: Unpack[AttentionOptions],
+) -> A | tuple[A, ...]: ...  # fmt: skip
 def attention(
     q: Array,
     k: Array,
@@ -41,23 +71,23 @@ def attention(
     dropout: float = 0.0,
     seed: Any = None,
     broadcast_dropout: bool = False,
-    layout: str = "bhsd",
+    layout: Layout = "bhsd",
     return_lse: bool = False,
     return_max: bool = False,
     lse_base: float = math.e,
     check_finite: bool = False,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> Any:
     """Exact attention, without ever building the score matrix.
 
-    Query i stands at position `p = q_offset + i` and key j at `t = k_offset + j`. A key is visible
-    when every rule that is given allows it. A row that sees no key gives zeros.
+    Query i has the position `p = q_offset + i`, and key j has `t = k_offset + j`. A key is visible
+    when every option that is given allows it. A query that sees no key gives zeros.
 
     Args:
         q: `(..., Hq, Sq, D)`, or `(Sq, D)` for one head. NumPy, torch or JAX; any strides.
         k: `(..., Hkv, Sk, D)`, where Hkv divides Hq. Leading axes broadcast.
         v: `(..., Hkv, Sk, Dv)`.
-        causal: see only `t <= p`.
+        causal: a query sees only the keys with `t <= p`.
         window: `(left, right)` sees `p - left <= t <= p + right`, with None for no bound.
             With `causal`, an int W sees the last W keys, the query's own included.
         mask: booleans that broadcast to `(..., Hq, Sq, Sk)`; True is visible.
@@ -66,8 +96,9 @@ def attention(
         key_block: with m, an entry e lists the keys `e * m` to `e * m + m - 1`.
         q_range, k_range: `(start, stop)`, the rows that are not padding. Each bound is an int,
             None, or one per batch entry.
-        q_offset: by default the last query stands on the last key; 0 aligns the first ones.
-        k_offset: needs `q_offset`.
+        q_offset: the first query's position. By default the last query has the last key's, so a
+            causal mask is aligned at the bottom right. 0 aligns it at the top left.
+        k_offset: the first key's position. It can only be given together with `q_offset`.
         scale: multiplies `q . k`; by default `1 / sqrt(D)`.
         softcap: turns a score s into `softcap * tanh(s / softcap)`.
         alibi_slopes: broadcasts to `(..., Hq)`; a score loses `slope * |p - t|`.
@@ -112,6 +143,26 @@ def attention(
     return run_call(framework, call, return_lse, lse_base)
 
 
+@overload
+def varlen_attention(
+    q: A, k: Shaped, v: Shaped, cu_seqlens_q: Any, cu_seqlens_k: Any = ..., *,
+    return_lse: Off = ..., return_max: Off = ..., **options: Unpack[VarlenOptions],
+) -> A: ...  # fmt: skip
+@overload
+def varlen_attention(
+    q: A, k: Shaped, v: Shaped, cu_seqlens_q: Any, cu_seqlens_k: Any = ..., *,
+    return_lse: On, return_max: Off = ..., **options: Unpack[VarlenOptions],
+) -> tuple[A, A]: ...  # fmt: skip
+@overload
+def varlen_attention(
+    q: A, k: Shaped, v: Shaped, cu_seqlens_q: Any, cu_seqlens_k: Any = ..., *,
+    return_lse: bool = ..., return_max: On, **options: Unpack[VarlenOptions],
+) -> tuple[A, ...]: ...  # fmt: skip
+@overload
+def varlen_attention(
+    q: A, k: Shaped, v: Shaped, cu_seqlens_q: Any, cu_seqlens_k: Any = ..., *,
+    return_lse: bool = ..., return_max: bool = ..., **options: Unpack[VarlenOptions],
+) -> A | tuple[A, ...]: ...  # fmt: skip
 def varlen_attention(
     q: Array,
     k: Array,
@@ -136,7 +187,7 @@ def varlen_attention(
     return_max: bool = False,
     lse_base: float = math.e,
     check_finite: bool = False,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> Any:
     """Attention within each of n sequences that are packed end to end.
 
@@ -174,6 +225,26 @@ def varlen_attention(
     return run_call(framework, call, return_lse, lse_base)
 
 
+@overload
+def cached_attention(
+    q: A, k_cache: Shaped, v_cache: Shaped, cache_lens: Any, *,
+    return_lse: Off = ..., return_max: Off = ..., **options: Unpack[CachedOptions],
+) -> A: ...  # fmt: skip
+@overload
+def cached_attention(
+    q: A, k_cache: Shaped, v_cache: Shaped, cache_lens: Any, *,
+    return_lse: On, return_max: Off = ..., **options: Unpack[CachedOptions],
+) -> tuple[A, A]: ...  # fmt: skip
+@overload
+def cached_attention(
+    q: A, k_cache: Shaped, v_cache: Shaped, cache_lens: Any, *,
+    return_lse: bool = ..., return_max: On, **options: Unpack[CachedOptions],
+) -> tuple[A, ...]: ...  # fmt: skip
+@overload
+def cached_attention(
+    q: A, k_cache: Shaped, v_cache: Shaped, cache_lens: Any, *,
+    return_lse: bool = ..., return_max: bool = ..., **options: Unpack[CachedOptions],
+) -> A | tuple[A, ...]: ...  # fmt: skip
 def cached_attention(
     q: Array,
     k_cache: Array,
@@ -199,13 +270,13 @@ def cached_attention(
     sinks: Array = None,
     mask_mod: MaskMod | None = None,
     score_mod: ScoreMod | None = None,
-    layout: str = "bhsd",
+    layout: Layout = "bhsd",
     return_lse: bool = False,
     return_max: bool = False,
     lse_base: float = math.e,
     check_finite: bool = False,
     check_slots: bool = True,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> Any:
     """Append to a preallocated KV cache and attend to it, for inference.
 
@@ -273,9 +344,7 @@ def cached_attention(
     return run_call(framework, call, return_lse, lse_base)
 
 
-def merge(
-    outs: Sequence[Array], lses: Sequence[Array], *, lse_base: float = math.e
-) -> tuple[Array, Array]:
+def merge(outs: Sequence[A], lses: Sequence[A], *, lse_base: float = math.e) -> tuple[A, A]:
     """Combine results over disjoint sets of keys into the result over their union.
 
     Args:

@@ -1,43 +1,16 @@
 """The public functions that look at the weights. Each makes a call that has no values."""
 
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack, cast
 
-from tilewise.api import MaskMod, Range, ScoreMod, Window, accept_call, given_offsets, select_keys
+from tilewise.api import accept_call, given_offsets, select_keys
 from tilewise.arrays.accept import add_ranges
 from tilewise.problem.call import Array, Kind, check_options, flag
-
-
-class WeightOptions(TypedDict, total=False):
-    """The options of `attention` that bear on the weights."""
-
-    causal: bool
-    window: Window
-    mask: Array
-    key_indices: Array
-    key_block: int
-    q_range: Range
-    k_range: Range
-    q_offset: Any
-    k_offset: Any
-    scale: float | None
-    softcap: float | None
-    alibi_slopes: Array
-    bias: Array
-    sinks: Array
-    mask_mod: MaskMod | None
-    score_mod: ScoreMod | None
-    dropout: float
-    seed: Any
-    broadcast_dropout: bool
-    layout: str
-    check_finite: bool
-    backend: str | None
-
+from tilewise.typing import A, Shaped, WeightOptions
 
 _NAMES = (*WeightOptions.__annotations__,)
 
 
-def attention_weights(q: Array, k: Array, **options: Unpack[WeightOptions]) -> Any:
+def attention_weights(q: A, k: Shaped, **options: Unpack[WeightOptions]) -> A:
     """The softmax weights by which `attention` multiplies the values.
 
     They are differentiable, and with the same `seed` they have the same dropout. A hidden key
@@ -60,7 +33,7 @@ def attention_weights(q: Array, k: Array, **options: Unpack[WeightOptions]) -> A
     return _weigh("weights", q, k, options)
 
 
-def key_mass(q: Array, k: Array, **options: Unpack[WeightOptions]) -> Any:
+def key_mass(q: A, k: Shaped, **options: Unpack[WeightOptions]) -> A:
     """The attention that each key receives: `attention_weights` summed over the queries.
 
     It takes linear memory, and has no gradient. The arguments are those of `attention_weights`.
@@ -75,7 +48,7 @@ def key_mass(q: Array, k: Array, **options: Unpack[WeightOptions]) -> Any:
     return _weigh("mass", q, k, options)
 
 
-def _weigh(kind: Kind, q: Array, k: Array, given: Any) -> Array:
+def _weigh(kind: Kind, q: A, k: Shaped, given: Any) -> A:
     for name in given:
         if name not in _NAMES:
             function = "key_mass" if kind == "mass" else "attention_weights"
@@ -100,7 +73,7 @@ def _weigh(kind: Kind, q: Array, k: Array, given: Any) -> Array:
     )
     shared = flag("broadcast_dropout", get("broadcast_dropout", False))
     options = options._replace(broadcast_dropout=shared)
-    inputs = {"q": q, "k": k} | those("mask", "bias", "sinks", "alibi_slopes")
+    inputs: dict[str, Array] = {"q": q, "k": k} | those("mask", "bias", "sinks", "alibi_slopes")
     if get("key_indices") is not None or get("key_block", 1) != 1:
         options, inputs = select_keys(options, inputs, get("key_indices"), get("key_block", 1))
         if kind == "weights":  # no kernel spreads the weights of a list over the keys
@@ -120,4 +93,4 @@ def _weigh(kind: Kind, q: Array, k: Array, given: Any) -> Array:
         call = call._replace(options=call.options._replace(layout="bhsd"))
     if kind == "mass":
         call = call._replace(inputs={name: framework.detach(x) for name, x in call.inputs.items()})
-    return framework.attend(call, "out")["out"]
+    return cast(A, framework.attend(call, "out")["out"])

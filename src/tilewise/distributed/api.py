@@ -1,11 +1,11 @@
 """`attention` and `cached_attention` over a sequence that is split across ranks."""
 
 import math
-from typing import Any
+from typing import Any, Unpack, overload
 
 from torch import Tensor
 
-from tilewise.api import MaskMod, ScoreMod, Window, lse_unit, results
+from tilewise.api import lse_unit, results
 from tilewise.arrays.accept import seed_bits
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.distributed import arguments, decode, documents, shards
@@ -15,8 +15,39 @@ from tilewise.distributed.schedule import Pattern
 from tilewise.problem.call import Arrays, check_options, flag, present, within
 from tilewise.problem.sequences import check_equal_lengths
 from tilewise.problem.shapes import Problem
+from tilewise.typing import (
+    Backend,
+    Layout,
+    MaskMod,
+    Off,
+    On,
+    RingOptions,
+    ScoreMod,
+    SplitCacheOptions,
+    Window,
+)
 
 
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Off = ..., return_max: Off = ...,
+    **options: Unpack[RingOptions],
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: On, return_max: Off = ...,
+    **options: Unpack[RingOptions],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = ..., return_max: On,
+    **options: Unpack[RingOptions],
+) -> tuple[Tensor, ...]: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = ..., return_max: bool = ...,
+    **options: Unpack[RingOptions],
+) -> Tensor | tuple[Tensor, ...]: ...  # fmt: skip
 @uncompiled
 def attention(
     q: Tensor,
@@ -37,11 +68,11 @@ def attention(
     score_mod: ScoreMod | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
-    layout: str = "bhsd",
+    layout: Layout = "bhsd",
     return_lse: bool = False,
     return_max: bool = False,
     lse_base: float = math.e,
-    backend: str | None = None,
+    backend: Backend | None = None,
     **unsupported: Any,
 ) -> Any:
     """`tilewise.attention` over the whole sequence, for this rank's queries.
@@ -108,6 +139,30 @@ def attention(
     return _results(problem, outputs, unit if return_lse else None)
 
 
+@overload
+def cached_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, prompt_len: int | None = ...,
+    generated: int = ..., *, return_lse: Off = ..., return_max: Off = ...,
+    **options: Unpack[SplitCacheOptions],
+) -> Tensor: ...  # fmt: skip
+@overload
+def cached_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, prompt_len: int | None = ...,
+    generated: int = ..., *, return_lse: On, return_max: Off = ...,
+    **options: Unpack[SplitCacheOptions],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def cached_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, prompt_len: int | None = ...,
+    generated: int = ..., *, return_lse: bool = ..., return_max: On,
+    **options: Unpack[SplitCacheOptions],
+) -> tuple[Tensor, ...]: ...  # fmt: skip
+@overload
+def cached_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, prompt_len: int | None = ...,
+    generated: int = ..., *, return_lse: bool = ..., return_max: bool = ...,
+    **options: Unpack[SplitCacheOptions],
+) -> Tensor | tuple[Tensor, ...]: ...  # fmt: skip
 @uncompiled
 def cached_attention(
     q: Tensor,
@@ -127,11 +182,11 @@ def cached_attention(
     sinks: Any = None,
     mask_mod: MaskMod | None = None,
     score_mod: ScoreMod | None = None,
-    layout: str = "bhsd",
+    layout: Layout = "bhsd",
     return_lse: bool = False,
     return_max: bool = False,
     lse_base: float = math.e,
-    backend: str | None = None,
+    backend: Backend | None = None,
     **unsupported: Any,
 ) -> Any:
     """Decode over a cache that is split across the ranks. Only q and the partial results travel.
