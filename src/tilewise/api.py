@@ -384,12 +384,7 @@ def select_keys(
     key_block = within("key_block", key_block, 1, MAX_LENGTH)
     if key_indices is None:
         raise ValueError(f"key_block={key_block} needs key_indices")
-    # The Triton kernels do not take lists yet.
-    on_gpu = options.backend == "triton" or getattr(inputs["q"], "is_cuda", False)
-    options = options._replace(
-        key_block=key_block, backend="composite" if on_gpu else options.backend
-    )
-    return options, inputs | {"key_indices": key_indices}
+    return options._replace(key_block=key_block), inputs | {"key_indices": key_indices}
 
 
 def accept_call(

@@ -21,7 +21,7 @@ MAIN = [
 ]
 # With what the main ones leave out. These may spill a little.
 OTHERS = ["86:float32-forward", "86:wide", "90:bias", "80:options", "90:int8"]
-OTHERS += ["90:rules", "80:rules-decode", "100:rules-decode"]
+OTHERS += ["90:rules", "80:rules-decode", "100:rules-decode", "90:listed-keys"]
 SIZES = [(64, 32), (64, 16), (32, 64), (128, 64), (48, 48), (32, 32), (80, 24)]
 TWO_WIDTHS = [
     *(f"90:forward/float32/{size}/{value_size}" for size, value_size in SIZES),
