@@ -15,7 +15,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 WITH_EXAMPLES = [p for p in PAGES if BLOCK.search(p.read_text()) and p.name != "recipes.md"]
-LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)")
+LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)")
+CODE = re.compile(r"```.*?```", re.DOTALL)
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda p: p.name)
@@ -34,7 +35,15 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             exec(compile("\n" * line + block[1], page, "exec"), namespace)
 
 
+def anchors(page):
+    """The names by which GitHub links to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", CODE.sub("", page.read_text()), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_the_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
+def test_the_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"`[^`]*`", "", CODE.sub("", page.read_text()))
+    for path, anchor in LINK.findall(prose):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"

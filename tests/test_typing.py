@@ -28,6 +28,7 @@ def typed_program(x: Tensor, y: jax.Array, z: NDArray[Any], step: Step, flag: bo
     assert_type(tilewise.attention(x, x, x, return_lse=flag), Tensor | tuple[Tensor, ...])
     assert_type(tilewise.varlen_attention(x, x, x, [0, 3], dropout=0.1), Tensor)
     assert_type(tilewise.cached_attention(y, y, y, 3, return_lse=True), tuple[jax.Array, jax.Array])
+    assert_type(step.attend(0, x, x, x), Tensor)
     assert_type(tilewise.merge([x, x], [x, x]), tuple[Tensor, Tensor])
     assert_type(tilewise.attention_weights(x, x, causal=True), Tensor)
     assert_type(tilewise.key_mass(y, y), jax.Array)
@@ -45,7 +46,7 @@ def typed_program(x: Tensor, y: jax.Array, z: NDArray[Any], step: Step, flag: bo
 @pytest.mark.parametrize(
     "function",
     [
-        *(tilewise.attention, tilewise.varlen_attention, tilewise.cached_attention),
+        *(tilewise.attention, tilewise.varlen_attention, tilewise.cached_attention, Step.attend),
         *(tilewise.distributed.attention, tilewise.distributed.cached_attention),
     ],
     ids=lambda function: f"{function.__module__}.{function.__name__}",

@@ -6,7 +6,7 @@ import re
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, Unpack, overload
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tilewise.cache.tree import Forest
 from tilewise.problem.call import Array, check_options, flag, integer, present, within
 from tilewise.problem.sequences import enumerate_runs
 from tilewise.problem.shapes import MAX_LENGTH
+from tilewise.typing import A, Backend, Off, On, StepOptions
 
 _ENDED = "this step has ended; use it only inside its `with` block"
 
@@ -69,6 +70,26 @@ class Step:
         """Each layer's window, or None for a layer that has none."""
         return tuple(place.window for place in self._places)
 
+    @overload
+    def attend(
+        self, layer: int, q: A, k: Any = ..., v: Any = ..., *,
+        return_lse: Off = ..., return_max: Off = ..., **options: Unpack[StepOptions],
+    ) -> A: ...  # fmt: skip
+    @overload
+    def attend(
+        self, layer: int, q: A, k: Any = ..., v: Any = ..., *,
+        return_lse: On, return_max: Off = ..., **options: Unpack[StepOptions],
+    ) -> tuple[A, A]: ...  # fmt: skip
+    @overload
+    def attend(
+        self, layer: int, q: A, k: Any = ..., v: Any = ..., *,
+        return_lse: bool = ..., return_max: On, **options: Unpack[StepOptions],
+    ) -> tuple[A, ...]: ...  # fmt: skip
+    @overload
+    def attend(
+        self, layer: int, q: A, k: Any = ..., v: Any = ..., *,
+        return_lse: bool = ..., return_max: bool = ..., **options: Unpack[StepOptions],
+    ) -> A | tuple[A, ...]: ...  # fmt: skip
     def attend(
         self,
         layer: int,
@@ -90,7 +111,7 @@ class Step:
         return_max: bool = False,
         lse_base: float = math.e,
         check_finite: bool = False,
-        backend: str | None = None,
+        backend: Backend | None = None,
     ) -> Any:
         """Append `k` and `v` to a layer, and attend to all that its sequences hold there.
 
