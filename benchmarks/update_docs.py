@@ -84,6 +84,8 @@ def bench_blocks(data):
         blocks["changing"] = side_by_side(suites["changing"])
     if "rules" in suites:
         blocks["rules"] = report.table(suites["rules"]["float32"])
+    if "derivatives" in suites:
+        blocks["derivatives"] = side_by_side(suites["derivatives"])
     return blocks
 
 

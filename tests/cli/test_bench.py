@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+import tilewise
 from tilewise.cli import bench
 from tilewise.cli.bench import cpu, report, suites, sweep, timing
 from tilewise.cli.bench.contenders import contender, ours, sdpa
@@ -68,6 +69,19 @@ def parse(*argv):
 @pytest.mark.parametrize("name", [w.name for w in (*suites.FIXED, *suites.CHANGING)])
 def test_every_form_of_every_peer_matches_the_oracle(name):
     assert set(errors(*cpu.peers(small(SUITE[name])))) == {None}
+
+
+@pytest.mark.parametrize("w", suites.DERIVATIVES, ids=lambda w: w.name)
+def test_a_tangent_and_a_penalty_match_the_oracle_and_a_wrong_one_does_not(w):
+    def with_wrong_derivatives(inputs, put):
+        attend = tilewise.attention
+        return lambda q, k, v: attend(q, k, v) + (x := (q - q.detach())) * (x if second else 1)
+
+    w, second = small(w), w.derivative == "penalty"
+    right = *cpu.peers(w), *(ours.contender(replace(w, via=via)) for via in ("torch", "jax"))
+    assert errors(*right) == [None] * 3
+    (error,) = errors(peer("", w, with_wrong_derivatives))
+    assert ("the penalty's gradient of q" if second else "the tangent") in error
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -111,7 +111,8 @@ def _workloads(args: Namespace, threads: int) -> list[Workload]:
             replace(w, dtype=dtype, via=via, threads=threads)
             for dtype in args.dtype or dtypes
             for w in suite
-            if not (w.train and via == "numpy") and not (w.schedule and via == "jax")
+            if not ((w.train or w.derivative) and via == "numpy")
+            and not (w.schedule and via == "jax")
             # FlexAttention compiles anew for each rule and dtype, which takes minutes in all.
             if args.dtype or dtype == dtypes[0] or not w.rule
         ]

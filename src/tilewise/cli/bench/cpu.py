@@ -30,6 +30,8 @@ def sweep_machine(threads: int) -> Machine:
 def peers(w: Workload) -> Iterator[Contender]:
     if not w.rule:  # only FlexAttention takes one
         yield from sdpa_peers(w)
+    if w.derivative:  # the others have no such derivative
+        return
     if w.schedule:  # the others would bind buffers or build a block mask for every call
         return
     if find_spec("onnxruntime") and find_spec("onnx") and not w.rule:

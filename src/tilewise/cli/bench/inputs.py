@@ -2,7 +2,7 @@
 
 import copy
 import math
-from functools import cache
+from functools import cache, cached_property
 
 import ml_dtypes
 import numpy as np
@@ -54,6 +54,11 @@ class Inputs:
             for name, x in self.operands.items()
             if w.quantised and name in ("k", "v")
         }
+
+    @cached_property
+    def tangents(self) -> dict[str, Array]:
+        """A direction in which each operand moves."""
+        return {name: self.normal(x.shape, x.dtype.name) for name, x in self.operands.items()}
 
     def normal(self, shape: tuple[int, ...], dtype: str | None = None, spread: float = 1) -> Array:
         pool, size = _pool(dtype or self.workload.dtype, spread), math.prod(shape)

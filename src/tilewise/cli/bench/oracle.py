@@ -1,5 +1,6 @@
 """Checks a contender against `reference.dense`, on a few rows so that any size is quick."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,9 @@ from tilewise.cli.bench.inputs import Inputs
 
 ROWS = 16
 STEP = 1e-5  # of the central differences, in float64
+INNER_STEP = 1e-3  # within a second derivative, where rounding is divided by both steps
+
+Loss = Callable[[dict[str, Array]], Array]  # of a sample's operands
 
 # Relative to the size of the result. These catch a wrong formula; `tilewise check` measures error.
 TOLERANCE = {"float64": 1e-6, "float32": 2e-4, "float16": 1e-2, "bfloat16": 6e-2}
@@ -62,6 +66,9 @@ class Sample:
             alibi_slopes=None if slopes is None else float(slopes[self.head]),
         )[0]
 
+    def parts(self, arrays: dict[str, Array], get: Get) -> dict[str, Array]:
+        return {name: get(self.part(name, arrays[name])) for name in self.inputs.operands}
+
     @cached_property
     def _score_rule(self) -> dict[str, Any]:
         """The oracle sees this head as a plain matrix, so the rule is told which head it is."""
@@ -100,24 +107,57 @@ class Oracle:
             self._require("the output", error, np.abs(sample.expected).max())
 
     def check_gradients(self, gradients: dict[str, Array], get: Get) -> None:
-        """Compares each gradient with the oracle's slope in a random direction, and in its own.
+        grad_out = self.last.part("q", self.grad_out).astype(np.float64)
+        found = self.last.parts(gradients, get)
+        self._check_slopes("the gradient", found, lambda x: np.sum(grad_out * self.last.attend(x)))
+
+    def check_tangent(self, tangent: Array, get: Get) -> None:
+        """`tangent` is that of the output, where the operands have `Inputs.tangents`."""
+        for sample in (self.first, self.last):
+            direction = sample.parts(self.inputs.tangents, lambda x: x.astype(np.float64))
+            expected = _slope(sample.attend, sample.operands(), direction, STEP)
+            error = np.abs(get(sample.part("q", tangent)) - expected).max()
+            self._require("the tangent", error, np.abs(expected).max())
+
+    def check_penalty(self, first: dict[str, Array], second: dict[str, Array], get: Get) -> None:
+        """`first` and `second` are the gradients that a step of `NumPy.penalty` returns."""
+        weights, first = self.last.part("q", self.grad_out), self.last.parts(first, get)
+        step = INNER_STEP / np.sqrt(sum(np.sum(x**2) for x in first.values()))
+
+        def loss(operands: dict[str, Array]) -> Array:
+            return np.sum(weights.astype(np.float64) * self.last.attend(operands) ** 2) / 2
+
+        self._check_slopes("the gradient", first, loss)
+        # The gradient of |g|^2 is twice the Hessian times g.
+        found = self.last.parts(second, get)
+        self._check_slopes(
+            "the penalty's gradient", found, lambda x: 2 * _slope(loss, x, first, step)
+        )
+
+    def _check_slopes(self, what: str, gradients: dict[str, Array], loss: Loss) -> None:
+        """Compares each gradient with the slope of `loss` in a random direction, and in its own.
 
         The first alone could miss any error by chance, and the second one that leaves a part out.
         """
-        sample, at = self.last, self.last.operands()
-        grad_out = sample.part("q", self.grad_out).astype(np.float64)
-        found = {name: get(sample.part(name, gradients[name])) for name in at}
-        floor = 0.1 * np.linalg.norm(found["v"])  # with one key, only v has a gradient
-        for name, x in at.items():
-            norm = np.linalg.norm(found[name])
-            random = np.random.default_rng(0).standard_normal(x.shape)
-            for direction in random, found[name] / (norm or 1):
-                moved = (at | {name: x + h * direction} for h in (STEP, -STEP))
-                ahead, behind = map(sample.attend, moved)
-                slope = np.sum(grad_out * (ahead - behind)) / (2 * STEP)
-                error = abs(np.sum(found[name] * direction) - slope)
-                self._require(f"the gradient of {name}", error, norm + floor)
+        operands = self.last.operands()
+        floor = 0.1 * np.linalg.norm(gradients["v"])  # with one key, only v has a gradient
+        for name, gradient in gradients.items():
+            norm = np.linalg.norm(gradient)
+            random = np.random.default_rng(0).standard_normal(gradient.shape)
+            for direction in random, gradient / (norm or 1):
+                slope = _slope(loss, operands, {name: direction}, STEP)
+                error = abs(np.sum(gradient * direction) - slope)
+                self._require(f"{what} of {name}", error, norm + floor)
 
     def _require(self, what: str, error: Array, size: Array) -> None:
         if not error <= TOLERANCE[self.inputs.workload.dtype] * size:  # NaN fails too
             raise MismatchError(f"{what} is off by {error:.2g}, at a size of {size:.2g}")
+
+
+def _slope(function: Loss, at: dict[str, Array], direction: dict[str, Array], step: float) -> Array:
+    """A central difference."""
+    ahead, behind = (
+        function(at | {name: at[name] + h * x for name, x in direction.items()})
+        for h in (step, -step)
+    )
+    return (ahead - behind) / (2 * step)

@@ -16,7 +16,12 @@ from tilewise.cli.bench.results import READ, Limits, Machine, Result
 Data = dict[str, Any]
 
 FASTEST = "fastest peer"
-TITLES = {"fixed": "fixed lengths", "changing": "new lengths on every call", "rules": "rules"}
+TITLES = {
+    "fixed": "fixed lengths",
+    "changing": "new lengths on every call",
+    "rules": "rules",
+    "derivatives": "other derivatives",
+}
 TEXT_COLUMNS = ("dtype", "case", "compared with")  # aligned to the left, like the first column
 
 

@@ -81,7 +81,12 @@ def _rule(name: str) -> Workload:
 
 RULES = tuple(map(_rule, NAMED_RULES))
 
-CPU = (*FIXED, *CHANGING, *RULES)
+DERIVATIVES = (
+    Workload("jvp", 1, (8, 8), 2048, 64, derivative="jvp"),
+    Workload("gradient-penalty", 1, (8, 8), 2048, 64, derivative="penalty"),
+)
+
+CPU = (*FIXED, *CHANGING, *RULES, *DERIVATIVES)
 
 QUICK = (  # patterns, for both suites
     *("encoder", "prefill", "window", "packed", "documents", "tiny", "train-encoder", "decode"),

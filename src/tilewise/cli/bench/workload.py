@@ -16,6 +16,8 @@ Lengths = tuple[int, ...]  # the keys of each sequence
 
 ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 BACKWARD_COST = 3.5  # seven matrix products, against the forward pass's two
+# The tangent of a product is two more products. A penalty differentiates both passes.
+DERIVATIVE_COSTS = {"jvp": 3.0, "penalty": 3 * BACKWARD_COST}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Workload:
     lse: bool = False
     quantised: Literal["int8", "float8_e4m3fn"] | None = None  # with a scale for each token
     train: bool = False  # forward and backward
+    # The output and its tangent, or the gradient of a gradient's squared norm.
+    derivative: Literal["jvp", "penalty"] | None = None
     layers: int = 0  # if any, a call is one step of a decoding loop over this many layers
     append: Literal["arrays", "KVCache"] | None = None  # where that loop stores each new token
     layer_scales: bool = False  # each layer has a scale of its own, as GPT-2 can
@@ -65,6 +69,8 @@ class Workload:
 
     @property
     def suite(self) -> str:
+        if self.derivative:
+            return "derivatives"
         return "rules" if self.rule else "changing" if self.schedule else "fixed"
 
     @property
@@ -176,6 +182,8 @@ class Workload:
         if self.rule:
             pairs = self.batch * int(np.count_nonzero(self.visible(0)))
         forward = 2.0 * (self.dim + self.value_dim) * self.heads[0] * pairs
+        if self.derivative:
+            return forward * DERIVATIVE_COSTS[self.derivative]
         return forward * BACKWARD_COST if self.train else forward
 
     @cached_property

@@ -52,15 +52,20 @@ class Contender(ABC):
         start = time.perf_counter()
         result = step()
         seconds = time.perf_counter() - start
-        oracle.check_output(result[0] if self.workload.train else result, self.framework.get)
-        if self.workload.train:
-            oracle.check_gradients(result[1], self.framework.get)
+        w, get = self.workload, self.framework.get
+        oracle.check_output(result[0] if w.train or w.derivative else result, get)
+        if w.train:
+            oracle.check_gradients(result[1], get)
+        elif w.derivative == "jvp":
+            oracle.check_tangent(result[1], get)
+        elif w.derivative == "penalty":
+            oracle.check_penalty(result[1], result[2], get)
         return seconds
 
 
 @dataclass(frozen=True)
 class SingleCall(Contender):
-    """Each step is one call of attention, with its backward pass in training."""
+    """Each step is one call of attention, with any derivatives that the workload asks for."""
 
     build: Build
 
@@ -68,7 +73,7 @@ class SingleCall(Contender):
         w = self.workload
         # Dropout is off in the check, since each contender draws other random bits.
         oracle = _oracle(_inputs(replace(w.call(0), dropout=0.0), 0))
-        step = self._step(oracle.inputs, oracle.grad_out if w.train else None)
+        step = self._step(oracle.inputs, oracle.grad_out if w.train or w.derivative else None)
         seconds = self._check(step, oracle)
         if w.schedule:
             return (self._step(Inputs(w.call(n))) for n in range(1, len(w.schedule))), seconds
@@ -79,10 +84,14 @@ class SingleCall(Contender):
         put = self.framework.put
         attend = self.build(inputs, put)
         operands = {name: put(x) for name, x in inputs.operands.items()}
-        if not self.workload.train:
+        if self.workload.derivative == "jvp":
+            tangents = {name: put(x) for name, x in inputs.tangents.items()}
+            return self.framework.jvp(attend, operands, tangents)
+        if not self.workload.train and not self.workload.derivative:
             return self.framework.forward(attend, operands)
         grad_out = inputs.normal(inputs.out_shape) if grad_out is None else grad_out
-        return self.framework.train(attend, operands, put(grad_out))
+        differentiate = self.framework.train if self.workload.train else self.framework.penalty
+        return differentiate(attend, operands, put(grad_out))
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tilewise.cli.bench.arrays import Array, Attend, Put
@@ -34,6 +36,9 @@ def contenders(w: Workload) -> Iterator[Contender]:
     if w.layers:
         for name, loop in _decode_loops(w):
             yield DecodeLoop(COLUMN, name, w, loop, framework=Torch())
+        return
+    if w.derivative:  # the fused kernel has neither a tangent nor a second derivative
+        yield SingleCall(COLUMN, "math kernel", w, partial(plain, sdpa=_math), framework=Torch())
         return
     if w.latent:  # the plain call would copy the cache for each head
         whole = replace(w, dim_v=None)  # the fused kernel needs equal head sizes
@@ -131,6 +136,11 @@ def _additive_mask(inputs: Inputs, put: Put) -> Array:
 
 
 _grouped = partial(scaled_dot_product_attention, enable_gqa=True)
+
+
+def _math(*arguments: Array, **options: Any) -> Array:
+    with sdpa_kernel(SDPBackend.MATH):
+        return scaled_dot_product_attention(*arguments, **options)
 
 
 def _folded(
