@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import attention
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.testing import assert_close
@@ -254,15 +255,18 @@ def test_a_compiled_function_may_begin_a_patch():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_compiled_forward_mode_derivative_goes_to_torch():
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_forward_mode_derivative_keeps_its_tangent(backend):
     def tangent(x):
-        return torch.func.jvp(lambda x: imported_earlier(x, x, x), (x,), (x.cos(),))
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(x, x.cos())
+            return forward_ad.unpack_dual(x + imported_earlier(x, x, x)).tangent
 
     x = torch.randn(1, 2, 4, 9, 16)
     torch.compiler.reset()
     with patch() as calls:
-        got = torch.compile(tangent, backend="aot_eager", fullgraph=True)(x)
-    assert calls.served == 0
+        got = torch.compile(tangent, backend=backend, fullgraph=True)(x)
+    assert calls.passed == (backend == "eager")
     assert_close(got, tangent(x))
 
 

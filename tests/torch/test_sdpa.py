@@ -268,12 +268,17 @@ def test_a_flop_counter_counts_what_it_counts_for_torch(ours, shape):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_forward_mode_derivative_goes_to_torch(ours):
+def test_a_forward_mode_derivative_works_where_torch_s_fused_kernel_has_none(ours):
     def tangent(function):
-        return torch.func.jvp(lambda x: function(x, x, x), (x,), (x.cos(),))
+        with torch.no_grad():
+            return torch.func.jvp(lambda x: function(x, x, x), (x,), (x.cos(),))
 
-    x = torch.randn(3, *Q)
-    assert_close(tangent(ours), tangent(torch_sdpa))
+    x = torch.randn(Q).transpose(1, 2)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = tangent(torch_sdpa)
+    with spy() as calls:
+        assert_close(tangent(ours), expected, rtol=1e-4, atol=1e-5)
+    assert len(calls) == 1
 
 
 def test_a_flop_counter_may_cover_only_the_replay_of_a_checkpoint(ours):

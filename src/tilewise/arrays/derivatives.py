@@ -72,7 +72,7 @@ def flatten(vectors: Vectors) -> Arrays:
 
 
 def _are_outputs(names: Collection[str]) -> bool:
-    return any(name in names for name in MOVING)
+    return "out" in names or "lse" in names
 
 
 class Terms:
@@ -165,14 +165,15 @@ def run_kernel(
 
     The saved arrays and the cotangent must be contiguous, as `passes.backward` says.
     """
-    _, wanted, saved = derivative
+    vectors, wanted, saved = derivative
     upstream, cotangent = {name: saved[name] for name in SAVED}, derivative.cotangent
     if cotangent is not None:
-        upstream |= {f"d_{name}": x for name, x in cotangent.items()}
+        for name, x in cotangent.items():
+            upstream[f"d_{name}"] = x
         if "out" not in cotangent:
             zeros = framework.namespace.zeros_like(saved["unrounded"])
             upstream["d_out"] = framework.cast(zeros, framework.spec(call.inputs["q"]).dtype)
-    if not derivative.directions:
+    if cotangent is not None and len(vectors) == 1:
         return passes.backward(framework, call, upstream, wanted, into=into)
 
     announce("cpu", derivative.describe())

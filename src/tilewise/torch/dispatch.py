@@ -1,17 +1,16 @@
 """`patch` registers kernels in torch's dispatcher, through which every attention call goes."""
 
+import sys
 import threading
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch._guards import CompileContext
-from torch.autograd import forward_ad
 from torch.backends import cuda
 
-from tilewise.arrays.torch.watchers import eager_when_reached, transformed
+from tilewise.arrays.torch.watchers import eager_when_reached, has_tangents, transformed
 from tilewise.torch import checkpoint, multihead, sdpa
 from tilewise.torch.kernels import Kernel, between_compilations, registered
 
@@ -83,7 +82,10 @@ def _sdpa_kernel(*arguments: Any, **keywords: Any) -> Any:
     try:
         _check_wanted()
         if type(arguments[0]) in sdpa.TRACING_TENSORS or transformed():
-            _check_trace(arguments[:4])
+            _check_trace(arguments[0])
+        # A graph that Dynamo runs as it is can be in forward mode without `transformed` knowing.
+        elif "torch._dynamo" in sys.modules and has_tangents(arguments[:4]):
+            raise ValueError("a compiled graph has entered forward mode outside torch.func")
         dropout = arguments[4] if len(arguments) > 4 else 0.0
         checkpoint.match_replays(patch, _patches.values(), dropout)
         return _served(sdpa.serve(*arguments, **keywords))
@@ -117,17 +119,10 @@ def _check_wanted() -> None:
         raise ValueError("sdpa_kernel has turned flash attention off")
 
 
-def _check_trace(tensors: Sequence[Any]) -> None:
+def _check_trace(query: Any) -> None:
     compiling = CompileContext.current_compile_id() is not None
-    if torch.compiler.is_exporting() or (
-        not compiling and type(tensors[0]) in sdpa.TRACING_TENSORS
-    ):
+    if torch.compiler.is_exporting() or (not compiling and type(query) in sdpa.TRACING_TENSORS):
         raise ValueError("an exported program keeps torch's operator, so that it runs anywhere")
-    # A compiled graph enters forward mode without telling `forward_ad`, so only tangents show it.
-    if compiling and not torch.is_inference_mode_enabled():
-        for x in tensors:
-            if x is not None and forward_ad.unpack_dual(x, level=0).tangent is not None:  # type: ignore[no-untyped-call]
-                raise ValueError("tilewise has no kernel for a forward-mode derivative")
 
 
 def _served(result: Any) -> Any:

@@ -18,10 +18,10 @@ from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.arrays.torch.watchers import (
     exporting,
     flop_counters,
-    forward_mode,
     jit_tracing,
     known,
     operators_watched,
+    transformed,
     watched,
 )
 from tilewise.problem.shapes import MAX_HEAD_SIZE
@@ -200,7 +200,8 @@ def _editable(view: Tensor) -> Tensor:
     """A view made under `no_grad` could not be edited in place once gradients are on again."""
     if jit_tracing() or exporting():  # the program may run in either mode
         return view.clone()
-    return view if torch.is_grad_enabled() or operators_watched() else view.detach()
+    recorded = torch.is_grad_enabled() or operators_watched() or transformed()
+    return view if recorded else view.detach()
 
 
 def _check_watched(*qkv: Any) -> None:
@@ -210,8 +211,6 @@ def _check_watched(*qkv: Any) -> None:
         if x.is_nested:
             raise TypeError(_NESTED)
     _check_sizes(*[_sizes(x) for x in qkv])
-    if forward_mode():
-        raise ValueError("tilewise has no kernel for a forward-mode derivative")
     # A checkpoint may replay a call outside the counter, or inside it, and needs the same kernel.
     if flop_counters() and not enclosing_frames():
         raise ValueError("a FlopCounterMode is counting torch's operations")

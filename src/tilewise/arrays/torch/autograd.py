@@ -102,9 +102,11 @@ class _Derivative(_Node):
 def _save(ctx: Any, call: Call, arrays: Arrays) -> None:
     """Keep `call` and `arrays`. Every tensor goes through torch's checks and hooks."""
     options, inputs, indices = call
-    index_tensors = {name: x for name, x in indices.items() if isinstance(x, Tensor)}
-    on_host = {name: x for name, x in indices.items() if name not in index_tensors}
-    ctx.call = options, on_host, [*inputs], [*index_tensors], [*arrays]
+    index_tensors: Arrays = {}
+    if indices:
+        index_tensors = {name: x for name, x in indices.items() if isinstance(x, Tensor)}
+        indices = {name: x for name, x in indices.items() if name not in index_tensors}
+    ctx.call = options, indices, [*inputs], [*index_tensors], [*arrays]
     tensors = *inputs.values(), *index_tensors.values(), *arrays.values()
     ctx.save_for_backward(*tensors)
     ctx.saved_for_forward = tensors  # `save_for_forward` would check each one again

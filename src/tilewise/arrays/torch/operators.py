@@ -83,14 +83,14 @@ def run_forward(call: Call, keep: Keep) -> Arrays:
 
 def run_derivative(call: Call, derivative: Derivative) -> Arrays:
     """A derivative on plain tensors, by a kernel if there is one."""
-    if composite.why_needed(call) or not derivatives.has_kernel(
-        derivative, has_tangent_kernels(call)
-    ):
+    kernel = derivatives.has_kernel(derivative, has_tangent_kernels(call))
+    if not kernel or composite.why_needed(call):
         return composite.derive(call, derivative)
-    vectors, wanted, saved = derivative
-    cotangent = derivative.cotangent
-    vectors = tuple([_readable(x, "out") if x is cotangent else x for x in vectors])
-    return derivatives.run_kernel(TENSORS, call, Derivative(vectors, wanted, _readable(saved)))
+    (vectors, wanted, saved), cotangent = derivative, derivative.cotangent
+    if not all(map(Tensor.is_contiguous, (*saved.values(), *(cotangent or {}).values()))):
+        vectors = tuple(_readable(x, "out") if x is cotangent else x for x in vectors)
+        derivative = Derivative(vectors, wanted, _readable(saved))
+    return derivatives.run_kernel(TENSORS, call, derivative)
 
 
 def run_backward(
@@ -106,8 +106,6 @@ def _readable(arrays: Arrays, strided: str = "") -> Arrays:
     The kernels read the one named `strided` in any layout. But the gradient of `out.sum()` is a
     broadcast view, and a CPU copies such rows faster than it gathers them.
     """
-    if all(map(Tensor.is_contiguous, arrays.values())):
-        return arrays
     return {
         name: x if name == strided and (x.stride(-1) == 1 or not x.is_cpu) else x.contiguous()
         for name, x in arrays.items()

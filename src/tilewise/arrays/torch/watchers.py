@@ -80,7 +80,10 @@ def has_tangents(tensors: Iterable[Tensor]) -> bool:
     would add a view of each tensor to any graph that is being traced.
     """
     found: list[bool] = []
-    with enable_single_level_autograd_function():
+    if _transforms():
+        with enable_single_level_autograd_function():
+            _Probe.apply(found, *tensors)
+    elif _C._is_fwd_grad_enabled():
         _Probe.apply(found, *tensors)
     return bool(found)
 
