@@ -37,7 +37,8 @@ def values_are_keys(task: Task) -> Value | None:
 def packed_keys_and_values(panel: Panel, size: int) -> tuple[PackedKeys, PackedKeys]:
     """For the forward pass's two products, with chunks of `size` keys."""
     # With bfloat16 pairs, the two products need differently packed rows.
-    shared = values_are_keys(panel.task) if panel.structure.per_word == 1 else None
+    packs_alike = panel.structure.per_word == 1 and not panel.structure.reads_in_place("k")
+    shared = values_are_keys(panel.task) if packs_alike else None
     keys = PackedKeys(panel, "k", size, along=True, across=shared is not None)
     if shared is None:
         return keys, PackedKeys(panel, "v", size, across=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tilewise.cpu.kernels.structure import Structure
@@ -57,6 +57,31 @@ class Matrix:
     @property
     def T(self) -> "Matrix":
         return Matrix(self.pointer, self.column_stride, self.row_stride)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScatteredRows(Matrix):
+    """A left operand that is read in place. `pointer` leads to the addresses of its stored rows.
+
+    The strides step through those addresses, so they are (1, 0), or (0, 1) for the transpose.
+    """
+
+    element: Type
+    skipped: Index = 0  # elements of each stored row
+
+    def at(self, row: Index, column: Index = 0) -> Pointer:
+        start = Pointer.at(super().at(row, column).load(), self.element)
+        return start + self._along(row, column)
+
+    def __getitem__(self, corner: tuple[Index, Index]) -> Matrix:
+        return replace(self, pointer=super().at(*corner), skipped=self._along(*corner))
+
+    @property
+    def T(self) -> Matrix:
+        return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)
+
+    def _along(self, row: Index, column: Index) -> Index:
+        return self.skipped + (column if self.row_stride else row)
 
 
 def word(structure: Structure) -> Type:

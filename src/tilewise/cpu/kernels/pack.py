@@ -6,9 +6,9 @@ packed differently for a sum over their columns and for a sum over the rows them
 
 from collections.abc import Callable, Iterator
 
-from tilewise.cpu.kernels.matmul import SLACK, Matrix, word
+from tilewise.cpu.kernels.matmul import SLACK, Matrix, ScatteredRows, word
 from tilewise.cpu.kernels.panel import Panel, Range
-from tilewise.cpu.kernels.rows import KeyRows, Row, columns
+from tilewise.cpu.kernels.rows import KeyRows, Row, blank, columns
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.kernels.unseen import hide_unseen
@@ -104,9 +104,15 @@ class PackedKeys:
         self, panel: Panel, name: str, size: int, along: bool = False, across: bool = False
     ) -> None:
         task, structure = panel.task, panel.structure
-        self._panel, self._rows = panel, KeyRows(task, name, size)
+        self._panel, self._rows = panel, KeyRows(task, name, size + SLACK)
         columns, per_word = self._rows.size, structure.per_word
-        self._along = self._across = None
+        self._along: Matrix | None = None
+        self._across: Matrix | None = None
+        self._by_column: Matrix | None = None
+        if structure.reads_in_place(name):
+            rows = ScatteredRows(self._rows.addresses, 1, 0, element=structure.real)
+            self._along, self._across = rows if along else None, rows if across else None
+            return
         if along:
             self._along = Matrix.padded(
                 task, word(structure), size + SLACK, ceil_div(columns, per_word)
@@ -115,8 +121,7 @@ class PackedKeys:
             self._across = self._along
         elif across:
             self._across = Matrix.padded(task, word(structure), size // per_word, columns)
-        self._by_column = None  # matrix instructions load a run of keys for each column
-        if across and structure.matrix:
+        if across and structure.matrix:  # whose instructions load a run of keys for each column
             height = round_up(columns, structure.lanes)
             self._by_column = Matrix.padded(task, word(structure), height, size // per_word)
 
@@ -129,6 +134,9 @@ class PackedKeys:
             rows.hide(chunk.keys.stop - chunk.origin)
         if self._across is not None and structure.hides_pairs:
             hide_unseen(self._panel, rows, chunk)
+        if structure.reads_in_place(rows.name):
+            rows.addresses[chunk.slots.stop] = blank().spread(SLACK)
+            return
         if self._along is not None:
             pack_along(structure, self._along, rows.__getitem__, chunk.slots, rows.size)
         if self._across is not None and self._across is not self._along:

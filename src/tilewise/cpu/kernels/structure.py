@@ -21,6 +21,7 @@ CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in an L2 of 1 MiB 
 PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
 AVX2_TILE = 132  # keys; the scores of more are pushed out of a 32 KiB L1 by the keys themselves
 AVX2_CHUNK_BYTES = 128 * 1024  # those chips have an L2 of 512 KiB or less
+LISTED_CHUNK = 32  # unpacked rows share so few sets of L1 that no more stay; packed, twice as many
 MAX_PANEL = 512  # rows; more would save under 1% of packing
 
 
@@ -99,6 +100,10 @@ class Structure:
     def selects(self) -> bool:
         """Whether the kernels count keys by their rank in a list; see `key_list`."""
         return self.has("key_indices")
+
+    def reads_in_place(self, name: str) -> bool:
+        """Whether the products read these keys or values unpacked. Few rows share a listed key."""
+        return self.selects and Storage(name, accumulator(self.dtype), True) in self.arrays
 
     @property
     def searches(self) -> bool:
@@ -184,6 +189,8 @@ class Structure:
     @cached_property
     def chunk(self) -> int:
         """A power of 2."""
+        if self.selects:
+            return LISTED_CHUNK * (1 if self.reads_in_place("v") else 2)
         size = AVX2_CHUNK_BYTES if self.target.name == "avx2" else CHUNK_BYTES
         keys = min(size // self._row_bytes, MAX_CHUNK) * self.per_word
         return max(1 << keys.bit_length() - 1, 64)
