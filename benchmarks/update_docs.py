@@ -17,7 +17,7 @@ from statistics import geometric_mean
 from tilewise.cli.bench import chart, report
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-SCRIPTS = ("call_costs", "rule_costs", "models")
+SCRIPTS = ("call_costs", "rule_costs", "list_costs", "models")
 
 # The jobs in the README's table, each with the patterns of the workloads that stand for it.
 JOBS = {
@@ -84,6 +84,9 @@ def bench_blocks(data):
         blocks["changing"] = side_by_side(suites["changing"])
     if "rules" in suites:
         blocks["rules"] = report.table(suites["rules"]["float32"])
+    if "selected" in suites:
+        tables = [f"#### {x}\n\n{report.table(rows)}" for x, rows in suites["selected"].items()]
+        blocks["selected"] = "\n\n".join([run, *tables])
     if "derivatives" in suites:
         blocks["derivatives"] = side_by_side(suites["derivatives"])
     return blocks

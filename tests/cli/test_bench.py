@@ -39,6 +39,8 @@ def small(w):
         dim_v=w.dim_v and 8,
         shortest=w.shortest and 5,
         window=w.window and 9,
+        listed=w.listed and 12,
+        key_block=w.key_block and 4,
         layers=min(w.layers, 2),
         cold=False,
     )
@@ -66,7 +68,9 @@ def parse(*argv):
     return parser.parse_args(map(str, argv))
 
 
-@pytest.mark.parametrize("name", [w.name for w in (*suites.FIXED, *suites.CHANGING)])
+@pytest.mark.parametrize(
+    "name", [w.name for w in (*suites.FIXED, *suites.CHANGING, *suites.SELECTED)]
+)
 def test_every_form_of_every_peer_matches_the_oracle(name):
     assert set(errors(*cpu.peers(small(SUITE[name])))) == {None}
 
@@ -99,6 +103,12 @@ def test_peers_may_loop_over_sequences_and_widen_half_precision(name):
     forms = {(c.column, c.form[:4], c.workload.dtype) for c in cpu.peers(half(name))}
     for column in "SDPA", "onnxruntime":
         assert {(column, "loop", "float16"), (column, "loop", "float32")} <= forms
+
+
+def test_tilewise_is_given_the_lists_and_only_listed_pairs_count():
+    w = replace(small(SUITE["selected-blocks"]), via="torch")
+    assert errors(ours.contender(w)) == [None]
+    assert w.flops == 2 * (16 + 16) * w.heads[0] * 24 * 12
 
 
 def half(name):

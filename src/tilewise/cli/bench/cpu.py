@@ -30,7 +30,7 @@ def sweep_machine(threads: int) -> Machine:
 def peers(w: Workload) -> Iterator[Contender]:
     if not w.rule:  # only FlexAttention takes one
         yield from sdpa_peers(w)
-    if w.derivative:  # the others have no such derivative
+    if w.derivative or w.listed:  # the others have no such derivative, and take no lists
         return
     if w.schedule:  # the others would bind buffers or build a block mask for every call
         return
@@ -44,9 +44,9 @@ def peers(w: Workload) -> Iterator[Contender]:
 
 def sdpa_peers(w: Workload) -> Iterator[Contender]:
     if find_spec("torch"):
-        from tilewise.cli.bench.contenders import sdpa
+        from tilewise.cli.bench.contenders import gather, sdpa
 
-        yield from _in_both_dtypes(sdpa.contenders, w)
+        yield from _in_both_dtypes(gather.contenders if w.listed else sdpa.contenders, w)
 
 
 def _in_both_dtypes(contenders: Peers, w: Workload) -> Iterator[Contender]:

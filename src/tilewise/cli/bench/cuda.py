@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewise.cli.bench.arrays import Array, Attend, Put, Step
-from tilewise.cli.bench.contenders import flex, sdpa
+from tilewise.cli.bench.contenders import flex, gather, sdpa
 from tilewise.cli.bench.contenders.contender import Build, Contender, SingleCall
 from tilewise.cli.bench.frameworks import Torch
 from tilewise.cli.bench.inputs import Inputs
@@ -61,6 +61,9 @@ def peers(w: Workload) -> Iterator[Contender]:
     peer = partial(SingleCall, framework=Torch("cuda"), compiles=True)
     if w.rule:
         yield peer(flex.COLUMN, "compiled", w, flex.build)
+        return
+    if w.listed:
+        yield peer(gather.COLUMN, "gathered", w, partial(gather.build, 64))
         return
     masked = w.bias or (w.cached and w.rows > 1)
     backends = {"cuDNN": SDPBackend.CUDNN_ATTENTION}

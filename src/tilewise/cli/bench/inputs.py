@@ -44,6 +44,7 @@ class Inputs:
         self.out_shape = self._shape(w.heads[0], w.rows, w.value_dim)
         self.block_table: Array = None
         self.operands = dict(zip("qkv", self._qkv(), strict=True))
+        self.key_indices: Array = self.with_new_lists().key_indices if w.listed else None
         if w.bias:
             self.operands["bias"] = self.normal((1, w.heads[0], w.rows, w.keys))
         if w.sinks:
@@ -66,6 +67,15 @@ class Inputs:
         for start in range(0, size, POOL):
             x[start : start + POOL] = values[: size - start]
         return x.reshape(shape)
+
+    def with_new_lists(self) -> "Inputs":
+        """The same arrays. One entry is drawn from each of equal ranges, and they are shuffled."""
+        w, inputs = self.workload, copy.copy(self)
+        count, blocks = (n // (w.key_block or 1) for n in (w.listed, w.keys - w.rows))
+        bounds = np.arange(count + 1) * blocks // count
+        entries = self.rng.integers(bounds[:-1], bounds[1:], (w.batch, w.heads[1], w.rows, count))
+        inputs.key_indices = self.rng.permuted(entries, axis=-1)
+        return inputs
 
     def for_call(self, n: int) -> "Inputs":
         """The same arrays, with the lengths that they have in step `n` of a decoding loop."""

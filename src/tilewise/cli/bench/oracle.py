@@ -57,6 +57,7 @@ class Sample:
         return reference.dense(
             **operands,
             **self._score_rule,
+            **self._lists,
             causal=w.causal,
             window=(w.window - 1, w.window - 1) if w.window else None,
             mask=w.visible(self.sequence)[self.rows, self.keys] if w.mask or w.rule else None,
@@ -68,6 +69,14 @@ class Sample:
 
     def parts(self, arrays: dict[str, Array], get: Get) -> dict[str, Array]:
         return {name: get(self.part(name, arrays[name])) for name in self.inputs.operands}
+
+    @property
+    def _lists(self) -> dict[str, Any]:
+        w, lists = self.inputs.workload, self.inputs.key_indices
+        if lists is None:
+            return {}
+        own = lists[self.sequence, self.head // w.group, self.rows]
+        return {"key_indices": own, "key_block": w.key_block or 1}
 
     @cached_property
     def _score_rule(self) -> dict[str, Any]:

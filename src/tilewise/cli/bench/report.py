@@ -21,6 +21,7 @@ TITLES = {
     "changing": "new lengths on every call",
     "rules": "rules",
     "derivatives": "other derivatives",
+    "selected": "selected keys",
 }
 TEXT_COLUMNS = ("dtype", "case", "compared with")  # aligned to the left, like the first column
 

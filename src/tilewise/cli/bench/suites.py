@@ -86,7 +86,20 @@ DERIVATIVES = (
     Workload("gradient-penalty", 1, (8, 8), 2048, 64, derivative="penalty"),
 )
 
-CPU = (*FIXED, *CHANGING, *RULES, *DERIVATIVES)
+_KEYS = Workload("selected-keys", 1, (16, 1), 16_384, 128, 512, causal=True, listed=2048)
+_STEP = replace(_decode("selected-decode", 1, (32, 2), 131_072, 128), listed=2048)
+
+SELECTED = (
+    _KEYS,
+    replace(_KEYS, name="selected-blocks", key_block=64),
+    _training(replace(_KEYS, queries=128)),
+    _STEP,
+    replace(_STEP, name="selected-decode-4", heads=(32, 8)),
+    replace(_STEP, name="selected-decode-blocks", heads=(32, 8), key_block=64),
+    replace(_STEP, name="selected-decode-latent", heads=(128, 1), dim=576, dim_v=512, latent=True),
+)
+
+CPU = (*FIXED, *CHANGING, *RULES, *DERIVATIVES, *SELECTED)
 
 QUICK = (  # patterns, for both suites
     *("encoder", "prefill", "window", "packed", "documents", "tiny", "train-encoder", "decode"),
@@ -120,6 +133,9 @@ def _cuda(dim: int) -> list[Workload]:
     if dim == 128:
         full = prefill("full", 4096)
         forward += [replace(full, name=f"rule-{name}-d{dim}", rule=name) for name in _CUDA_RULES]
+        keys = replace(_KEYS, name=f"selected-keys-d{dim}", heads=(64, 4), queries=1024)
+        forward += [keys, replace(keys, name=f"selected-blocks-d{dim}", key_block=64)]
+        decode += [replace(decode[0], name=f"selected-decode-d{dim}", keys=32_768, listed=2048)]
     return [*forward, *map(_training, forward), *decode]
 
 

@@ -48,6 +48,8 @@ class Workload:
     window: int | None = None  # keys on each side, the query's own included
     mask: Literal["keys", "documents"] | None = None  # passed as a boolean array
     rule: str | None = None  # one of `NAMED_RULES`, passed as `mask_mod` and `score_mod`
+    listed: int = 0  # if any, each query of a KV head lists so many keys from before the queries
+    key_block: int = 0  # of those lists; 0 is single keys
     bias: bool = False  # shared by the batch
     sinks: bool = False
     alibi: bool = False
@@ -71,6 +73,8 @@ class Workload:
     def suite(self) -> str:
         if self.derivative:
             return "derivatives"
+        if self.listed:
+            return "selected"
         return "rules" if self.rule else "changing" if self.schedule else "fixed"
 
     @property
@@ -181,6 +185,8 @@ class Workload:
         pairs = sum(int((stop - first).sum()) for first, stop in map(self.spans, range(self.batch)))
         if self.rule:
             pairs = self.batch * int(np.count_nonzero(self.visible(0)))
+        if self.listed:
+            pairs = self.batch * self.rows * self.listed
         forward = 2.0 * (self.dim + self.value_dim) * self.heads[0] * pairs
         if self.derivative:
             return forward * DERIVATIVE_COSTS[self.derivative]
@@ -191,6 +197,8 @@ class Workload:
         """One read of the queries, the bias, and the keys and values that some query sees."""
         item, width = ITEM_BYTES[self.dtype], self.dim + (0 if self.latent else self.value_dim)
         seen = sum(int(stop[-1] - first[0]) for first, stop in map(self.spans, range(self.batch)))
+        if self.listed:
+            seen = min(seen, self.batch * self.rows * self.listed)
         token = width + 2 * 4 if self.quantised else width * item  # two float32 scales
         by_head = int(self.q_lens.sum()) * self.dim + self.bias * self.rows * self.keys
         return seen * self.heads[1] * token + by_head * self.heads[0] * item

@@ -78,6 +78,9 @@ class SingleCall(Contender):
         if w.schedule:
             return (self._step(Inputs(w.call(n))) for n in range(1, len(w.schedule))), seconds
         copies = -(-COLD_BYTES // w.bytes_read) if w.cold else 1
+        if w.listed:  # other lists read other parts of the same long cache
+            lists = (_inputs(w, 0).with_new_lists() for _ in range(copies))
+            return cycle([*map(self._step, lists)]), seconds
         return cycle([self._step(_inputs(w, seed)) for seed in range(copies)]), seconds
 
     def _step(self, inputs: Inputs, grad_out: Array = None) -> Step:

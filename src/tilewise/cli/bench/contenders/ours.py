@@ -50,6 +50,7 @@ def _native(inputs: Inputs, put: Put) -> Attend:
     options: dict[str, Any] = {
         "causal": w.causal,
         "window": w.window and (w.window if w.causal else (w.window - 1, w.window - 1)),
+        "key_block": w.key_block,
         "softcap": w.softcap,
         "mask_mod": rule.mask_mod,
         "score_mod": rule.score_mod,
@@ -60,6 +61,7 @@ def _native(inputs: Inputs, put: Put) -> Attend:
     }
     options = {name: value for name, value in options.items() if value}
     arrays = {"alibi_slopes": inputs.slopes, "block_table": inputs.block_table}
+    arrays["key_indices"] = inputs.key_indices
     arrays |= {f"{name}_scale": scale for name, scale in inputs.scales.items()}
     function: Attend = tilewise.attention
     if w.cached:
