@@ -71,19 +71,15 @@ def _weigh(kind: Kind, q: A, k: Shaped, given: Any) -> A:
         get("backend"),
         return_max=False,
     )
-    shared = flag("broadcast_dropout", get("broadcast_dropout", False))
-    options = options._replace(broadcast_dropout=shared)
+    if (broadcast := get("broadcast_dropout", False)) is not False:
+        options = options._replace(broadcast_dropout=flag("broadcast_dropout", broadcast))
     inputs: dict[str, Array] = {"q": q, "k": k} | those("mask", "bias", "sinks", "alibi_slopes")
     if get("key_indices") is not None or get("key_block", 1) != 1:
         options, inputs = select_keys(options, inputs, get("key_indices"), get("key_block", 1))
-        if kind == "weights":  # no kernel spreads the weights of a list over the keys
-            options = options._replace(backend="composite")
-    if kind == "weights" and (options.backend == "triton" or getattr(q, "is_cuda", False)):
-        options = options._replace(backend="composite")
     offsets = given_offsets(q_offset, get("k_offset"))
     framework, call = accept_call(options, inputs, offsets, get("seed"))
     add_ranges(call, those("q_range", "k_range"))
-    if those("mask_mod", "score_mod"):
+    if get("mask_mod") is not None or get("score_mod") is not None:
         aligned = causal or q_offset is not None
         call = framework.with_rules(call, get("mask_mod"), get("score_mod"), aligned)
 
@@ -92,5 +88,5 @@ def _weigh(kind: Kind, q: A, k: Shaped, given: Any) -> A:
         call.inputs.update({name: x.swapaxes(-3, -2) for name, x in rows.items() if x.ndim > 2})
         call = call._replace(options=call.options._replace(layout="bhsd"))
     if kind == "mass":
-        call = call._replace(inputs={name: framework.detach(x) for name, x in call.inputs.items()})
+        call.inputs.update({name: framework.detach(x) for name, x in call.inputs.items()})
     return cast(A, framework.attend(call, "out")["out"])

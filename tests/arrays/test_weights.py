@@ -91,6 +91,15 @@ def test_the_weights_have_derivatives_in_jax_and_the_mass_has_none():
         assert not gradient.any()
 
 
+@pytest.mark.parametrize("module", [np, jnp], ids=lambda x: x.__name__)
+def test_the_composite_back_end_spreads_listed_keys_in_each_framework(module):
+    def weights(q, k):
+        return tilewise.attention_weights(q, k, key_indices=[[3, -1, 0, 3]], backend="composite")
+
+    weights = jax.jit(weights) if module is jnp else weights
+    assert weights(module.zeros((1, 8)), module.zeros((5, 8))).tolist() == [[0.5, 0, 0, 0.5, 0]]
+
+
 def test_the_mass_takes_linear_memory():
     q = np.ones((1, 2, 4096, 8))
     tilewise.key_mass(q, q, causal=True)

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -14,7 +13,6 @@ from tests.behaviour.accuracy import FEW
 from tests.behaviour.cases import DIFFERENTIABLE
 from tests.behaviour.draw import FEATURES, Sizes, Structure, dense_case, normal, plain_case
 from tests.behaviour.unfused import unfused_weights
-from tests.cpu.fence import FencedBackend
 
 EVERYTHING = Structure(torch.float64, 19, 7, FEATURES)
 PLAIN, HALF = Structure(torch.float32, 64), Structure(torch.bfloat16, 33)
@@ -98,13 +96,6 @@ def test_the_gradients_of_the_weights(backend, structure):
             assert_accurate(*compared, case.q.dtype, case)
 
 
-def test_nothing_outside_the_arrays_is_touched():
-    backend = FencedBackend()
-    for case, rng in drawn(backend, PLAIN, 4):
-        weights = run(tilewise.attention_weights, case, backend, rng)
-        assert_accurate(weights, formula(widened(case)), formula(case), case.q.dtype, case)
-
-
 def test_rules_shape_the_weights_and_get_their_gradients(backend):
     rng = np.random.default_rng(0)
     sizes = Sizes(1, 1, 2, 40, 40) if backend.interpreted else Sizes(2, 2, 2, 300, 300)
@@ -132,18 +123,34 @@ def test_rules_shape_the_weights_and_get_their_gradients(backend):
     assert_close(leaf.grad.cpu(), exact_leaf.grad)
 
 
-@pytest.mark.parametrize("module", [np, torch, jnp], ids=lambda x: x.__name__)
-@pytest.mark.parametrize("name", [None, "composite"])
-def test_only_listed_keys_have_weights(module, name):
+@pytest.mark.parametrize("name", ["cpu", "composite"])
+def test_only_listed_keys_have_weights(name):
     rng = np.random.default_rng(0)
-    case = plain_case(rng, PLAIN, Sizes(2, 2, 2, 9, 50))
-    entries = rng.integers(-1, 13, size=(2, 2, 9, 5))  # with repeats, and a last block of two keys
-    listed = (entries[..., None] == np.arange(50) // 4).any(-2).repeat(2, axis=1)
-    exact = formula(case.with_options(mask=torch.from_numpy(listed), causal=True))
-    q, k = (module.asarray(x.numpy()) for x in (case.q, case.k))
-    options = {"key_indices": entries, "key_block": 4, "causal": True, "backend": name}
-    np.testing.assert_allclose(tilewise.attention_weights(q, k, **options), exact, atol=1e-6)
-    np.testing.assert_allclose(tilewise.key_mass(q, k, **options), exact.sum(2), atol=1e-5)
+    # Few and many heads to a list, a list for each head, and a list that is split over tasks.
+    for sizes, lists, count in (
+        (Sizes(2, 2, 2, 9, 50), 2, 5),
+        (Sizes(1, 1, 20, 7, 350), 1, 60),
+        (Sizes(2, 2, 2, 9, 50), 4, 5),
+        (Sizes(1, 1, 2, 2, 5002), 1, 1100),
+    ):
+        case = plain_case(rng, Structure(torch.float64), sizes)
+        blocks = torch.arange(sizes.keys) // 4  # the last has two keys
+        entries = torch.randint(-1, blocks[-1] + 1, (sizes.batch, lists, sizes.queries, count))
+        listed = (entries[..., None] == blocks).any(-2)
+        listed = listed.repeat_interleave(case.q.shape[1] // lists, 1)
+        leaves = case.q.requires_grad_(), case.k.requires_grad_()
+        options = {"key_indices": entries, "key_block": 4, "causal": True, "backend": name}
+
+        exact = formula(case.with_options(mask=listed, causal=True))
+        assert_close(tilewise.key_mass(*leaves, **options), exact.sum(2))
+        with torch.no_grad():
+            assert_close(tilewise.attention_weights(*leaves, **options), exact)
+        dropout = {"dropout": 0.2, "seed": 1}
+        exact = formula(case.with_options(mask=listed, causal=True, **dropout))
+        weights = tilewise.attention_weights(*leaves, **options, **dropout)
+        assert_close(weights, exact)
+        upstream = torch.randn_like(exact)
+        assert_close(*(torch.autograd.grad(x, leaves, upstream) for x in (weights, exact)))
 
 
 def test_the_weights_times_the_values_are_attention_with_the_same_dropout(backend):

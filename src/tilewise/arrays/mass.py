@@ -33,17 +33,15 @@ def _from_weights(framework: Eager, call: Call) -> Array:
     on_cpu = options.backend != "triton" and framework.device(inputs["q"]) == "cpu"
     if not on_cpu or "key_indices" in inputs:
         return None
-    plan, call, record = find_plan(
-        framework, Call(options._replace(kind="weights"), inputs, indices)
-    )
+    call = Call(options._replace(kind="weights"), inputs, indices)
+    plan, call, record = find_plan(framework, call)
     shape = plan.signature.out_shape(record)
     if shape[-2] > FEW_QUERIES or math.prod(shape) > max(FEW_WEIGHTS, math.prod(inputs["k"].shape)):
         return None
-    outputs = {"out": plan.empty(shape)}
-    if plan.empty is not plan.empty_wide:
-        outputs["unrounded"] = plan.empty_wide(shape)
+    weights, rounded = plan.empty_wide(shape), plan.empty is not plan.empty_wide
+    outputs = {"out": plan.empty(shape), "unrounded": weights} if rounded else {"out": weights}
     passes.forward(framework, call, "out", outputs)
-    return outputs.get("unrounded", outputs["out"]).sum(-2)
+    return weights.sum(-2)
 
 
 def _from_gradient(framework: Eager, call: Call) -> Array:

@@ -37,7 +37,8 @@ def _differentiate(task: Task) -> None:
     dropout = Dropout(panel, chunk_size)
     saved = SavedSoftmax(panel, rules, dropout)
     softmax = SoftmaxGradient(panel, saved, d_arrays, tile_size)
-    d_p = WeightGradient(panel, chunk_size, tile_size) if softmax.needs_d_weights else None
+    needs_d_p = softmax.needs_d_weights or not structure.has("v")
+    d_p = WeightGradient(panel, chunk_size, tile_size) if needs_d_p else None
     d_q = QueryGradient(panel)
     d_v = KeyGradient(panel, "v", saved.live_rows("d_out"))
     d_k = KeyGradient(panel, "k", saved.live_rows("q"))
@@ -53,7 +54,8 @@ def _differentiate(task: Task) -> None:
             if d_p:
                 d_p.enter(chunk)
             dropout.enter(chunk)
-            prefetcher.plan(chunk)
+            if structure.has("v"):  # or else the products prefetch dP
+                prefetcher.plan(chunk)
             d_arrays.clear(chunk)
             for tile in sweep.tiles(rules.mask, chunk, tile_size):
                 queue = (d_p and d_p.prefetch(tile)) or prefetcher.queue

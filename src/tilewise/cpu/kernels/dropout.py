@@ -7,6 +7,7 @@ from tilewise.cpu.kernels.matmul import SLACK
 from tilewise.cpu.kernels.panel import Panel, PerRow
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.simd.control import loop
+from tilewise.cpu.simd.lanes import lane_numbers
 from tilewise.cpu.simd.values import U32, Value, where
 from tilewise.problem import dropout
 
@@ -34,7 +35,7 @@ class Dropout:
         if self.active:
             lanes = self._task.structure.lanes
             for slot in loop(*chunk.slots, lanes):
-                self._columns[slot] = self._hash_keys(chunk.origin + slot)
+                self._columns[slot] = self._hash(key_at(self._task, chunk.origin + slot, lanes))
 
     def of_strip(self, strip: Value, tile: Tile) -> Callable[[Value, Value], Value]:
         """Gives a vector with its dropped lanes at 0, for a key of the tile by its rank."""
@@ -46,13 +47,13 @@ class Dropout:
         return lambda rank, x: where(dropout.keeps(first, second, columns[rank], threshold), x, 0.0)
 
     def of_row(self, row: Value) -> Callable[[Value, Value], Value]:
-        """The same for a vector that runs along a row's keys, by the first of them."""
+        """The same for a vector that runs along the rows of k, by the first of them."""
         if not self.active:
             return lambda key, x: x
         first, second = (part.of(row) for part in self._rows)
-        threshold = self._threshold
+        threshold, steps = self._threshold, lane_numbers(U32, self._task.structure.lanes)
         return lambda key, x: where(
-            dropout.keeps(first, second, self._hash_keys(key), threshold), x, 0.0
+            dropout.keeps(first, second, self._hash(steps + key.to(U32)), threshold), x, 0.0
         )
 
     @property
@@ -60,9 +61,8 @@ class Dropout:
         threshold: Value = self._task.worker.constants.dropout_threshold.to(U32)
         return threshold
 
-    def _hash_keys(self, start: Value) -> Value:
-        """For a vector of keys from this one on."""
-        task = self._task
-        t = key_at(task, start, task.structure.lanes).to(U32) + task.sequence.k_offset.to(U32)
+    def _hash(self, keys: Value) -> Value:
+        """Of these rows of k."""
+        t = keys.to(U32) + self._task.sequence.k_offset.to(U32)
         hashes: Value = dropout.column_key(t, dropout.mix)
         return hashes

@@ -1,12 +1,14 @@
 """The rows of the weight matrix and of its gradient, which have a column for each key.
 
-A tile has its rows along the lanes, so it is transposed on its way to or from these rows.
+A tile has its rows along the lanes, so it is transposed on its way to or from these rows. Under
+`key_indices` its keys are scattered, so there each number is moved by itself.
 """
 
 import math
 from collections.abc import Callable, Iterator
 
 from tilewise.cpu.kernels.dropout import Dropout
+from tilewise.cpu.kernels.key_list import key_at
 from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.outputs import write_outputs
 from tilewise.cpu.kernels.panel import Panel, PerRow, Range
@@ -37,14 +39,18 @@ class WeightRows:
         self._row_max = PerRow(panel.task, structure.real)
         for strip in panel.strips(panel.rows):
             self._row_max[strip] = self._hidden
-        if structure.hides_pairs:  # the kernel may skip tiles within the band
+        if structure.hides_pairs or structure.selects:  # the kernel may skip keys within the band
+            own = Range(panel.task.item.key_start, panel.task.item.key_stop)
             for row in loop(*panel.rows):
-                band = Range(panel.first.of(row), panel.last.of(row))
-                _fill(panel.row(self.wide, row), band, self._hidden)
+                _fill(panel.row(self.wide, row), _band(panel, row).clip(own), self._hidden)
 
     def store_tile(self, scores: Matrix, tile: Tile) -> None:
         """Put a tile's scores in their rows, and keep each row's maximum."""
         panel, lanes, count = self._panel, self._panel.structure.lanes, tile.keys.count
+        if panel.structure.selects:
+            for row in loop(*tile.block):
+                self._scatter(row, scores[0, row - tile.block.start], tile.keys)
+            return
         with subroutine():
             for strip in panel.strips(tile.block):
                 column, row_max = (
@@ -64,6 +70,9 @@ class WeightRows:
 
     def store_row(self, row: Value, scores: Pointer, lane_max: Value, keys: Range) -> None:
         """The same for one row's scores, which lie along the lanes."""
+        if self._panel.structure.selects:
+            self._scatter(row, Matrix(scores, 1), keys)
+            return
         lanes, stored = self._panel.structure.lanes, self._panel.row(self.wide, row, keys.start)
         for rank, count in runs(keys.count, lanes):
             stored.store(rank, (scores + rank).load(lanes), count)
@@ -82,6 +91,15 @@ class WeightRows:
         factors = write_outputs(panel, strip, result)
         for lane in loop(0, panel.rows_of(strip)):
             self._normalise(strip + lane, factors[lane])
+
+    def _scatter(self, row: Value, column: Matrix, keys: Range) -> None:
+        """Store the scores of one row for these keys of its list."""
+        panel, row_max = self._panel, Variable(self._row_max.of(row))
+        stored = Pointer.at(panel.row(self.wide, row).address, panel.structure.real)
+        for rank in loop(0, keys.count):
+            stored[key_at(panel.task, keys.start + rank)] = score = column.at(rank).load()
+            row_max.value = maximum(score, row_max.value)
+        self._row_max.pointer[row] = row_max.value
 
     def _exponentiate(self, row: Value, row_max: Value) -> Value:
         """Returns the row's sum."""
@@ -131,7 +149,7 @@ class TilePrefetcher:
         panel, structure, queue = self._panel, self._panel.structure, self._queue
         with subroutine():
             queue.clear()
-            for row in loop(*tile.block):
+            for row in () if structure.selects else loop(*tile.block):
                 queue.add(panel.row(self._name, row, tile.keys.start).address, 0, 1, self._lines)
             vectors = panel.strip_count(tile.block) * tile.keys.count
             queue.spread(structure.trips(vectors, structure.head_size))
@@ -141,6 +159,12 @@ class TilePrefetcher:
 def load_weight_gradients(panel: Panel, tile: Tile, largest: int) -> Matrix:
     """A tile of dP, which the caller gives as "d_out" in place of the product V dO^T."""
     result, lanes = allocate_tile(panel, largest), panel.structure.lanes
+    if panel.structure.selects:
+        for row in loop(*tile.block):
+            for rank in loop(0, tile.keys.count):
+                given = panel.row("d_out", row).load(key_at(panel.task, tile.keys.start + rank), 1)
+                result.at(rank, row - tile.block.start).store(given[0])
+        return result
     with subroutine():
         for strip in panel.strips(tile.block):
             column = result[0, strip - tile.block.start]
@@ -184,10 +208,10 @@ def _store_square(
 
 def _band(panel: Panel, row: Value) -> Range:
     """The keys that a row may see, also those of other tasks where the keys are split."""
-    sequence = panel.task.sequence
+    sequence, item = panel.task.sequence, panel.task.item
     limits = sequence.lower, sequence.upper, sequence.k_start, sequence.k_stop
     first, last = visibility.span(panel.query.of(row), *limits, minimum, maximum)
-    some = panel.keys.some & (first < last)
+    some = (item.key_start < item.key_stop) & (first < last)
     return Range(where(some, first, 0), where(some, last, 0))
 
 
