@@ -234,8 +234,8 @@ class _Formula:
         rate, seed = float(self.options.dropout), self.options.seed
         if not rate:
             return weights
-        numbering = (0, 0) if self.options.broadcast_dropout else self._numbering()
-        keep = keep_mask(rate, int(seed), *numbering, *self._positions(queries, keys))
+        sequence, head = (0, 0) if self.options.broadcast_dropout else self._numbering()
+        keep = keep_mask(rate, int(seed), sequence, head, *self._positions(queries, keys))
         return weights * np.where(keep, 1 / (1 - rate), 0)
 
     def _call(self, name: str, pairs: Any, p: Any, t: Any, *scores: Floats) -> NDArray[Any]:

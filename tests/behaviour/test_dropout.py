@@ -53,7 +53,6 @@ def test_bits_are_independent_across_seeds(backend, other):
     assert_share(first[:, 1] == second[:, 0], 0.5)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 def test_a_broadcast_pattern_is_that_of_the_first_sequence_and_head(backend):
     q, v = np.zeros((2, 3, 9, KEYS)), np.eye(KEYS)[None]
     bits = kept(backend, q.shape[:-1], seed=3, broadcast_dropout=True)
@@ -61,7 +60,6 @@ def test_a_broadcast_pattern_is_that_of_the_first_sequence_and_head(backend):
     assert (bits == (dense(q, v, v, dropout=0.5, seed=3, broadcast_dropout=True)[0] != 0)).all()
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 def test_a_broadcast_pattern_holds_for_gradients_packs_and_compiled_calls(backend):
     """Equal sequences with equal heads then have equal results."""
     options = {"dropout": 0.5, "seed": 1, "broadcast_dropout": True}

@@ -114,7 +114,9 @@ class _Block:
         row_sum = weights.sum(-1)[..., None] + xp.exp(sink - base)
         factor, lse = softmax.normalise(row_max, row_sum, xp.where, xp.log)
         if options.dropout:
-            places = self._b, self._h, self._p, self._t
+            zero = operations.array(0, operations.integer)
+            numbering = (zero, zero) if options.broadcast_dropout else (self._b, self._h)
+            places = *numbering, self._p, self._t
             kept = keep_mask(operations, options.dropout, self._call.inputs["seed"], *places)
             weights, factor = xp.where(kept, weights, 0.0), factor / (1 - options.dropout)
         visible = scores != -math.inf

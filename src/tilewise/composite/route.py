@@ -24,8 +24,6 @@ def run(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
     While a graph is being traced, the arrays have no contents to check. A wrong index then gives a
     wrong result, and nothing is read out of bounds.
     """
-    if call.options.broadcast_dropout:
-        raise NotImplementedError("the composite back end does not have broadcast_dropout yet")
     indices: Arrays = {name: toolkit.contents(x) for name, x in call.indices.items()}
     sequences = None
     if not toolkit.one_block and all(x is not None for x in indices.values()):
