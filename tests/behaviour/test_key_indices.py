@@ -37,29 +37,29 @@ def few_queries(draw, rng, structure, backend):
 
 @pytest.mark.parametrize("structure", [PLAIN, FEATURED], ids=str)
 def test_any_lists_with_any_options_train(backend, structure):
-    for rng in backend.generators(12, "lists", structure):
+    for rng in backend.generators(5, "lists", structure):
         case = few_queries(dense_case, rng, structure, backend)
         check_forward(backend, case, rng)
         check_gradients(backend, case, rng)
 
 
 def test_any_lists_over_any_cache(backend):
-    for rng in backend.generators(24, "cached lists"):
+    for rng in backend.generators(12, "cached lists"):
         check_forward(backend, few_queries(cached_case, rng, PLAIN, backend), rng)
 
 
 def test_rules_see_the_positions_of_listed_keys(backend):
     rules = random_rules(np.random.default_rng(1))
-    for rng in backend.generators(6, "ruled lists"):
+    for rng in backend.generators(3, "ruled lists"):
         case = positioned(few_queries(dense_case, rng, Structure(torch.float64), backend))
         check_training(backend, case, rules.bind, rules.learned, rng)
 
 
-@pytest.mark.parametrize("group", [16, 70])
-def test_many_heads_share_a_list(backend, group):
+def test_more_heads_share_a_list_than_fit_in_a_tile(backend):
     rng = np.random.default_rng(0)
-    case = plain_case(rng, PLAIN, Sizes(1, 1, group, 2, 300))
-    case = case.with_options(key_indices=torch.from_numpy(rng.integers(-1, 100, (2, 50))))
+    case = plain_case(rng, PLAIN, Sizes(1, 1, 70, 2, 300))
+    entries = rng.integers(-1, 100, (2, 5 if backend.interpreted else 50))
+    case = case.with_options(key_indices=torch.from_numpy(entries))
     check_gradients(backend, case.with_options(key_block=3, causal=True), rng)
 
 

@@ -225,7 +225,7 @@ class Machine(RuleBasedStateMachine):
 
     def draw_lists(self, seen, trees):
         """Perhaps `key_indices`, some past the end; and for each token, what its heads list."""
-        if trees or self.rng.random() < 0.7:
+        if trees or self.latent or self.rng.random() < 0.7:  # a latent cache has the same tables
             return {}, [True] * len(seen)
         block, heads = int(self.rng.choice([1, 2, 3, 8, 50])), self.rng.choice([1, 2, 4])
         ends = np.array([len(tokens) // block + 3 for tokens in seen], int)[:, None, None]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilewise.composite.dropout import keep_mask
-from tilewise.composite.keys import KeyLists, KeyRange, block_size
+from tilewise.composite.keys import KeyLists, KeyRange
 from tilewise.composite.rows import Rows, gather
 from tilewise.composite.toolkit import Toolkit
-from tilewise.problem import softmax, visibility
+from tilewise.problem import selection, softmax, visibility
 from tilewise.problem.call import Array, Arrays, Call
 from tilewise.problem.shapes import Problem
 from tilewise.rules import builtin, derivative, graph
@@ -70,7 +70,7 @@ def _elements_per_query(problem: Problem, rows: Rows) -> int:
     heads = math.prod(() if problem.packed else problem.batch) * problem.q_heads
     if "key_indices" not in problem.specs:
         return int(heads * rows.k.shape[-2])
-    keys = problem.specs["key_indices"].shape[-1] * block_size(problem)
+    keys = problem.specs["key_indices"].shape[-1] * selection.block_size(problem)
     columns = (problem.head_size + problem.value_size) // max(problem.heads_per_list, 1)
     return int(heads * (keys * max(columns, 1) + (0 if problem.value_size else problem.k_len)))
 

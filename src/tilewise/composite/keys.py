@@ -6,7 +6,6 @@ from tilewise.composite.rows import Rows, with_heads
 from tilewise.composite.toolkit import Toolkit
 from tilewise.problem import selection
 from tilewise.problem.call import Array, Call
-from tilewise.problem.selection import block_size as block_size
 from tilewise.problem.sequences import Sequences
 from tilewise.problem.shapes import Problem
 
@@ -68,7 +67,7 @@ class KeyLists:
         self._lists = problem.kv_heads if problem.shares_lists else problem.q_heads
         entries, outside = _sorted_entries(toolkit, problem, call, queries)
         previous = xp.concatenate([entries[..., :1] * 0 - 1, entries[..., :-1]], -1)
-        block = block_size(problem)
+        block = selection.block_size(problem)
         keys = entries[..., None] * block + toolkit.arange(0, block)
         # An entry that does not count gets the key -1, which lies outside every band.
         keys = xp.where(selection.counts(entries, previous)[..., None], keys, -1)

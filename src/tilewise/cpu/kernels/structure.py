@@ -21,7 +21,7 @@ CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in an L2 of 1 MiB 
 PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
 AVX2_TILE = 132  # keys; the scores of more are pushed out of a 32 KiB L1 by the keys themselves
 AVX2_CHUNK_BYTES = 128 * 1024  # those chips have an L2 of 512 KiB or less
-LISTED_CHUNK = 32  # unpacked rows share so few sets of L1 that no more stay; packed, twice as many
+LISTED_CHUNK = 32  # words of keys; unpacked rows share so few sets of L1 that no more stay there
 MAX_PANEL = 512  # rows; more would save under 1% of packing
 
 
@@ -190,7 +190,7 @@ class Structure:
     def chunk(self) -> int:
         """A power of 2."""
         if self.selects:
-            return LISTED_CHUNK * (1 if self.reads_in_place("v") else 2)
+            return LISTED_CHUNK * self.per_word
         size = AVX2_CHUNK_BYTES if self.target.name == "avx2" else CHUNK_BYTES
         keys = min(size // self._row_bytes, MAX_CHUNK) * self.per_word
         return max(1 << keys.bit_length() - 1, 64)

@@ -43,6 +43,7 @@ KEYS_PER_ROW = 16  # has at least so many, to keep the partial results far small
 MAX_PARTS = 256  # is long enough for there to be no more parts than this;
 LONG_KEYS = 2**15  # but for that last rule has no more keys than this, which would hold up a Ctrl-C
 
+LIST_SPLIT = 2  # times sooner a list is split, since a few thousand keys are all that it has
 LIST_PARTS = 16  # at most, since each part of a list in `key_indices` reads all of its entries
 
 APPEND_TOKENS = 256  # of an item of the append
@@ -190,7 +191,7 @@ class Items:
     def _split(self, rows: Value, keys: Value) -> Value:
         """The length of a part. Listed keys are taken to be spread evenly over all the keys."""
         met = minimum(keys, self._listed)
-        length = _part_length(rows, met)
+        length = _part_length(where(self._selects, rows // LIST_SPLIT, rows), met)
         parts = maximum(minimum(ceil_div(met, length), LIST_PARTS), 1)
         return where(self._selects & (parts > 1), ceil_div(keys, parts), length)
 
