@@ -13,14 +13,17 @@ from tilewise.arrays.plans import describe, find_plan
 from tilewise.problem.call import Array, Arrays, Call
 
 MAX_COLUMNS = 128  # heads of a group in one pass; a GPU's kernels hold no wider rows of float32
+GPU_COLUMNS = 16  # a GPU's product takes so many anyway, and loads only aligned rows as vectors
 FEW_WEIGHTS = 2**22  # 16 MiB, which an L3 cache holds
 FEW_QUERIES = 2**12  # NumPy adds rows one after another, so with more its sum would round too much
 
 
 def key_mass(framework: Eager, call: Call, outputs: Arrays | None) -> Arrays:
     """The forward pass of a call of the kind "mass", into `outputs` if given."""
-    mass = _from_weights(framework, call)
-    mass = _from_gradient(framework, call) if mass is None else mass
+    on_cpu = call.options.backend != "triton" and framework.device(call.inputs["q"]) == "cpu"
+    mass = _from_weights(framework, call) if on_cpu and "key_indices" not in call.inputs else None
+    if mass is None:
+        mass = _from_gradient(framework, call, 1 if on_cpu else GPU_COLUMNS)
     if outputs is None:
         return {"out": mass}
     outputs["out"][...] = mass
@@ -30,9 +33,6 @@ def key_mass(framework: Eager, call: Call, outputs: Arrays | None) -> Arrays:
 def _from_weights(framework: Eager, call: Call) -> Array:
     """None, unless the weights are few or no more than the numbers in k."""
     options, inputs, indices = call
-    on_cpu = options.backend != "triton" and framework.device(inputs["q"]) == "cpu"
-    if not on_cpu or "key_indices" in inputs:
-        return None
     call = Call(options._replace(kind="weights"), inputs, indices)
     plan, call, record = find_plan(framework, call)
     shape = plan.signature.out_shape(record)
@@ -44,14 +44,16 @@ def _from_weights(framework: Eager, call: Call) -> Array:
     return weights.sum(-2)
 
 
-def _from_gradient(framework: Eager, call: Call) -> Array:
+def _from_gradient(framework: Eager, call: Call, multiple: int) -> Array:
+    """The columns of v are rounded up to a `multiple`."""
     problem, q = describe(framework, call), call.inputs["q"]
     batch, heads, group = problem.batch, problem.kv_heads, problem.group
     mass = framework.allocator(problem.out_dtype, q)((*batch, heads, group, problem.k_len))
-    identity = framework.allocator(problem.dtype, q)((heads, group * group))
+    columns = -(-group // multiple) * multiple
+    identity = framework.allocator(problem.dtype, q)((heads, group * columns))
     identity[...] = 0
-    identity[:, :: group + 1] = 1
-    identity = identity.reshape((heads * group, 1, group))
+    identity[:, :: columns + 1] = 1
+    identity = identity.reshape((heads * group, 1, columns))
 
     options, broadcast_to = call.options._replace(kind="dense"), framework.namespace.broadcast_to
     for first in range(0, group, MAX_COLUMNS):
@@ -63,5 +65,5 @@ def _from_gradient(framework: Eager, call: Call) -> Array:
         out = upstream.pop("out")
         upstream = {"unrounded": out, **upstream, "d_out": broadcast_to(ones, out.shape)}
         d_v = passes.backward(framework, dense, upstream, ("v",), rounded=False)["v"]
-        mass[..., first : first + MAX_COLUMNS, :] = d_v.swapaxes(-1, -2)
+        mass[..., first : first + MAX_COLUMNS, :] = d_v[..., : group - first].swapaxes(-1, -2)
     return mass.reshape(problem.out_shape)
