@@ -329,6 +329,11 @@ def cached_attention(
         inputs["v_new"] = v_new
     if not k_scale is v_scale is None:
         inputs |= present(k_scale=k_scale, v_scale=v_scale)
+        numbers = isinstance(k_scale, int | float) and isinstance(v_scale, int | float)
+        if numbers and k_new is not None and v_new is None and k_scale != v_scale:
+            raise ValueError(
+                f"without v_new, k_scale and v_scale must be equal, got {k_scale} and {v_scale}"
+            )
     if key_indices is not None or key_block != 1:
         options, inputs = select_keys(options, inputs, key_indices, key_block)
     indices = {"cache_lens": cache_lens}

@@ -85,3 +85,9 @@ def test_keys_alone_are_refused_where_the_values_would_be_lost(message, values, 
             x, cache, values(cache), 0, k_new=x, k_scale=scale, v_scale=v_scale
         )
     assert not cache.any()
+
+
+def test_a_latent_append_refuses_two_different_numbers_as_scales():
+    cache, x = np.zeros((4, 8), np.int8), np.ones((1, 8), np.float32)
+    with pytest.raises(ValueError, match="k_scale and v_scale must be equal"):
+        tilewise.cached_attention(x, cache, cache[:, :4], 0, k_new=x, k_scale=0.1, v_scale=0.2)

@@ -230,7 +230,16 @@ MISUSES = [
         r"^k \(3, 4, 16\) .* the cache \(2 heads of size 16\)",
         within(lambda _, s, q, k, v: s.attend(1, q, q, q)),
     ),
-    (TypeError, "float16", within(lambda _, s, *x: s.attend(1, *draw(3, 0, torch.float16)))),
+    (
+        TypeError,
+        "^q holds float16, which a float32 cache",
+        within(lambda _, s, *x: s.attend(1, *draw(3, 0, torch.float16))),
+    ),
+    (
+        ValueError,
+        r"^attend has no gradient, but k requires one; .*no_grad\(\)$",
+        within(lambda _, s, q, k, v: s.attend(1, q, k.requires_grad_(), v)),
+    ),
     (TypeError, "like the cache", within(lambda _, s, *x: s.attend(1, *np.ones((3, 3, 2, SIZE))))),
 ]
 

@@ -87,3 +87,19 @@ def test_a_bad_rule_is_named_and_undoes_the_step(error, message, options):
     with pytest.raises(error, match=message):
         run(cache, {"a": 1}, **options)
     assert cache.length("a") == 30
+
+
+@pytest.mark.parametrize("parents", [None, {"a": range(-1, 8)}])
+def test_a_rule_may_read_outside_its_array_for_a_pair_that_the_window_hides(parents):
+    shown = torch.tensor([True, False, True], device=DEVICE)  # by distance, within the window
+    cache, (q, k, v) = make(layers=1, window=3, keep_first=1), draw(9)
+    cache.add("a")
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        return shown[torch.where(kv_idx == 0, 0, q_idx - kv_idx)]
+
+    with cache.step({"a": 9}, parents) as step:
+        got = step.attend(0, q, k, v, mask_mod=mask_mod)
+    t = torch.arange(9, device=DEVICE)
+    visible = (t == 0) | (t[:, None] == t) | (t[:, None] - t == 2)
+    torch.testing.assert_close(got, tilewise.attention(q, k, v, mask=visible, layout="bshd"))

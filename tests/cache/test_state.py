@@ -133,6 +133,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(error, message, damage):
         (ValueError, r"shape \(14, 1, 16\)", {"kv_heads": 1}),
         (ValueError, r"shape \(14, 2, 8\)", {"value_size": 8}),
         (ValueError, "must hold float16 for this cache, got float32", {"dtype": torch.float16}),
+        (ValueError, "latent=False, but this cache has latent=True", {"latent": True}),
         (CacheFullError, "max_bytes", {"max_bytes": 20 * TOKEN_BYTES}),
     ],
 )

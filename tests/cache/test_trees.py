@@ -62,7 +62,7 @@ def test_parents_may_be_an_array(form):
         (TypeError, r"parents\['a'\]\[1\]", {"a": [-1, 0.0]}, None),
         (ValueError, "not part of the step", {"c": [-1, 0]}, None),
         (ValueError, "each of 2 tokens, got 1", {"a": [-1]}, None),
-        (ValueError, r"\[1\] must be from -1 to 0, got 1", {"a": [-1, 1]}, None),
+        (ValueError, r"\[1\] must be the index of an earlier token", {"a": [-1, 1]}, None),
         (ValueError, "node must be from -1 to 1", {"a": [-1, 0]}, lambda s: s.accept("a", 2)),
         (ValueError, "no tree for the sequence 'b'", {"a": [-1, 0]}, lambda s: s.accept("b", 0)),
         (ValueError, "no tree for the sequence 'a'", {}, lambda s: s.accept("a", 0)),

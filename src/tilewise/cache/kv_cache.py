@@ -1,4 +1,4 @@
-"""The public face of the cache, which checks its arguments."""
+"""The `KVCache` class, which checks its arguments and leaves the work to `manager`."""
 
 from collections.abc import Hashable, KeysView, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -22,17 +22,18 @@ class KVCache:
     Ctrl-C, takes effect wholly or not at all. Use a cache from one thread at a time.
 
     Args:
-        layers, kv_heads, head_size: the model's.
+        layers, kv_heads, head_size: those of the model. All layers have the same heads.
         dtype: a NumPy or torch dtype, which also decides the kind of array. An int8 or float8
             (e4m3) cache keeps a scale for each token and head, and serves any floating q.
         device: where a torch cache lies.
         value_size: the values' head size, if it is not `head_size`.
         latent: the values are the first `value_size` columns of the keys, and are stored only once.
-        window: how many keys a query sees, its own included, or None for all of them. One for the
-            model or one for each layer. Pages that fall out of a window are released.
+        window: how many keys a query sees, its own included, or None for all of them. Give one
+            value, or a list with one for each layer. Pages that leave a window are released.
         keep_first: how many of a sequence's first tokens stay visible beside a window.
+            StreamingLLM calls them sinks, but they are unrelated to the option `sinks`.
         rollback: how many tokens `truncate` and `fork` may go back in spite of a window.
-        page_size: the tokens in a page.
+        page_size: the number of tokens in a page.
         max_bytes: the cap on the cache's memory. The first step reserves all of it, which on a
             CPU costs only address space until it is used.
 
@@ -87,12 +88,12 @@ class KVCache:
 
     @property
     def sequences(self) -> KeysView[Hashable]:
-        """The names, as a live view."""
+        """The names of the sequences, as a view that follows later changes."""
         return self._manager.names
 
     @property
     def bytes_used(self) -> int:
-        """The size of the pages that some sequence holds."""
+        """The size of the pages that are in use. A shared page counts once."""
         return self._manager.used * self._manager.pool.page_bytes
 
     @property
@@ -101,7 +102,7 @@ class KVCache:
         return self._manager.pool.bytes_allocated
 
     def length(self, sequence: Hashable) -> int:
-        """The tokens of a sequence, counting those that a window has left behind."""
+        """The number of tokens in a sequence, including those that a window has released."""
         return self._manager.record(sequence)[0]
 
     def add(self, sequence: Hashable) -> None:
@@ -152,7 +153,7 @@ class KVCache:
         load_sequence(self._manager, sequence, state)
 
     def reserve(self, size: int) -> None:
-        """Grow to at least `size` bytes now, in whole pages, so that no step below that has to."""
+        """Allocate `size` bytes now, rounded down to whole pages, to save growing later."""
         pool = self._manager.pool
         pages = within("size", size, 0, pool.max_bytes) // pool.page_bytes
         pool.grow(pages, pages)
@@ -168,9 +169,11 @@ class KVCache:
     ) -> AbstractContextManager[Step]:
         """A forward pass that adds to each sequence the given number of tokens.
 
-        The tokens count once the block ends and every layer has had them. If it raises, none do.
+        The tokens are kept when the `with` block ends, provided that every layer has had their
+        keys and values. If the block raises an error, none is kept.
 
         Args:
+            tokens: the number of new tokens for each sequence, by name.
             parents: makes the new tokens of these sequences trees. Entry i is the index among them
                 of token i's parent, which comes earlier, or -1 for a root. See `Step.accept`.
 
@@ -187,7 +190,7 @@ class KVCache:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle holds the live tokens only."""
+        """A copy or a pickle holds only the tokens that some sequence still has."""
         return vars(self) | {"_manager": self._manager.snapshot()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -195,7 +198,7 @@ class KVCache:
         self._stay_eager()
 
     def _stay_eager(self) -> None:
-        """`torch.compile` would otherwise build graphs of the bookkeeping, anew for each size."""
+        """Keeps `torch.compile` out of the bookkeeping, which it would compile for every size."""
         if self._manager.pool.xp is not np:
             from tilewise.arrays.torch.watchers import eager_when_reached
 

@@ -1,9 +1,9 @@
-"""Who holds which page, kept right even if an interrupt strikes between any two instructions.
+"""Tracks which sequence holds which page, and stays correct if Ctrl-C strikes at any moment.
 
-The truth is each sequence's record, and the pages that open steps have taken. One assignment
-changes it. The pages' reference counts only follow from that truth. They are taken away while they
-are updated, so if an interrupt keeps them from being put back, the next operation counts again.
-Nothing is ever undone by hand.
+The state consists of each sequence's record and the pages that open steps have taken. Every change
+to it is a single assignment. The pages' reference counts are derived from that state. An operation
+removes the counts from the manager while it updates them, so after an interrupt they are missing,
+and the next operation counts again. No change ever has to be undone.
 """
 
 import contextlib
@@ -17,12 +17,12 @@ from tilewise.cache.tables import EMPTY, NO_PAGES, Integers, Layout, Record, Tab
 
 
 class ReferenceCounts:
-    """The number of holders of each page up to some number, and a list of those that have none."""
+    """The number of holders of each page, and a list of the free pages."""
 
     def __init__(self, held: Integers) -> None:
         self.holders: Integers = np.bincount(held)
         self._total = len(held)
-        # The latest step's sequences and tables, until anything else changes. Most steps repeat it.
+        # The latest step's sequences and tables, which the next step can usually start from.
         self.latest: tuple[list[Hashable], Tables] | None = None
         self._free: list[int] = np.flatnonzero(self.holders == 0)[::-1].tolist()  # the next is last
 
@@ -35,7 +35,7 @@ class ReferenceCounts:
         return self._total > self.used
 
     def take(self, count: int, capacity: int) -> Integers:
-        """Pages that were used before come first, so a pool's memory is touched only as needed."""
+        """Takes free pages. Used ones come first, so that untouched memory stays untouched."""
         if count > len(self._free):
             old = len(self.holders)
             new = min(max(self.used + count, 2 * old), capacity)
@@ -49,7 +49,7 @@ class ReferenceCounts:
         return pages
 
     def share(self, pages: Integers) -> None:
-        """`pages` are distinct."""
+        """Adds a holder to each of `pages`, which must be distinct."""
         self.holders[pages] += 1
         self._total += len(pages)
 
@@ -61,13 +61,13 @@ class ReferenceCounts:
 
 
 class Lease:
-    """What an open step holds. It lapses by itself, so no code has to run when a step fails.
+    """An open step's locks and pages. They expire with it, so a failed step needs no cleanup.
 
     Attributes:
         owner: a weak reference to something that lives as long as the step's `with` block.
         names: the sequences, which nothing else may change meanwhile.
-        before, tables: theirs, without and with the step's tokens.
-        taken: the pages that only those tables list.
+        before, tables: the sequences' page tables, without and with the step's tokens.
+        taken: the pages that the step has newly taken.
         replaced: the shared pages that were copied.
     """
 
@@ -93,13 +93,13 @@ class Snapshot(NamedTuple):
 
 
 class PageManager:
-    """The sequences of a cache. `record`, `names` and `used` only read."""
+    """The sequences of a cache, and their pages."""
 
     def __init__(self, layout: Layout, pool: Pool) -> None:
         self.layout, self.pool = layout, pool
         self._records: dict[Hashable, Record] = {}
-        # Records that count but may not be in `_records` yet. Updating a dict is not atomic, since
-        # a name's `__hash__` or `__eq__` may be Python code.
+        # Records that are committed but may not be in `_records` yet. Updating a dict is not
+        # atomic, since a name's `__hash__` or `__eq__` may be Python code.
         self._journal: Mapping[Hashable, Record] = {}
         self._leases: list[Lease] = []
         self._counts: ReferenceCounts | None = None
@@ -110,7 +110,7 @@ class PageManager:
 
     @property
     def used(self) -> int:
-        """In pages."""
+        """The number of pages in use."""
         return (self._valid_counts() or self._count()).used
 
     def record(self, name: Hashable) -> Record:
@@ -119,7 +119,7 @@ class PageManager:
         return self._journal.get(name) or self._records[name]
 
     def idle_tables(self, names: Collection[Hashable]) -> Tables:
-        """The tables of sequences that are about to be changed or shared."""
+        """The tables of these sequences. Raises if one of them is part of an open step."""
         latest = self._recover().latest
         for lease in self._leases:
             for name in filter(lease.names.__contains__, names):
@@ -180,7 +180,7 @@ class PageManager:
             self.pool.copy(lease.replaced, lease.taken[: len(copied)])
 
     def commit(self, lease: Lease, lengths: Integers | None = None) -> None:
-        """Make a step count, or only up to `lengths`, and release the pages left behind."""
+        """Keep a step's tokens, or only those up to `lengths`, and release unneeded pages."""
         tables, lost = lease.tables, lease.replaced
         if self.layout.windowed or lengths is not None:
             lengths = tables.lengths if lengths is None else lengths
@@ -189,7 +189,7 @@ class PageManager:
         tables = tables.serialise()
         records = dict(zip(lease.names, tables.records(), strict=True))
         with self._counting() as counts:
-            self._journal = records  # the commit: from here on, the step counts
+            self._journal = records  # this assignment commits the step
             self._leases.remove(lease)
             self._apply_journal()
             counts.release(lost)
@@ -215,7 +215,7 @@ class PageManager:
         return manager
 
     def _demand(self, before: Tables, counts: Integers) -> tuple[Tables, int, Integers]:
-        """(the longer tables, the free pages that they need, the entries that must be copied)."""
+        """Returns the longer tables, how many new pages they need, and the entries to copy."""
         references, after = self._recover(), before.longer(counts)
         copied = before.must_copy(counts, references.holders) if references.any_shared else NO_PAGES
         return after, sum(after.widths.ravel().tolist()) - len(before.pages) + len(copied), copied
@@ -231,15 +231,15 @@ class PageManager:
 
     @contextlib.contextmanager
     def _counting(self) -> Iterator[ReferenceCounts]:
-        """Lends the counts, and takes them back only if the block reaches its end."""
+        """Yields the counts for an update, and puts them back only if the block completes."""
         counts, self._counts = self._recover(), None
         counts.latest = None
         yield counts
-        # A finaliser that freed a sequence meanwhile has counted for itself. Both are then stale.
+        # If a finaliser freed a sequence meanwhile, it made counts of its own. Both are then stale.
         self._counts = counts if self._counts is None else None
 
     def _recover(self) -> ReferenceCounts:
-        """Finish a step that counts, and forget those that have lapsed."""
+        """Returns valid counts, after finishing a committed step and dropping expired leases."""
         counts = self._valid_counts()
         if counts is None:
             self._counts = None

@@ -1,4 +1,4 @@
-"""From the slots that the kernels count to the positions that the user means.
+"""Translates the slots that the kernels count into the positions that the user means.
 
 The two differ after a window has released pages, which the block table leaves out, and in a tree,
 whose nodes take one slot each but stand at their depth. A user's rules are given positions. Where
@@ -32,7 +32,7 @@ class Scoring(NamedTuple):
 
 
 class Numbering:
-    """One group of layers in one step. Its methods take a rule's arguments."""
+    """The translation for one group of layers in one step."""
 
     def __init__(
         self, pool: Pool, tables: Tables, group: int, counts: Integers, forest: Forest | None
@@ -50,7 +50,7 @@ class Numbering:
             )
 
     def translate(self, scoring: Scoring, q: Array) -> Scoring:
-        """What to give `cached_attention`, for what the user gave."""
+        """The options to give `cached_attention` in place of the user's."""
         window, slopes, mask_mod, score_mod = scoring
         for name, rule in (("mask_mod", mask_mod), ("score_mod", score_mod)):
             if rule is not None and not callable(rule):
@@ -69,9 +69,14 @@ class Numbering:
             conditions = [self._descends(b, q_slot, kv_slot)] if self._tree else []
             if window is not None:
                 conditions.append((t < self._keep_first) | (p - t < min(window, UNBOUNDED)))
-            if mask_mod is not None:
-                conditions.append(mask_mod(b, h, p, t))
-            return functools.reduce(operator.and_, conditions)
+            if mask_mod is None:
+                return functools.reduce(operator.and_, conditions)
+            if not conditions:
+                return mask_mod(b, h, p, t)
+            # The user's rule may read outside an array for a pair that is hidden anyway. So for
+            # such a pair it is asked about the query's own key, which is never hidden here.
+            allowed, where = functools.reduce(operator.and_, conditions), self._pool.xp.where
+            return allowed & mask_mod(b, h, p, where(allowed, t, p))
 
         return visible
 
@@ -105,7 +110,7 @@ class Numbering:
         return (kv_slot < lookup(self._stored, b)) | ancestor
 
     def _row(self, b: Any, slot: Any) -> Any:
-        """Of a new token among the step's. An older token gets its sequence's first row."""
+        """A new token's row in the step. An older token gets its sequence's first row."""
         return lookup(self._rows, b) + (slot - lookup(self._stored, b)).clip(0, None)
 
     def _by_sequence_and_head(self, slopes: Any, q: Array) -> Array:

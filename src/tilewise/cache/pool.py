@@ -1,4 +1,4 @@
-"""The memory of a `KVCache`: numbered pages, all alike."""
+"""The memory of a `KVCache`, which consists of numbered pages of one size."""
 
 import contextlib
 import math
@@ -29,7 +29,7 @@ class PageShape(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One of the arrays that a layer has."""
+    """One of a slab's arrays: the keys, the values, or their scales."""
 
     name: str
     shape: tuple[int, ...]  # of one token: the KV heads, and then the size unless it is a scale
@@ -37,7 +37,11 @@ class Part(NamedTuple):
 
 
 class Pool:
-    """For each layer of a page a slab: arrays of `xp`, NumPy or torch, with a page in each row."""
+    """The arrays that hold the pages. `xp` is their framework, NumPy or torch.
+
+    A page spans several layers. Each of those layers has a *slab*, which is its arrays of keys,
+    values and scales. The first axis of every array is the page number.
+    """
 
     def __init__(self, shape: PageShape, dtype: Any, device: Any, max_bytes: int | None) -> None:
         self.xp, like = _empty_array(dtype, device)
@@ -73,7 +77,7 @@ class Pool:
         return sum(x.nbytes for x in self._arrays())
 
     def slab(self, index: int) -> Arrays:
-        """The cache arrays of a `Call`."""
+        """A slab's arrays, under the names that a `Call` gives its cache."""
         arrays = self._slabs[index]
         if self._uneven:
             arrays = {name: x[: self.capacity] for name, x in arrays.items()}
@@ -83,7 +87,7 @@ class Pool:
         return arrays
 
     def grow(self, least: int, wanted: int) -> None:
-        """Have `least` pages, and `wanted` if the memory is there."""
+        """Grow to at least `least` pages, and to `wanted` if there is enough memory."""
         if least <= self.capacity:
             return
         # Growing needs old and new arrays at once, which would pass the cap. So a capped pool takes
@@ -106,7 +110,7 @@ class Pool:
                 x[target] = x[source]
 
     def gather(self, slab: int, pages: Integers, rows: Integers) -> list[Array]:
-        """Single tokens: a `(tokens, *part.shape)` array of bits for each of `parts`."""
+        """Read single tokens, as a `(tokens, *part.shape)` array of bits for each of `parts`."""
         pages, rows = self.index(pages), self.index(rows)
         return [self.bits(x)[pages, :, rows] for x in self._slabs[slab].values()]
 
@@ -133,7 +137,7 @@ class Pool:
         return copies
 
     def fill(self, contents: Sequence[Array]) -> None:
-        """Make what `read` returned the first pages."""
+        """Store what `read` returned in the first pages."""
         count = len(contents[0])
         self.grow(count, count)
         for x, pages in zip(self._arrays(), contents, strict=True):
@@ -144,7 +148,7 @@ class Pool:
         return self.xp.asarray(x, device=self.device)
 
     def index(self, x: np.ndarray[Any, Any]) -> Array:
-        """`x` where the back end reads it, so that it moves once a step and not once a layer."""
+        """Moves indices to the pool's device, so that each layer's call does not have to."""
         return x if self._on_host else self.array(x)
 
     def bits(self, x: Array) -> Array:
@@ -155,7 +159,7 @@ class Pool:
         return (x for slab in self._slabs for x in slab.values())
 
     def _try_resize(self, capacity: int) -> bool:
-        """The extra memory is first asked for at once, so as not to stop half way and keep it."""
+        """First tests whether all the extra memory is available, so as not to stop half way."""
         extra = capacity * self.page_bytes - self.bytes_allocated
         outgoing = self.capacity * max(map(_page_bytes, self._arrays()))
         try:
@@ -166,7 +170,7 @@ class Pool:
         return True
 
     def _resize(self, capacity: int) -> None:
-        """One array at a time, to keep the peak low. It may be interrupted anywhere."""
+        """Replaces one array at a time, to keep the peak low. It is safe to interrupt."""
         self._uneven = True
         for slab in self._slabs:
             for name, old in slab.items():

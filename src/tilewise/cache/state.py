@@ -50,7 +50,7 @@ def load_sequence(manager: PageManager, name: Hashable, state: Any) -> None:
         raise ValueError("the state is damaged: its contents do not match its checksum")
 
     def fill(tables: Tables) -> None:
-        pool.clear(tables.pages)  # the state may begin within a page that another sequence had
+        pool.clear(tables.pages)  # the state may not fill a page that holds another's old tokens
         for layer, slab, slots in _slots(tables):
             rows = [pool.array(entries[_key(layer, part.name)].bits) for part in pool.parts]
             pool.scatter(slab, *slots, rows)
@@ -59,7 +59,7 @@ def load_sequence(manager: PageManager, name: Hashable, state: Any) -> None:
 
 
 def _check_header(manager: PageManager, entries: Mapping[str, _Entry]) -> tuple[int, int]:
-    """Returns the length and the floor."""
+    """Checks that the state comes from a cache like this one. Returns its length and its floor."""
     layout, version = manager.layout, _number(entries, "version")
     if version != VERSION:
         raise ValueError(f"the state has version {version}, but this tilewise reads only {VERSION}")
@@ -67,10 +67,12 @@ def _check_header(manager: PageManager, entries: Mapping[str, _Entry]) -> tuple[
     if not 0 <= floor <= length <= _MAX_LENGTH:
         raise ValueError(f"the state is damaged: its length is {length} and its floor {floor}")
     windows = _find(entries, "windows", "int64").ravel().tolist()
+    latent = not any(_key(layer, "v") in entries for layer in range(len(windows)))
     for what, found, own in (
         ("layers", len(windows), len(layout.places)),
         ("window", [size or None for size in windows], [x or None for x in layout.layer_windows]),
         ("keep_first", _number(entries, "keep_first"), layout.keep_first),
+        ("latent", latent, manager.pool.shape.latent),
     ):
         if found != own:
             raise ValueError(f"the state has {what}={found}, but this cache has {what}={own}")
@@ -98,7 +100,7 @@ def _check_arrays(
 
 
 def _slots(tables: Tables) -> Iterator[tuple[int, int, tuple[Integers, Integers]]]:
-    """For each layer: its number, its slab, and where the live tokens of the one sequence lie."""
+    """For each layer: its number, its slab, and the pages and rows of the sequence's tokens."""
     length, floor = int(tables.lengths[0]), int(tables.floors[0])
     for layer, (group, slab, _) in enumerate(tables.layout.places):
         ranges = tables.layout.live_ranges(group, length, floor)
@@ -119,7 +121,7 @@ def _entry(key: str, x: Any) -> _Entry:
     values = np.asarray(x, order="C")
     if values.dtype.hasobject or values.itemsize not in (1, 2, 4, 8):
         raise TypeError(f"state[{key!r}] must be an array of numbers, got {type(x).__name__}")
-    values = np.require(values, values.dtype.newbyteorder("="), "W")  # torch shares no other
+    values = np.require(values, values.dtype.newbyteorder("="), "W")  # as torch needs it
     return _Entry(dtype_name(values.dtype), values.view(f"i{values.itemsize}"))
 
 

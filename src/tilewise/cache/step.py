@@ -25,7 +25,10 @@ _ENDED = "this step has ended; use it only inside its `with` block"
 
 
 class Step:
-    """What `KVCache.step` yields. Its sequences' new tokens are packed end to end, in order."""
+    """One forward pass, as `KVCache.step` yields it.
+
+    Its arrays hold the new tokens of all its sequences end to end, in the order of the step's dict.
+    """
 
     def __init__(
         self, manager: PageManager, lease: Lease, counts: Integers, forest: Forest | None
@@ -34,7 +37,7 @@ class Step:
         self._pool, self._places = manager.pool, manager.layout.places
         self._pending = set(range(len(self._places)))  # the layers that have had no k and v
         self._irregular = forest is not None or manager.layout.keep_first > 0
-        self._scalars: tuple[Any, ...] = ()  # those of the latest call, which `_options` came from
+        self._scalars: tuple[Any, ...] = ()  # the arguments that `_options` was built from
         self._numberings: dict[int, Numbering] = {}
 
         before, index = lease.before, self._pool.index
@@ -113,14 +116,14 @@ class Step:
         check_finite: bool = False,
         backend: Backend | None = None,
     ) -> Any:
-        """Append `k` and `v` to a layer, and attend to all that its sequences hold there.
+        """Append `k` and `v` to a layer, and let each query attend to its own sequence's keys.
 
         Args:
-            layer: from 0. Each layer must be given its keys and values once in a step.
+            layer: counts from 0. Each layer must get its keys and values exactly once in a step.
             q: `(tokens, Hq, D)`.
-            k, v: `(tokens, Hkv, D or Dv)`. Leave them out to read again a layer that has had them.
-                A latent cache takes only `k`.
-            window: by default the layer's own, which it may not exceed.
+            k, v: `(tokens, Hkv, D or Dv)`. A latent cache takes only `k`. Leave both out to attend
+                again to a layer that already has this step's keys.
+            window: defaults to the layer's own window, and may not be wider than that.
             key_indices, key_block: as in `attention`, with the shape `(tokens, H, n)`. They list
                 positions in each token's own sequence. A step with a tree does not take them.
             mask_mod, score_mod: `b` is a sequence's place in the step, and `q_idx` and `kv_idx` are
@@ -151,7 +154,7 @@ class Step:
             window, alibi_slopes, mask_mod, score_mod = self._numbering(group).translate(scoring, q)
 
         # This is `cached_attention`, with the part that all layers share built once. It need not
-        # check the slots, since a page that is written to has one holder.
+        # check for overlapping writes, since only one sequence holds a page that is written to.
         scalars = causal, window, scale, softcap, 0.0, check_finite, backend, return_max
         if scalars != self._scalars:
             self._options = check_options("cached", "bhsd", *scalars, False)
@@ -203,7 +206,7 @@ class Step:
         if not self._lease.is_open():
             raise RuntimeError(_ENDED)
         if self._forest is None or not self._forest.accept(sequence, node):
-            raise ValueError(f"this step's parents has no tree for the sequence {sequence!r}")
+            raise ValueError(f"this step has no tree for the sequence {sequence!r}; see parents")
 
     def _numbering(self, group: int) -> Numbering:
         if group not in self._numberings:
@@ -216,7 +219,8 @@ class Step:
             raise RuntimeError(_ENDED)
         if self._pending and self._tokens:
             raise RuntimeError(
-                f"the step was undone, since the layers {sorted(self._pending)} had no k and v"
+                f"the step was undone, since the layers {sorted(self._pending)} had no k and v; "
+                "call step.attend for every layer, or give a transformers model cache_step=step"
             )
         if self._forest is None:
             self._manager.commit(self._lease)
@@ -225,7 +229,10 @@ class Step:
             self._manager.commit(self._lease, self._starts + self._forest.kept())
 
     def _gather_paths(self, forest: Forest) -> None:
-        """Move the accepted nodes together. They lie past the old lengths, so nothing is lost."""
+        """Move each accepted path's nodes next to each other.
+
+        Only slots past the old lengths are written, so an interrupt here loses no stored token.
+        """
         sequences, nodes, ranks = forest.moves()
         tables, layout, starts = self._lease.tables, self._manager.layout, self._starts[sequences]
         for group in range(len(layout.windows)) if len(nodes) else ():
@@ -262,13 +269,16 @@ class Step:
 
 def _reword(message: str) -> str:
     """An error of `cached_attention`, in terms of the arguments that `attend` was given."""
+    message = re.sub(r"^cached_attention\b", "attend", message).replace(", or use attention", "")
+    dtypes = r"^[kv]_cache must hold (\w+).*, got (\w+)$"
+    message = re.sub(dtypes, r"q holds \1, which a \2 cache cannot serve", message)
     pages = r"\b[kv]_cache \(\d+, (\d+), \d+, (\d+)\)"
     message = re.sub(pages, r"the cache (\1 heads of size \2)", message)
     return re.sub(r"\b([kv])_new\b", r"\1", re.sub(r"\b[kv]_cache\b", "the cache", message))
 
 
 def _check_window(layer: int, window: Any, widest: int | None, causal: Any) -> int | None:
-    """The window in force, where the call or the layer has one."""
+    """The window to apply, given the call's `window` and the layer's, which is `widest`."""
     if causal is not True and not flag("causal", causal):
         raise ValueError(
             f"layer {layer} has a window of {window or widest}, so it needs causal=True"
@@ -338,7 +348,7 @@ class StepBlock:
 
 
 def check_counts(tokens: Any) -> Integers:
-    """The values of the argument `tokens`."""
+    """Checks the argument `tokens`, and returns each sequence's number of new tokens."""
     if not isinstance(tokens, Mapping):
         raise TypeError(
             f"tokens must map each sequence to a number of new tokens, got {type(tokens).__name__}"

@@ -31,10 +31,10 @@ _HUGE_PAGES = 2**22  # the bytes from which NumPy asks for huge pages
 
 
 class Place(NamedTuple):
-    """Where a layer lies."""
+    """Where a layer's keys and values are stored."""
 
     group: int
-    slab: int  # its rank in the group
+    slab: int  # the layer's index within its group
     window: int | None
 
 
@@ -61,12 +61,12 @@ class Layout:
         return bool(self.windows[group] < _NEVER)
 
     def widths(self, lengths: Integers, released: Integers) -> Integers:
-        """`(sequences, groups)`: the pages that each table lists."""
+        """`(sequences, groups)`: how many pages each table lists."""
         pages = (lengths[:, None] + (self.page_size - 1)) // self.page_size
         return pages - released if self.windowed else pages
 
     def released(self, floors: Integers) -> Integers:
-        """`(sequences, groups)`: the pages that a window has left behind, after the kept ones."""
+        """`(sequences, groups)`: how many pages after the kept ones a window has released."""
         if not self.windowed:
             return np.zeros((len(floors), len(self.windows)), np.int64)
         behind: Integers = (floors[:, None] + (1 - self.windows)) // self.page_size
@@ -85,15 +85,15 @@ class Layout:
 
 
 class Tables(NamedTuple):
-    """The tables of some sequences."""
+    """The page tables of some sequences."""
 
     layout: Layout
     lengths: Integers  # (sequences,)
     floors: Integers
-    released: Integers  # (sequences, groups): the pages that each table has lost
-    widths: Integers  # (sequences, groups): the pages that it lists
+    released: Integers  # (sequences, groups): how many pages each table has released
+    widths: Integers  # (sequences, groups): how many pages it lists
     pages: Integers  # every table's entries end to end, by sequence and then by group
-    serialised: Sequence[bytes] | None  # `pages` as in the records, if that is at hand
+    serialised: Sequence[bytes] | None  # `pages` as the records hold it, if that is known
 
     @classmethod
     def build(
@@ -144,7 +144,7 @@ class Tables(NamedTuple):
         return np.delete(entries, longest[writers == holders[pages]])
 
     def longer(self, counts: Integers) -> "Tables":
-        """With `counts` more tokens. If that makes it wider, `with_pages` must complete it."""
+        """The tables with `counts` more tokens. `with_pages` must supply any new pages."""
         layout, lengths = self.layout, self.lengths + counts
         widths = layout.widths(lengths, self.released)
         return Tables(layout, lengths, self.floors, self.released, widths, *self[5:])
@@ -157,7 +157,7 @@ class Tables(NamedTuple):
         return self._replace(pages=np.insert(pages, places, fresh[len(copied) :]), serialised=None)
 
     def trim(self, lengths: Integers, floors: Integers) -> tuple["Tables", Integers]:
-        """The tables for lengths that are no longer and floors no lower, and the pages lost."""
+        """Cuts the tables to shorter lengths or higher floors. Also returns the pages lost."""
         trimmed = Tables.build(self.layout, lengths, floors, self.pages, self.serialised)
         if trimmed.widths.tobytes() == self.widths.tobytes():
             return trimmed, NO_PAGES

@@ -1,4 +1,4 @@
-"""Trees of draft tokens. A step lays their nodes out in the given order, like any other tokens."""
+"""Trees of draft tokens. A step stores their nodes in the given order, like any other tokens."""
 
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
@@ -6,27 +6,29 @@ from typing import Any
 import numpy as np
 
 from tilewise.cache.tables import Integers
-from tilewise.problem.call import within
+from tilewise.problem.call import integer, within
 from tilewise.problem.sequences import enumerate_runs
 
 
 class Forest:
-    """The new tokens of a step that has trees. Another sequence's tokens form a chain.
+    """The new tokens of a step that has trees. A sequence without a tree counts as a chain.
 
     Attributes:
-        depth: `(tokens,)`, 0 for a root.
+        depth: `(tokens,)`, each token's distance from its root.
         first, last: `(tokens,)`, a token's number in a depth-first walk, and that of its last
             descendant. Token j is i or its ancestor if `first[j] <= first[i] <= last[j]`.
     """
 
     def __init__(self, names: Collection[Hashable], counts: Integers, parents: Any) -> None:
         if not isinstance(parents, Mapping):
-            raise TypeError(f"parents must map a sequence to a list, got {type(parents).__name__}")
+            raise TypeError(
+                f"parents must map each sequence's name to a list, got {type(parents).__name__}"
+            )
         sequence, self.depth = enumerate_runs(counts)
         self.first, self.last = self.depth.copy(), counts[sequence] - 1
         self._counts, places = counts, {name: place for place, name in enumerate(names)}
         self._trees: dict[Hashable, tuple[int, list[int]]] = {}
-        self._paths: dict[int, list[int]] = {}  # by place in the step: the accepted nodes
+        self._paths: dict[int, list[int]] = {}  # the accepted nodes, by the sequence's place
         ends = counts.cumsum()
         for name, given in parents.items():
             if name not in places:
@@ -38,7 +40,7 @@ class Forest:
             self.depth[rows], self.first[rows], self.last[rows] = _walk(tree)
 
     def accept(self, name: Hashable, node: Any) -> bool:
-        """Keep the path to `node`. False if that sequence has no tree."""
+        """Choose the path to `node`. Returns False if the sequence has no tree."""
         if name not in self._trees:
             return False
         (place, tree), path = self._trees[name], []
@@ -56,7 +58,7 @@ class Forest:
         return kept
 
     def moves(self) -> Integers:
-        """`(3, moves)`: a sequence, an accepted node, and the rank that it takes in the path."""
+        """`(3, moves)`: the sequence, index and new index of each accepted node that moves."""
         moves = [
             (place, node, rank)
             for place, path in self._paths.items()
@@ -74,7 +76,14 @@ def _check_tree(label: str, given: Any, count: int) -> list[int]:
         raise ValueError(
             f"{label} must have an entry for each of {count} tokens, got {len(entries)}"
         )
-    return [within(f"{label}[{i}]", parent, -1, i - 1) for i, parent in enumerate(entries)]
+    tree = [integer(f"{label}[{i}]", parent) for i, parent in enumerate(entries)]
+    for i, parent in enumerate(tree):
+        if not -1 <= parent < i:
+            raise ValueError(
+                f"{label}[{i}] must be the index of an earlier token, or -1 for a root, "
+                f"got {parent}"
+            )
+    return tree
 
 
 def _walk(parents: list[int]) -> tuple[list[int], list[int], list[int]]:
