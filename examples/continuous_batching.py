@@ -114,7 +114,9 @@ def compare(model, cache, prompts, max_new_tokens, stop_token):
     )
 
     def generate_batch():
-        pool = transformers.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=512)
+        # Small pages and steps let it share the prompt too.
+        sizes = {"page_size": 16, "num_blocks": 512, "max_batch_tokens": 256}
+        pool = transformers.ContinuousBatchingConfig(**sizes)
         results = model.generate_batch(prompts, config, pool)
         return [result.generated_tokens for result in results.values()]
 

@@ -129,6 +129,15 @@ def test_an_image_encoder_keeps_out_of_the_cache():
     assert_same(got, eager(ids[None], pixel_values=pixels).logits[0, 6:])
 
 
+def test_a_mask_that_joins_the_tokens_of_an_image_is_refused_and_not_dropped():
+    settings = {"text_config": HYBRID, "vision_config": BASE | {"image_size": 8, "patch_size": 4}}
+    ours, _ = pair_of(
+        hf.AutoModelForImageTextToText, "gemma3", settings | {"mm_tokens_per_image": 4}
+    )
+    with pytest.raises(ValueError, match="tokens of an image"), started(ours).step({0: 4}) as step:
+        call(ours, step, IDS[0, :4], token_type_ids=torch.tensor([[0, 1, 1, 0]]))
+
+
 def test_a_narrower_cache_rounds_only_keys_and_values():
     def rounded(module, q, k, v, *args, **kwargs):
         k, v = k.bfloat16().float(), v.bfloat16().float()

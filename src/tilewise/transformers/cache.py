@@ -60,7 +60,7 @@ class _Buffer:
         return self.memory.narrow(2, self.stop - length, length)
 
     def _can_extend(self, stored: Tensor, new: Tensor) -> bool:
-        """`stored` must be the last rows written: true after sliding, but not after a crop."""
+        """Whether `stored` is the last rows written, as after sliding but not after a crop."""
         memory, kept = self.memory, stored.shape[2]
         return (
             (new.dtype, stored.device) == (memory.dtype, memory.device)
@@ -90,7 +90,7 @@ class _Layer(DynamicLayer):
         return self.keys, self.values
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle leaves out the room, which holds whatever the process last freed."""
+        """A copy or a pickle leaves out the spare room, which holds uninitialised memory."""
         tensors = {name: x.clone() for name, x in vars(self).items() if isinstance(x, Tensor)}
         return vars(self) | tensors | {"_buffers": None}
 
@@ -126,7 +126,7 @@ def _change_layers(cache: Any, classes: dict[Any, type]) -> None:
 
 
 def register_for_export() -> None:
-    """Makes torch take an `InPlaceCache` apart just when, and as, it does a `DynamicCache`."""
+    """Makes torch flatten an `InPlaceCache` whenever it would flatten a `DynamicCache`."""
     pytree.register_pytree_node(
         InPlaceCache,
         lambda cache: _flatten(cache, "flatten_fn"),

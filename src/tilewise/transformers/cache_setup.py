@@ -97,7 +97,7 @@ class _Layer(NamedTuple):
 
 
 class _Recorder:
-    """Stands in for a step. Each token attends only to itself."""
+    """Stands in for a step, and records its layers. Each token attends only to itself."""
 
     def __init__(self, positions: Tensor) -> None:
         self.positions = positions

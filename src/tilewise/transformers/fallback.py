@@ -1,4 +1,4 @@
-"""A call that tilewise cannot serve, handed to `sdpa` or to the model's eager attention."""
+"""Hands a call that tilewise cannot serve to `sdpa`, or to the model's eager attention."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ _NOT_IN_SDPA = ("softcap", "s_aux", "sinks", "output_attentions")
 
 
 class Visibility(NamedTuple):
-    """All that hides keys from a layer's queries."""
+    """Everything that hides keys from a layer's queries."""
 
     mask: Tensor | None
     options: dict[str, Any]  # what tilewise made of the mask, or of the keywords without one
@@ -23,12 +23,12 @@ class Visibility(NamedTuple):
     selected: Tensor | None  # booleans
 
     def is_causal(self, q_len: int, k_len: int) -> bool:
-        """Whether `sdpa` needs only its flag, with which it takes no quadratic memory."""
+        """Whether `sdpa`'s `is_causal` flag says it all, which saves a dense mask."""
         alone = self.packing is None and self.selected is None and list(self.options) == ["causal"]
         return alone and self.options["causal"] and known(q_len == k_len)
 
     def additive(self, query: Tensor, key: Tensor) -> Tensor | None:
-        """As eager attention takes it; None if it hides nothing."""
+        """The mask in the form that eager attention takes, or None if no key is hidden."""
         mask = None if self.mask is None else plain(self.mask)
         conditions = [] if self.selected is None else [self.selected]
         if self.packing is not None:
@@ -61,7 +61,7 @@ def fall_back(
     visibility: Visibility,
     keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
-    """`reason` says why tilewise cannot serve the call."""
+    """Runs the call elsewhere. If that is impossible too, the error begins with `reason`."""
     query, key, _ = qkv
     keywords = {x: y for x, y in keywords.items() if y is not None or x == "scaling"}
     if not any(name in keywords for name in (*_NOT_IN_SDPA, *code.eager_only)):
@@ -73,7 +73,7 @@ def fall_back(
     if code.eager_takes is not None:
         keywords = {name: x for name, x in keywords.items() if name in code.eager_takes}
     mask = visibility.additive(query, key)
-    if mask is None:  # eager attention may count on one
+    if mask is None:  # some eager attention functions fail without a mask
         mask = query.new_zeros(1, 1, 1, key.shape[2])
     out, weights = eager_function(code.eager)(module, *qkv, mask, **keywords)
     return out, weights

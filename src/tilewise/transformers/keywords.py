@@ -1,7 +1,7 @@
-"""Which keywords bear on a layer's attention.
+"""Finds out which keywords affect a layer's attention.
 
-A model hands every keyword of a batch to every attention layer, so most of what arrives means
-nothing there. What matters is read from the code of the layer and of its eager attention.
+A model hands every keyword of a batch to every attention layer, so most of them mean nothing
+there. To tell which do, this module reads the code of the layer and of its eager attention.
 """
 
 import inspect
@@ -32,12 +32,12 @@ _EAGER_FUNCTIONS = SimpleNamespace()
 class LayerCode(NamedTuple):
     """What the source of a layer's class says about its calls."""
 
-    eager: str | None  # the key of the model's eager attention, if it has one
+    eager: str | None  # the name to give `eager_function`, if the model has eager attention
     eager_takes: tuple[str, ...] | None  # its keywords; None if it takes any
     eager_only: tuple[str, ...]  # the keywords that it reads and tilewise does not serve
     unserved: tuple[str, ...]  # those, and the ones that no layer may get
     has_sinks: bool  # whether `sinks` is the layer's own keyword, and not a column of the batch
-    has_indices: bool  # likewise
+    has_indices: bool  # the same for `indices`
     has_offsets: bool  # whether `cu_seq_lens_q` is always the layer's own
     mask_repeats_indices: bool = False  # whether its mask is only a dense copy of `indices`
 
@@ -92,7 +92,7 @@ def _read_class(layer_class: type) -> LayerCode:
 
 
 def _eager_functions(bases: list[type], methods: list[FunctionType]) -> Iterator[FunctionType]:
-    """Those that the methods name come first, since a model may have one for each tower."""
+    """The candidates, starting with those that the layer names, since each tower may have one."""
     for method in methods:
         cells = zip(method.__code__.co_freevars, method.__closure__ or (), strict=True)
         named = {x: method.__globals__.get(x) for x in method.__code__.co_names if "eager" in x}

@@ -54,15 +54,15 @@ def attention_forward(
     an option that `sdpa` lacks.
 
     Args:
-        module: the layer, for its `training`, `is_causal`, `is_decoder`, `config` and class.
+        module: the layer. Its `training`, `is_causal`, `is_decoder`, `config` and class are read.
         query: `(B, Hq, Sq, D)`.
         key: `(B, Hkv, Sk, D)`.
         value: `(B, Hkv, Sk, Dv)`.
         attention_mask: boolean or additive, `(B, 1 or Hq, Sq, Sk)`. As in eager attention, a mask
-            has the last word: `is_causal` and `sliding_window` count only without one, and the
-            window only in a layer that has no eager attention function.
+            overrides `is_causal` and `sliding_window`. Even without a mask, `sliding_window` is
+            used only in a layer that has no eager attention function.
         position_bias: added to the scores.
-        s_aux, sinks: two names for the sinks: `(Hq,)`, or `(B, Hq, Sq, 1)` for one a query.
+        s_aux, sinks: two names for the sinks: `(Hq,)`, or `(B, Hq, Sq, 1)` for one for each query.
         cu_seq_lens_q, cu_seq_lens_k: the offsets of packed sequences in the `B * S` rows. In a
             model, they apply only to the self-attention of the text whose rows they count.
         indices: `(B, Sq, n)` or `(B, Hq, Sq, n)`, the keys that each query may see; -1 is none.
@@ -106,7 +106,7 @@ def attention_forward(
 
     batch, _, q_len, head_size = query.shape
     _, _, k_len, value_size = value.shape
-    one_query = type(q_len) is int and q_len == 1  # a tracer's sizes are no ints
+    one_query = type(q_len) is int and q_len == 1  # under a tracer, a size is not an int
     visibility: dict[str, Any]
     selection = selection_of(module, indices, block_indices, k_len)
     if block_indices is not None and attention_mask is None:
@@ -136,7 +136,7 @@ def attention_forward(
         return fall_back(reason, code, module, (query, key, value), hidden, keywords)
 
     options = {"scale": scaling, **visibility}
-    if "mask" in options and torch.is_grad_enabled():  # its owner may refill it, as with `sdpa`
+    if "mask" in options and torch.is_grad_enabled():  # the caller may refill it before backward
         options["mask"] = snapshot(options["mask"])
     if softcap or dropout:
         options |= {"softcap": softcap, "dropout": dropout}
@@ -150,7 +150,7 @@ def attention_forward(
     if output_attentions or query_sinks is not None:
         options = _keep_apart(query, key, packing, options)
         return _attend_in_parts(query, key, value, options, query_sinks, bool(output_attentions))
-    if one_query and packing is None:  # then both layouts are one, and one transpose will do
+    if one_query and packing is None:  # one row has the same memory in both layouts
         return tilewise.attention(query, key, value, **options).transpose(1, 2), None
     return _attend(query, key, value, packing, options), None
 
@@ -170,7 +170,7 @@ def _why_fall_back(
 
 
 def _band(module: torch.nn.Module, causal: bool | None, window: int | None) -> dict[str, Any]:
-    if causal is None:  # eager never reads the flag, and BridgeTower sets it in an encoder
+    if causal is None:  # BridgeTower sets `is_causal` in an encoder, where eager ignores it
         causal = getattr(module, "is_causal", False) and getattr(module, "is_decoder", True)
     if window is None:
         return {"causal": bool(causal)}

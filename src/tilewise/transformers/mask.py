@@ -23,7 +23,7 @@ from transformers.utils.import_utils import is_tracing
 from tilewise.arrays.torch.watchers import exporting
 from tilewise.transformers.structure import Request, Structure, structure_of
 
-# These take any mask for booleans, so an additive one would hide just the keys that it should show.
+# These models read any mask as booleans, so an additive one would hide the keys it should show.
 _NEED_BOOLEANS = {"nemotron_asr_streaming_encoder"}
 # The configuration classes of the models that support `sdpa`, and so expect a mask of None.
 MASK_OPTIONAL: set[type] = set()
@@ -47,7 +47,7 @@ class _Values:
         self.request, self.dtype = request, dtype
         self.original = original  # as the model made it, which `request` may have simplified
         self.tensor: Tensor | None = None
-        self.exposed = False  # to code that may write to it
+        self.exposed = False  # whether code that may write to the tensor has seen it
 
     def get(self, expose: bool) -> Tensor:
         tensor = self.tensor
@@ -70,7 +70,7 @@ class Contents:
         self._structure: Structure | None = None
 
     def structure(self, batch: int, q_len: int, k_len: int) -> Structure | None:
-        """None if the mask may have been edited, or has to broadcast to these sizes."""
+        """The mask as options. None if it may have been edited, or must broadcast to the sizes."""
         request = self.request
         if self.values.exposed or request.q_length != q_len or request.kv_length != k_len:
             return None
@@ -93,7 +93,7 @@ class Contents:
         return whole[:, :, whole.shape[2] - self.request.q_length :]
 
     def last_rows(self, start: int) -> "Contents":
-        """Those of `mask[:, :, start:]`, which Gemma 4 gives to its layers with shared keys."""
+        """The contents of `mask[:, :, start:]`, which Gemma 4 gives to layers with shared keys."""
         request = self.request
         count = min(-start, request.q_length) if start < 0 else max(request.q_length - start, 0)
         q_offset = request.q_offset + (request.q_length - count)
@@ -101,7 +101,7 @@ class Contents:
 
 
 class LazyMask(Tensor):
-    """`(B, 1, Sq, Sk)` in the model's dtype, with storage for one element."""
+    """A mask of shape `(B, 1, Sq, Sk)` in the model's dtype, which stores only one element."""
 
     contents: Contents
 
@@ -133,14 +133,14 @@ class LazyMask(Tensor):
 
 
 def plain(mask: Tensor) -> Tensor:
-    """The values of any mask, for code that only reads them."""
+    """Any mask as an ordinary tensor, for code that only reads it."""
     return mask.contents.dense(expose=False) if isinstance(mask, LazyMask) else mask
 
 
 def _lazy(contents: Contents) -> LazyMask:
     request = contents.request
     shape = request.batch_size, 1, request.q_length, request.kv_length
-    # Native code that goes around `__torch_function__` finds NaN, which cannot pass for a mask.
+    # Native code that goes around `__torch_function__` finds NaN, and so fails visibly.
     element = torch.full((), torch.nan, dtype=contents.values.dtype, device=request.device)
     mask: LazyMask = element.expand(shape).as_subclass(LazyMask)
     mask.contents = contents
@@ -217,7 +217,7 @@ def build_mask(
     if everything and allow_is_bidirectional_skip and getattr(config, "is_causal", True):
         if attention_mask is None:
             return None
-        # A prefill in chunks cuts the encoder's mask short, which eager survives by dropping it.
+        # A prefill in chunks cuts the encoder's mask short. Eager works only since it drops it.
         if crossing and not (dense or is_dynamo_compiling()) and attention_mask.all():
             return None
     if isinstance(q_offset, Tensor):

@@ -53,9 +53,9 @@ class Packing(NamedTuple):
         return q_ids * own + k_ids[:, rows.clamp(min=0)] * last, k_ids * (own | last)
 
     def counts(self, batch: int, q_len: int, k_len: int) -> tuple[Tensor, Tensor]:
-        """Whether they count this layer's rows, or else tokens whose last ones are its queries.
+        """Whether the offsets count this layer's rows, and whether its queries are their last.
 
-        Gemma 4 runs its layers with shared keys on the last tokens only.
+        The second happens in Gemma 4, whose layers with shared keys run on the last tokens only.
         """
         q_end, k_end = self.cu_seqlens_q[-1], self.cu_seqlens_k[-1]
         all_keys = k_end == batch * k_len
@@ -85,7 +85,7 @@ def packing_of(
     packing = Packing(cu_q, cu_k, exact=False)
     if is_jit_tracing():  # which would keep the outcome of any comparison below
         return packing
-    if batch == 1 and q_len == k_len:  # a collator's batch, for which a GPU need not be waited for
+    if batch == 1 and q_len == k_len:  # a collator's batch, which needs no wait for a GPU
         return packing._replace(exact=True) if own else _exact_or_whole(packing, q_len)
     if is_tracing(cu_q) or query.is_meta:
         return packing

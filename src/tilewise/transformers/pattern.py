@@ -1,7 +1,7 @@
 """Finds the parts of a traced mask function that tilewise has options for.
 
-A causal mask, a window and packed sequences need no search for tiles as options, and only as
-options can they use the Hopper kernels.
+Passed as options, a causal mask, a window and packed sequences need no search for visible tiles,
+and can use the Hopper kernels. A step of a `KVCache` also needs to recognise chunks.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from tilewise.rules.rules import Rules, parse
 
 
 class Pattern(NamedTuple):
-    """The conditions that a key must all meet. Each int is a place in the numbers or arrays."""
+    """The conditions that a key must all meet. Each int indexes a captured number or array."""
 
     causal: bool = False
     behind: tuple[int, ...] = ()  # kv_idx > q_idx - number
@@ -32,7 +32,7 @@ class Pattern(NamedTuple):
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def pattern_of(text: str) -> Pattern:
-    """The pattern of the `mask_mod` in the rules whose `text` this is."""
+    """The pattern of a `mask_mod`, given as the `text` of its rules."""
     return _match(text)
 
 

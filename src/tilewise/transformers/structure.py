@@ -1,4 +1,4 @@
-"""From transformers' description of a mask to tilewise's windows, ranges and rules."""
+"""Turns transformers' description of a mask into tilewise's windows, ranges and rules."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -39,7 +39,7 @@ class Request(NamedTuple):
         return mask
 
     def as_padding(self) -> Self:
-        """The same mask for one query, as the keys that are left out for each sequence."""
+        """For a single query: the same mask, written as padding that hides some keys."""
         row = self.evaluate(sdpa_mask)[:, 0, 0]
         sizes = self.batch_size, 1, self.kv_length, 0, 0
         return type(self)(*sizes, bidirectional_mask_function, row, False, self.device, False)
@@ -52,7 +52,7 @@ class Structure(NamedTuple):
 
 @eager_when_reached
 def structure_of(request: Request) -> Structure:
-    """Outside `torch.compile` this reads the padding, once for all the layers that share it."""
+    """The mask as options. Outside `torch.compile` this reads the padding's values."""
     if isinstance(request.q_offset, Tensor) and not is_dynamo_compiling():
         request = request._replace(q_offset=int(request.q_offset))
     if request.mask_function is causal_mask_function:
@@ -115,7 +115,7 @@ def _band(request: Request, left: Any, right: Any) -> dict[str, Any]:
 
 
 def _packed_offsets(request: Request, pattern: Pattern, arrays: Any) -> Tensor | None:
-    """None unless each sequence is seen to be one run of rows, whose positions count up."""
+    """The offsets, if each sequence is one run of rows whose positions count up. Else None."""
     shape = request.batch_size, request.q_length
     if is_dynamo_compiling() or (request.q_offset, request.kv_offset) != (0, 0):
         return None
