@@ -4,7 +4,6 @@ It has to be a line at a time, as a core drops many prefetches of a burst. Forwa
 a prefetcher fills a queue with the cache lines that will soon be needed, and the matmul drains it.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -17,7 +16,7 @@ from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import lane_numbers
 from tilewise.cpu.simd.memory import CACHE_LINE, Index, Pointer
-from tilewise.cpu.simd.values import I64, U8, Value, ceil_div, constant, maximum, minimum, where
+from tilewise.cpu.simd.values import I64, U8, Value, ceil_div, maximum, minimum, where
 
 Names = tuple[str, ...]
 
@@ -155,39 +154,6 @@ class ChunkPrefetcher:
                 array = task[name]
                 address = array.address(task.kv_head * group + head, first)
                 self.queue.add(address, array.strides.row, stop - first, self._lines[name])
-
-
-class RowPrefetcher:
-    """Fetches a tile of rows in order from a decode product, at one pace over all its groups."""
-
-    def __init__(self, rows: KeyRows, slot: Value, groups: Value, twice: bool = False) -> None:
-        """With `twice` it asks for each line again, in case the core has dropped the request."""
-        self._rows, self._slot, self._requests = rows, slot, 2 if twice else 1
-        self._position = Variable(0)  # in rows, with `FRACTION` fractional bits
-        self._pace = constant(I64, 1 << FRACTION) // groups
-
-    def steps(self, count: int, rows: float) -> Iterator[int]:
-        """`range(count)`, for unrolled steps in which a group reads `rows` rows' worth of data."""
-        lines = list(self._next_lines(rows))
-        self._position.value += self._pace * math.ceil(rows * 2**FRACTION) >> FRACTION
-        for step in range(count):
-            start, stop = (ceil_div(i * len(lines), count) for i in (step, step + 1))
-            for line in lines[start:stop]:
-                line.prefetch(1)
-            yield step
-
-    def _next_lines(self, rows: float) -> Iterator[Pointer]:
-        """Those of whole rows, or of the smallest half, quarter or eighth of one that is enough."""
-        position, array = self._position.value, self._rows.array
-        lines = ceil_div(self._rows.size * array.element.bits // 8, CACHE_LINE)
-        halvings = min(max(-math.ceil(math.log2(rows)), 0), lines.bit_length() - 1)
-        lines = ceil_div(lines, 1 << halvings)
-        part = (position >> FRACTION - halvings) % (1 << halvings)
-        addresses = self._rows.addresses + self._slot + (position >> FRACTION)
-        for row in range(math.ceil(rows)):
-            start = Pointer.at(addresses[row], U8) + part * (lines * CACHE_LINE)
-            for line in range(lines):
-                yield from [start + line * CACHE_LINE] * self._requests
 
 
 def _lines(task: Task, name: str, whole: bool) -> int:

@@ -1,6 +1,6 @@
 """The decode kernel's two products, straight from the cache's memory.
 
-Each prefetches, evenly and in order, what the other will read next.
+Each prefetches, evenly and in order, what will be read next.
 """
 
 import functools
@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterator
 from tilewise.cpu.kernels.matmul import Matrix, word
 from tilewise.cpu.kernels.pack import pack_along
 from tilewise.cpu.kernels.panel import Panel, Range
-from tilewise.cpu.kernels.prefetch import RowPrefetcher
 from tilewise.cpu.kernels.readers import tile_reader, tile_size
-from tilewise.cpu.kernels.rows import PAGE_BYTES, KeyRows, Row, blank, columns
+from tilewise.cpu.kernels.rows import KeyRows, Row, blank, columns
+from tilewise.cpu.kernels.stream_prefetch import AHEAD, RowPrefetcher, StreamPrefetcher
 from tilewise.cpu.kernels.units.vector import add_outer_product, multiply_add
 from tilewise.cpu.simd.casts import narrow
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import section, sum_each
-from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
-from tilewise.cpu.simd.values import U8, U32, Value, ceil_div, constant, fma, minimum, round_up
+from tilewise.cpu.simd.memory import CACHE_LINE
+from tilewise.cpu.simd.values import U32, Value, ceil_div, constant, fma, minimum, round_up
 
 CHUNK = 1024  # keys that are located at a time
-AHEAD = 2  # tiles that are located beyond those, to be prefetched
 GROUP = 4  # rows that share each load and conversion of a key or value
 UNROLL = 4  # steps in a trip of an inner loop, which share the prefetcher's arithmetic
 BATCH = 16  # keys whose dot products are summed across lanes together
@@ -40,6 +39,7 @@ class Stream:
         self._readers = [tile_reader(x, self.tile, across=x.name == "v") for x in self._rows]
         self.keys, self.values = self._rows[0], self._rows[-1]
         self._keys, self._values = self._readers[0], self._readers[-1]
+        self._prefetcher = StreamPrefetcher(self._rows, self.tile, ceil_div(task.rows, GROUP))
         self.scores = Matrix.allocate(task, structure.real, self.height, self.tile)
         self.out = Matrix.padded(task, structure.real, self.height, structure.value_size)
         self._weights = self.scores.view(word(self._values.structure))
@@ -75,10 +75,8 @@ class Stream:
         """scores = Q K^T."""
         self._keys.enter(slot, count)
         with subroutine():
-            self._touch_pages(slot + AHEAD * self.tile)
             narrow_loads = self._keys.span * self.keys.array.element.bits < 8 * CACHE_LINE
-            ahead = slot + self.tile if self.values is self.keys else slot
-            prefetcher = RowPrefetcher(self.values, ahead, self._group_count, twice=narrow_loads)
+            prefetcher = self._prefetcher.during_keys(slot, twice=narrow_loads)
             for first, height in self._groups():
                 width = min(self._width(height), self._structure.lanes)
                 dot = functools.partial(self._dot, prefetcher, first, height, width)
@@ -99,7 +97,7 @@ class Stream:
         per_word = self._values.structure.per_word
         self._values.enter(slot, count)
         with subroutine():
-            prefetcher = RowPrefetcher(self.keys, slot + self.tile, self._group_count)
+            prefetcher = self._prefetcher.during_values(slot)
             for first, height in self._groups():
                 # The weights are 0 from `count` to the end of their vector.
                 keys = UNROLL if self._unrolls(height) else per_word
@@ -128,11 +126,6 @@ class Stream:
     def _width(self, height: int) -> int:
         """The vectors of sums for each row of a group."""
         return min(self._structure.target.registers // 2 // height, 8)
-
-    @property
-    def _group_count(self) -> Value:
-        count: Value = ceil_div(self._panel.rows.stop, GROUP)
-        return count
 
     def _groups(self) -> Iterator[tuple[Value, int]]:
         """(first row, rows) of each group. A short last group has its own code, or is padded."""
@@ -197,10 +190,3 @@ class Stream:
         for slot in loop(0, AHEAD * self.tile, lanes):
             addresses = (rows.addresses + slot).load(lanes)
             rows.addresses[end + slot] = addresses + rows.array.strides.head
-
-    def _touch_pages(self, slot: Value) -> None:
-        """Fetch a line of each page further ahead, which has its address translated in time."""
-        for rows in self._rows:
-            each = max(PAGE_BYTES * 8 // (rows.size * rows.array.element.bits), 1)
-            for i in loop(0, self.tile, min(each, 16)):
-                Pointer.at(rows.addresses[slot + i], U8).prefetch(2)
