@@ -72,8 +72,9 @@ class BlockMask:
             self._search.enter(origin)
         ends = self.panel.task.worker.allocate(I64, 2)
         with subroutine():
+            keys, mixed = self._trim_for_panel(keys)
             for block in self.panel.blocks():
-                self._classify(block, origin, self.panel.seen_by_any(block).clip(keys))
+                self._classify(block, origin, self.panel.seen_by_any(block).clip(keys), mixed)
             ends[0], ends[1] = self._join_blocks(origin)
         return Range(ends[0], ends[1])
 
@@ -118,13 +119,24 @@ class BlockMask:
             bits = where(masked, bits, 0)
         return lambda rank: (words + rank).view(U32).load() & bits == bits
 
-    def _classify(self, block: Range, origin: Value, keys: Range) -> None:
+    def _trim_for_panel(self, keys: Range) -> tuple[Range, Value | bool]:
+        """(the keys for the blocks to look at, whether each has to trim them for itself).
+
+        In most chunks a mask shows all rows the same run of keys, or none, and one look will do.
+        """
+        if not self.panel.structure.has("mask"):
+            return keys, False
+        shown = self._trim(self.panel.rows, keys, every := Variable(-1))
+        mixed = every.value != -1
+        return Range(*(where(mixed, *ends) for ends in zip(keys, shown, strict=True))), mixed
+
+    def _classify(self, block: Range, origin: Value, keys: Range, mixed: Value | bool) -> None:
         """Fill in a block's tables."""
         panel, index = self.panel, block.start // self.panel.structure.block
         some, every, wanted = Variable(0), Variable(-1), Variable(0)
         self._keys.at(index).store(constant(I64.times(self.chunk_size // GRANULE), 0))
         if panel.structure.has("mask"):
-            keys = self._trim(block, keys, every)
+            keys = self._trim(block, keys, every, mixed)
         with when(keys.some):
             first, stop = keys.start - origin, keys.stop - origin
             granules = Range(first // GRANULE, ceil_div(stop, GRANULE))
@@ -143,16 +155,23 @@ class BlockMask:
                 self._keys.at(index, granule).store(operator.sub(*below))
         self._granules[index], self._partial[index] = some.value, partial.to(I64)
 
-    def _trim(self, block: Range, keys: Range, every: Variable) -> Range:
-        """`keys` less the ends that the mask hides. Clears `every` if it hides a pair between."""
+    def _trim(
+        self, block: Range, keys: Range, every: Variable, needed: Value | bool = True
+    ) -> Range:
+        """`keys` less the ends that the mask hides.
+
+        Clears the bit in `every` of each of the chunk's granules in which it hides a pair between.
+        """
         start, stop = Variable(keys.start), Variable(keys.stop)
-        with when(keys.some):
+        with when(keys.some & needed):
             shown, hides = mask_summary.scan(self.panel, block, keys)
             start.value, stop.value = shown
-            with when(hides & shown.some):  # padding hides only the ends, and then needs no bits
+            # Padding hides only the ends, and then needs no bit for each pair.
+            with when((hides != 0) & shown.some):
                 # But a tile starts at a whole word, which may take in a hidden key.
                 ragged = shown.start % self.panel.structure.per_word != 0
-                every.value = where(mask_summary.scan(self.panel, block, shown)[1] | ragged, 0, -1)
+                hides = mask_summary.scan(self.panel, block, shown)[1] | ragged.to(I64)
+                every.value = ~(hides << shown.start % self.chunk_size // GRANULE)
         return Range(start.value, stop.value)
 
     def _join_blocks(self, origin: Value) -> Range:

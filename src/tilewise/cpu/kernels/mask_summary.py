@@ -3,6 +3,7 @@
 from tilewise.cpu.kernels.panel import Panel, Range
 from tilewise.cpu.kernels.rows import Row, runs
 from tilewise.cpu.kernels.task import Worker
+from tilewise.cpu.kernels.tile_search import GRANULE
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
 from tilewise.cpu.simd.lanes import bit_length, bitmask, lane_numbers, lowest_bit
 from tilewise.cpu.simd.values import (
@@ -42,7 +43,10 @@ def summarise(worker: Worker) -> None:
 
 
 def scan(panel: Panel, rows: Range, keys: Range) -> tuple[Range, Value]:
-    """(`keys` less the ends that the mask hides from all `rows`, whether it hides any pair)."""
+    """(`keys` less the ends that the mask hides from all `rows`, where it hides a pair).
+
+    The latter has a bit for each granule, from the one that has the first of the `keys`.
+    """
     task, width = panel.task, panel.structure.target.vector_bytes
     summary, group = task["summary"], task.worker.constants.group
     result = task.worker.allocate(I64, 3)
@@ -52,17 +56,22 @@ def scan(panel: Panel, rows: Range, keys: Range) -> tuple[Range, Value]:
         bands = where(summary.strides.row == 0, 1, bands)
         heads = where(summary.strides.head == 0, 1, group)
         start, stop, hides = Variable(keys.stop), Variable(minimum(*keys)), Variable(0)
-        for key in loop(*keys, width):
+        first = keys.start & -GRANULE
+        for key in loop(first, keys.stop, width):
             flags = Variable(constant(U8.times(width), 0))
             for head in loop(0, heads):
                 for band in loop(first_band, first_band + bands):
                     place = summary.pointer(task.kv_head * group + head, band, key)
                     flags.value |= place.load(width)
-            inside = lane_numbers(U8, width) < minimum(keys.stop - key, width).to(U8)
+            low, high = (minimum(maximum(end - key, 0), width).to(U8) for end in keys)
+            inside = (lane_numbers(U8, width) >= low) & (lane_numbers(U8, width) < high)
             visible = bitmask(inside & (flags.value & SOME_VISIBLE != 0))
-            hides.value |= bitmask(inside & (flags.value & SOME_HIDDEN != 0)).to(I64)
+            hidden = bitmask(inside & (flags.value & SOME_HIDDEN != 0))
+            for lane in range(0, width, GRANULE):
+                some = (hidden >> lane) & (2**GRANULE - 1) != 0
+                hides.value |= some.to(I64) << (key + lane - first) // GRANULE
             with when(visible != 0):
                 start.value = minimum(start.value, key + lowest_bit(visible))
                 stop.value = key + bit_length(visible)
         result[0], result[1], result[2] = start.value, stop.value, hides.value
-    return Range(result[0], result[1]), result[2] != 0
+    return Range(result[0], result[1]), result[2]
