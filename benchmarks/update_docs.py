@@ -22,6 +22,8 @@ SCRIPTS = ("call_costs", "rule_costs", "weight_costs", "list_costs", "models")
 # The jobs in the README's table, each with the patterns of the workloads that stand for it.
 JOBS = {
     "Masks and biases that you write as Python functions": ["rule-*"],
+    "Forward-mode and second derivatives": ["jvp", "gradient-penalty"],
+    "Attending to a list of keys for each query": ["selected-*", "train-selected-*"],
     "Decoding a batch, or one long sequence": [
         *("decode", "decode-long", "decode-paged*", "decode-draft"),
         *("changing-kvcache-32", "changing-kvcache-256"),
@@ -187,8 +189,8 @@ def main():
     pages |= {args.docs.parent / "README.md": {"jobs": jobs_block(merged(bench))}} if bench else {}
     for page, text in [(page, filled(page, blocks)) for page, blocks in pages.items()]:
         page.write_text(text, encoding="utf-8")
-    if bench:
-        chart.save(charted(merged(bench)), args.docs / "speed.svg")
+    if bench and (chosen := charted(merged(bench)))["results"]:
+        chart.save(chosen, args.docs / "speed.svg")
     print(f"Updated: {', '.join(blocks)}.")
 
 

@@ -70,7 +70,7 @@ def test_pages_give_the_result_of_packed_keys():
         ({"cu_seq_k": None}, "only with block_table"),
         ({"block_table": [[0]] * 3}, "needs seqused_k"),
         ({"seqused_k": [1, 1]}, r"shape \(3,\)"),
-        ({"seqused_k": [13, 1, 1]}, "13 and then 12"),
+        ({"seqused_k": [13, 1, 1]}, "seqused_k must be from 0"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

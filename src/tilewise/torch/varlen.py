@@ -60,13 +60,18 @@ def varlen_attn(
     elif seqused_k is not None:
         cu_seq_q, cu_seq_k = _skip_unused(*map(torch.as_tensor, (cu_seq_q, cu_seq_k, seqused_k)))
     return_lse = return_aux is not None and return_aux.lse
-    result: Any = flash_attn_varlen_func(
-        *(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k),
-        softmax_scale=scale,
-        window_size=window_size,
-        return_attn_probs=return_lse,
-        block_table=block_table,
-    )
+    try:
+        result: Any = flash_attn_varlen_func(
+            *(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k),
+            softmax_scale=scale,
+            window_size=window_size,
+            return_attn_probs=return_lse,
+            block_table=block_table,
+        )
+    except ValueError as error:
+        if seqused_k is not None and ("cu_seqlens_k" in str(error) or "cache_lens" in str(error)):
+            error.add_note("seqused_k must be from 0 to the keys that each sequence has room for")
+        raise
     return result[:2] if return_lse else result  # type: ignore[no-any-return]
 
 
