@@ -1,10 +1,12 @@
 """`attention_weights` and `key_mass` under the frameworks' transforms and compilers."""
 
+import io
 import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from jax.test_util import check_grads
@@ -53,6 +55,21 @@ def test_torch_maps_them(function):
     q, k = inputs()
     mapped = torch.vmap(lambda q, k: function(q, k, causal=True), (0, None))
     assert_close(mapped(q, k[0]), formula(function, q, k[:1]))
+
+
+def test_they_are_exported_to_onnx_for_any_length():
+    """With no mask or rule, which the tracing exporter meets as the constant True."""
+
+    class Both(torch.nn.Module):
+        def forward(self, q, k):
+            return [function(q, k, causal=True) for function in FUNCTIONS]
+
+    file, (q, k) = io.BytesIO(), (x.float() for x in inputs(21, 30))
+    names = {"input_names": ["q", "k"], "dynamic_axes": {"q": {2: "queries"}, "k": {2: "keys"}}}
+    torch.onnx.export(Both(), (q[:, :, :5], k[:, :, :7]), file, dynamo=False, **names)
+    session = onnxruntime.InferenceSession(file.getvalue())
+    results = session.run(None, {"q": q.numpy(), "k": k.numpy()})
+    assert_close(results, [formula(function, q, k).numpy() for function in FUNCTIONS])
 
 
 def test_the_weights_have_derivatives_of_every_order_in_torch():

@@ -50,6 +50,7 @@ def torch_operations(real: str, device: Any) -> Operations:
     import torch
 
     def array(value: Any, dtype: str) -> Array:
+        value = int(value) if type(value) is bool else value  # `torch.jit.trace` fails on a bool
         return torch.scalar_tensor(value, dtype=getattr(torch, dtype), device=device)
 
     def cast(x: Array, dtype: str) -> Array:
