@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise
 from tests.arrays.exported.programs import Program
-from tests.arrays.samples import qkv, randn, with_gradients
+from tests.arrays.samples import D, qkv, randn, with_gradients
 
 BLOCK = 2
 
@@ -62,13 +63,19 @@ def test_vmap_maps_the_lists_or_shares_them(in_dims):
 
 
 def test_forward_mode_and_second_derivatives():
-    (q, k, v), entries, direction = qkv(), lists(), randn(1, 7, 8)
+    (q, k, v), entries, direction = qkv(), lists(), randn(1, 7, D)
 
     def derivatives(function):
         gradient = torch.func.grad_and_value(lambda k: function(q, k, v, entries).sin().sum())
         return torch.func.jvp(gradient, (k,), (direction,))
 
     assert_close(derivatives(listed), derivatives(masked))
+
+
+def test_flops_count_only_the_listed_keys():
+    with FlopCounterMode(display=False) as counter:
+        listed(*qkv(keys=99), lists())
+    assert counter.get_total_flops() == 2 * (2 * 5) * (3 * BLOCK) * (D + D)
 
 
 def test_changing_a_list_before_the_backward_pass_is_an_error():

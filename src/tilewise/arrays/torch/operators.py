@@ -19,6 +19,7 @@ from tilewise.arrays.plans import check_devices, describe
 from tilewise.arrays.torch import composite, schema
 from tilewise.arrays.torch.tensors import TENSORS
 from tilewise.arrays.torch.watchers import flop_counters, known
+from tilewise.problem import selection
 from tilewise.problem.call import DIFFERENTIABLE, Arrays, Call, is_captured, present
 from tilewise.problem.shapes import argument
 
@@ -242,7 +243,10 @@ def _count_flops(operator: Any, *arguments: Any, out_val: Any) -> int:
     """As torch counts its fused kernels: every pair of a query and a key, hidden or not."""
     call, _ = unflatten(operator, arguments)
     problem = describe(TENSORS, call, known)
-    pairs = problem.q_len * problem.k_len * (1 if problem.packed else math.prod(problem.batch))
+    keys, lists = problem.k_len, problem.specs.get("key_indices")
+    if lists is not None:  # only these are visited
+        keys = lists.shape[-1] * selection.block_size(problem)
+    pairs = problem.q_len * keys * (1 if problem.packed else math.prod(problem.batch))
     q_offsets = call.indices.get("cu_seqlens_q")
     if call.options.kind == "packed" and type(q_offsets) is Tensor and not q_offsets.is_meta:
         k_offsets = call.indices.get("cu_seqlens_k", q_offsets)

@@ -10,7 +10,7 @@ from typing import cast
 
 from tilewise.cpu.kernels.latent import values_are_keys
 from tilewise.cpu.kernels.panel import Panel
-from tilewise.cpu.kernels.rows import KeyRows, page_runs, row_address
+from tilewise.cpu.kernels.rows import PAGE_BYTES, KeyRows, page_runs, row_address
 from tilewise.cpu.kernels.sweep import Chunk
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import Variable, loop, subroutine, when
@@ -140,11 +140,12 @@ class ChunkPrefetcher:
 
     def _add_listed(self, start: Value) -> None:
         stop = minimum(start + self._size, self._panel.keys.stop)
-        for name in "kv":
+        for name in self._keys:
             rows = KeyRows(self._panel.task, name, self._size)
             rows.locate(start, stop, start)
             count = maximum(_stop(self._panel.task, name, start, stop) - start, 0)
             self.queue.add_each(rows.addresses, count, self._lines[name])
+            touch_pages(rows, 0, count)
 
     def _add_rows(self, task: Task, names: Names) -> None:
         group, item = task.worker.constants.group, task.item
@@ -154,6 +155,18 @@ class ChunkPrefetcher:
                 array = task[name]
                 address = array.address(task.kv_head * group + head, first)
                 self.queue.add(address, array.strides.row, stop - first, self._lines[name])
+
+
+def touch_pages(rows: KeyRows, slot: Index, count: Index) -> None:
+    """Fetch a line of each page that these rows lie in, which has its address translated in time.
+
+    In such a burst the translations overlap. Each listed block is taken to start a new page.
+    """
+    step: Index = min(max(8 * PAGE_BYTES // (rows.size * rows.array.element.bits), 1), 16)
+    if rows.task.structure.selects:
+        step = minimum(rows.task.worker.constants.key_block, step)
+    for i in loop(0, count, step):
+        Pointer.at(rows.addresses[slot + i], U8).prefetch(2)
 
 
 def _lines(task: Task, name: str, whole: bool) -> int:

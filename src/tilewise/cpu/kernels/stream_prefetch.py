@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from tilewise.cpu.kernels.prefetch import FRACTION
-from tilewise.cpu.kernels.rows import PAGE_BYTES, KeyRows
+from tilewise.cpu.kernels.prefetch import FRACTION, touch_pages
+from tilewise.cpu.kernels.rows import KeyRows
 from tilewise.cpu.simd.control import Variable, loop, when
 from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
 from tilewise.cpu.simd.values import BOOL, I64, U8, Value, ceil_div, constant, shuffle, where
@@ -39,8 +39,9 @@ class StreamPrefetcher:
                     for x in (self._keys, self._values)
                 )
                 self._turns[2 * i] = shuffle(keys, values, [0, 4, 1, 5, 2, 6, 3, 7])
-        with when(~self._by_turns):
-            self._touch_pages(slot + AHEAD * self._tile)
+        with when(self._keys.task.structure.selects or ~self._by_turns):
+            for rows in self._arrays:
+                touch_pages(rows, slot + AHEAD * self._tile, self._tile)
         ahead = slot + self._tile if self._values is self._keys else slot
         return self._fetch(self._values, ahead, 0, twice)
 
@@ -50,12 +51,6 @@ class StreamPrefetcher:
     def _fetch(self, rows: KeyRows, slot: Value, turn: int, twice: bool) -> "RowPrefetcher":
         table = where(self._by_turns, (self._turns + turn).address, (rows.addresses + slot).address)
         return RowPrefetcher(Pointer.at(table, I64), _row_bytes(rows), self._groups, twice)
-
-    def _touch_pages(self, slot: Value) -> None:
-        """Fetch a line of each page further ahead, which has its address translated in time."""
-        for rows in self._arrays:
-            for i in loop(0, self._tile, min(max(PAGE_BYTES // _row_bytes(rows), 1), 16)):
-                Pointer.at(rows.addresses[slot + i], U8).prefetch(2)
 
 
 class RowPrefetcher:
