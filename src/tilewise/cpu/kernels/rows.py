@@ -14,6 +14,7 @@ from tilewise.problem.dtypes import QUANTISED
 from tilewise.problem.shapes import MAX_HEAD_SIZE
 
 PAGE_BYTES = 4096
+STREAMED_BLOCK = 16  # listed keys in a row, from which the hardware's own prefetching follows them
 MAX_UNROLL = 8  # vectors of a row; a longer one loops, which keeps compiles short
 
 
@@ -124,6 +125,18 @@ class KeyRows:
         self.addresses[slot] = blank()
         if self.scales is not None:
             self.scales[slot] = 0.0
+
+    def await_scattered(self, slot: Index, count: Index) -> None:
+        """Load each line of rows that were listed singly, in a loop short enough to overlap them.
+
+        A core drops many of their prefetches, and a product would then wait for each in turn.
+        """
+        if self.task.structure.selects and self.array.contiguous:
+            scattered = self.task.worker.constants.key_block < STREAMED_BLOCK
+            for i in loop(0, where(scattered, count, 0)):
+                start = Pointer.at(self.addresses[slot + i], U8)
+                for offset in range(0, self.size * self.array.element.bits // 8, CACHE_LINE):
+                    (start + offset).load(volatile=True)
 
     def locate(self, start: Value, stop: Value, origin: Value) -> None:
         """Find the keys [start, stop). Key j gets the slot `j - origin`; later slots get junk."""

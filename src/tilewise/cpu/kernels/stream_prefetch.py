@@ -42,10 +42,12 @@ class StreamPrefetcher:
         with when(self._keys.task.structure.selects or ~self._by_turns):
             for rows in self._arrays:
                 touch_pages(rows, slot + AHEAD * self._tile, self._tile)
+        self._keys.await_scattered(slot, self._tile)
         ahead = slot + self._tile if self._values is self._keys else slot
         return self._fetch(self._values, ahead, 0, twice)
 
     def during_values(self, slot: Value) -> "RowPrefetcher":
+        self._values.await_scattered(slot, self._tile)
         return self._fetch(self._keys, slot + self._tile, self._tile, twice=False)
 
     def _fetch(self, rows: KeyRows, slot: Value, turn: int, twice: bool) -> "RowPrefetcher":
