@@ -19,10 +19,12 @@ VIEWS = {  # the keys are ROWS[:, :1, :KEYS]
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_values_that_overlap_the_keys_give_the_dense_result(view):
-    k, v = ROWS[:, :1, :KEYS], ROWS[VIEWS[view]]
-    expected, _ = tilewise.reference.dense(Q, k, v, causal=True)
-    np.testing.assert_allclose(tilewise.attention(Q, k, v, causal=True), expected, atol=1e-5)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])  # float32 may be read in place
+def test_values_that_overlap_the_keys_give_the_dense_result(view, dtype):
+    rows = ROWS.astype(dtype)
+    k, v = rows[:, :1, :KEYS], rows[VIEWS[view]]
+    expected, _ = tilewise.reference.dense(Q, k.astype("float32"), v.astype("float32"), causal=True)
+    np.testing.assert_allclose(tilewise.cached_attention(Q, k, v, KEYS), expected, atol=1e-5)
 
 
 def test_a_hidden_latent_row_may_hold_nan():

@@ -9,19 +9,18 @@ from functools import reduce
 from tilewise.cpu.kernels.matmul import Matrix
 from tilewise.cpu.kernels.pack import PackedKeys
 from tilewise.cpu.kernels.panel import Panel
+from tilewise.cpu.kernels.structure import LATENT_WIDTH
 from tilewise.cpu.kernels.sweep import Chunk
 from tilewise.cpu.kernels.task import Task
 from tilewise.cpu.simd.control import when
 from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.values import Value, where
 
-NARROWEST = 256  # columns; latent rows are wider, and other heads keep their own simpler code
-
 
 def values_are_keys(task: Task) -> Value | None:
     """Whether v is a view of k's first columns, or None if the kernel does not ask."""
     structure = task.structure
-    if structure.head_size <= NARROWEST or not structure.has("v"):
+    if structure.head_size <= LATENT_WIDTH or not structure.has("v"):
         return None
     k, v = task["k"], task["v"]
     alike = k.dtype == v.dtype and structure.has("k_scale") == structure.has("v_scale")

@@ -22,6 +22,7 @@ PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
 AVX2_TILE = 132  # keys; the scores of more are pushed out of a 32 KiB L1 by the keys themselves
 AVX2_CHUNK_BYTES = 128 * 1024  # those chips have an L2 of 512 KiB or less
 LISTED_CHUNK = 32  # words of keys; unpacked rows share so few sets of L1 that no more stay there
+LATENT_WIDTH = 256  # columns; a latent cache's keys are wider, and other models' are not
 MAX_PANEL = 512  # rows; more would save under 1% of packing
 
 
@@ -102,8 +103,16 @@ class Structure:
         return self.has("key_indices")
 
     def reads_in_place(self, name: str) -> bool:
-        """Whether the products read these keys or values unpacked. Few rows share a listed key."""
-        return self.selects and Storage(name, accumulator(self.dtype), True) in self.arrays
+        """Whether the products read these keys or values unpacked, since few rows share them."""
+        few_rows = self.selects or self._decodes_latent
+        return few_rows and Storage(name, accumulator(self.dtype), True) in self.arrays
+
+    @property
+    def _decodes_latent(self) -> bool:
+        """Whether this looks like inference on a latent cache, on the target that was timed."""
+        shaped = self.has("v") and self.head_size > self.value_size >= LATENT_WIDTH
+        plain = not (self.has("d_out") or self.has_tangents or self.hides_pairs)
+        return shaped and plain and self.target.name == "avx2"
 
     @property
     def searches(self) -> bool:
@@ -189,7 +198,7 @@ class Structure:
     @cached_property
     def chunk(self) -> int:
         """A power of 2."""
-        if self.selects:
+        if self.selects or self.reads_in_place("k"):
             return LISTED_CHUNK * self.per_word
         size = AVX2_CHUNK_BYTES if self.target.name == "avx2" else CHUNK_BYTES
         keys = min(size // self._row_bytes, MAX_CHUNK) * self.per_word
