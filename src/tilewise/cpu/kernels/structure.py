@@ -213,7 +213,8 @@ class Structure:
     @property
     def backward_chunk(self) -> int:
         """The chunk's gradients lie beside it, and are never in pairs."""
-        return max(self.chunk // self.per_word, 64)
+        room = 2 if self.target.name == "avx2" else self.per_word  # see `AVX2_CHUNK_BYTES`
+        return max(self.chunk // room, 64)
 
     @cached_property
     def panel(self) -> int:
