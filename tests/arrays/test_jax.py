@@ -188,7 +188,29 @@ def test_empty_arrays_give_zeros(x64, stage, queries, keys):
 def test_derivatives_in_both_modes_match_finite_differences(x64):
     inputs = to_jax([*qkv(queries=2, keys=3), *learned(2, 3)])
     check_grads(jax.jit(everything), inputs, order=1)
-    check_grads(jax.jit(lambda q: tilewise.attention(q, q, q)), inputs[:1], order=2, eps=1e-5)
+    check_grads(jax.jit(lambda q: tilewise.attention(q, q, q)), inputs[:1], order=3, eps=1e-5)
+
+
+def test_tangents_and_second_derivatives_equal_torch_s_and_take_the_kernels_alone(x64, caplog):
+    def derivatives(func, sin, *inputs):
+        def loss(*inputs):
+            return sum(sin(x).sum() for x in everything(*inputs))
+
+        def slope(*primals):
+            return func.jvp(loss, primals, inputs)[1]
+
+        every = tuple(range(len(inputs)))
+        gradient = func.grad(loss, every)
+        penalty = func.grad(lambda *x: sum((y * y).sum() for y in gradient(*x)), every)
+        hessian_times = func.vmap(lambda *t: func.jvp(gradient, inputs, t)[1])
+        directions = (x[None][np.array([0, 0])] for x in inputs)
+        return hessian_times(*directions), penalty(*inputs), func.grad(slope, every)(*inputs)
+
+    inputs = [*qkv(queries=2, keys=3), *learned(2, 3)]
+    with caplog.at_level("DEBUG", "tilewise"):
+        ours = jax.jit(functools.partial(derivatives, jax, jnp.sin))(*to_jax(inputs))
+        assert_same(ours, derivatives(torch.func, torch.sin, *inputs), 1e-11)
+    assert "composite" not in caplog.text
 
 
 def test_a_third_derivative_equals_torch_s(x64):

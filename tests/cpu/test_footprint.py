@@ -120,6 +120,30 @@ def test_training_on_32768_tokens_needs_under_256_mib():
 
 
 @in_fresh_process
+def test_a_jvp_and_a_gradient_penalty_on_32768_tokens_need_under_512_mib():
+    """The window only saves time. A deep run, with TILEWISE_TEST_DEPTH, has none."""
+    import torch
+
+    def attend(*arrays):
+        window = None if "TILEWISE_TEST_DEPTH" in os.environ else 512
+        return tilewise.attention(*arrays, causal=True, window=window)
+
+    def jvp(arrays):
+        return torch.func.jvp(attend, arrays, arrays[::-1])[1]
+
+    def penalty(arrays):
+        gradients = torch.autograd.grad(attend(*arrays).square().sum(), arrays, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in gradients), arrays)[0]
+
+    short, long = ((*torch.randn(3, 2, n, 64, requires_grad=True),) for n in (99, 32768))
+    for step in jvp, penalty:
+        step(short)
+        result, peak = peak_of(lambda step=step: step(long))
+        assert peak < 512 * MIB
+        assert result.isfinite().all()
+
+
+@in_fresh_process
 def test_calls_with_changing_lengths_leak_no_memory_and_no_thread():
     """TILEWISE_TEST_DEPTH=25 makes it 100,000 calls."""
     tilewise.set_num_threads(THREADS)

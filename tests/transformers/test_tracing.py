@@ -1,7 +1,9 @@
 """A traced model stays right at other lengths."""
 
 import io
+from unittest import mock
 
+import onnxruntime
 import pytest
 import torch
 from torch.utils import _pytree as pytree
@@ -10,6 +12,7 @@ from transformers.integrations.executorch import register_dynamic_cache_export_s
 
 from tests.transformers.models import assert_same, pair
 from tests.transformers.test_cache import KEYWORD
+from tilewise.arrays.torch import composite
 from tilewise.transformers import InPlaceCache
 
 
@@ -37,6 +40,22 @@ TRACERS = {
     "jit.trace": lambda model, example: torch.jit.trace(model, example, check_trace=False),
     "compile": lambda model, _: torch.compile(model, backend="eager", fullgraph=True, dynamic=True),
 }
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+@torch.no_grad()
+def test_an_exported_llama_gives_the_same_logits_in_onnxruntime_at_another_length(dynamo):
+    ours, eager = (Output(model).eval() for model in pair("llama"))
+    file, axes = io.BytesIO(), {name: {0: "batch", 1: "length"} for name in ("tokens", "padding")}
+    how = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": [*axes]}
+    with mock.patch.object(composite, "attend", wraps=composite.attend) as attend:
+        torch.onnx.export(ours, batch(2, 5), file, dynamo=dynamo, **how)
+    assert attend.call_count >= 2  # once for each layer
+    given = dict(zip(axes, batch(3, 17), strict=True))
+    session = onnxruntime.InferenceSession(file.getvalue())
+    (logits,) = session.run(None, {name: x.numpy() for name, x in given.items()})
+    assert_same(torch.from_numpy(logits), eager(**given))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
