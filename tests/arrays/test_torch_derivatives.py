@@ -43,7 +43,12 @@ def with_rules(q, k, v, table):
 )
 def test_forward_mode_and_second_derivatives_match_finite_differences(function, others):
     inputs = [x.requires_grad_() for x in (*qkv(queries=3, keys=4), *others())]
-    how = {"fast_mode": True, "check_batched_grad": True}
+    # Leaving out one tangent after another compiles a kernel for each, so only one case does it.
+    how = {
+        "fast_mode": True,
+        "check_batched_grad": True,
+        "check_undefined_grad": function is packed,
+    }
     assert gradcheck(
         function, inputs, check_forward_ad=True, check_batched_forward_grad=True, **how
     )

@@ -10,6 +10,7 @@ from torch.utils import flop_counter
 
 import tilewise
 from tests.arrays.samples import D, everything, learned, qkv, randn, with_gradients
+from tilewise.arrays.derivatives import Derivative
 from tilewise.arrays.torch import operators, schema
 from tilewise.arrays.torch.snapshots import SNAPSHOT, snapshot
 from tilewise.problem.call import Call, check_options
@@ -37,6 +38,18 @@ def test_opcheck_of_the_backward_pass(backend):
     torch.library.opcheck(
         operators.BACKWARD, schema.flatten(call, row_max, row_sum, out, q, lse, "q v")
     )
+
+
+def test_opcheck_of_a_tangent(backend):
+    """Only the CPU has a kernel for it. The other back ends must reach the composite one."""
+    q, k, v = qkv(dtype=torch.float32, grad=True, device=backend.device)
+    call = make_call(backend, "dense", (q, k, v))
+    with torch.no_grad():
+        out, row_max, row_sum = operators.ATTENTION(*schema.flatten(call, "saved"))
+    saved = {"row_max": row_max, "row_sum": row_sum, "unrounded": out}
+    tangent = Derivative(({"q": q.detach().cos()},), ("out", "lse"), saved)
+    arguments = operators.flatten_derivative(operators.DERIVATIVE, call, tangent)
+    torch.library.opcheck(operators.DERIVATIVE, arguments)
 
 
 def test_opcheck_of_the_append(backend):

@@ -1,6 +1,6 @@
 """The composite back end: attention from a framework's own operations, by blocks of queries.
 
-It serves what no kernel can: other devices, derivatives beyond the first reverse one, and graphs
-that must run without tilewise. It has no formula of its own: those are in `problem` and `rules`.
-Read `attention` first.
+It computes what no kernel can: calls on other devices, derivatives that have no kernel, and graphs
+that must run without tilewise. It reuses the formulas in `problem` and `rules`. Start reading at
+`attention.py`.
 """

@@ -17,7 +17,7 @@ from tilewise.problem.shapes import Problem
 from tilewise.rules import builtin, derivative, graph
 from tilewise.rules.evaluate import evaluate
 
-BLOCK_PAIRS = 2**23  # of queries and keys; a block has a few arrays of that size at a time
+BLOCK_PAIRS = 2**23  # queries times keys in a block, which holds a few arrays of that size
 PER_ROW = ("lse", "row_max", "row_sum", "max")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -66,7 +66,7 @@ def blocks(toolkit: Toolkit, problem: Problem, call: Call) -> Iterator[tuple[Any
 
 
 def _elements_per_query(problem: Problem, rows: Rows) -> int:
-    """Of a block's largest arrays: the scores, and any gathered keys and values."""
+    """What one query adds to a block's largest arrays: its scores, and any gathered rows."""
     heads = math.prod(() if problem.packed else problem.batch) * problem.q_heads
     if "key_indices" not in problem.specs:
         return int(heads * rows.k.shape[-2])
@@ -142,7 +142,7 @@ class _Block:
         )
 
     def _scores(self) -> Array:
-        """-inf for a hidden pair. Whatever is computed for such a pair reaches no gradient."""
+        """The scores after all rules. A hidden pair gets -inf, and affects no gradient."""
         operations, xp, (options, inputs, _) = self._operations, self._operations.xp, self._call
         rules = builtin.compose(options.rules, bool(options.softcap), inputs)
         known = {graph.B: self._b, graph.H: self._h, graph.Q_IDX: self._p, graph.KV_IDX: self._t}
@@ -178,11 +178,11 @@ class _Block:
         return scores + xp.zeros_like(known[graph.SCORE])
 
     def _only_seen(self, rows: Array, visible: Array) -> Array:
-        """Zeros for the keys or values that no query sees, since 0 * NaN is NaN."""
+        """Replace the keys or values that no query sees by zeros, since 0 * NaN is NaN."""
         return self._operations.xp.where(self._keys.seen(visible)[..., None], rows, 0.0)
 
     def _per_head(self, name: str, absent: float) -> Array:
-        """An input that broadcasts to `(..., Hq)`."""
+        """This block's part of an input that broadcasts to `(..., Hq)`, such as the sinks."""
         operations, x = self._operations, self._call.inputs.get(name)
         if x is None:
             return operations.array(absent, operations.real)
@@ -192,7 +192,7 @@ class _Block:
         return operations.xp.where(self._in_sequence, gather(x, self._b, self._h), absent)
 
     def _per_pair(self, x: Array) -> Array:
-        """A mask or a bias."""
+        """This block's part of a mask or a bias."""
         if self._problem.packed or isinstance(self._keys, KeyLists):
             return gather(x, *self._rows.unravel(self._b), self._h, self._i, self._j)
         if self._toolkit.one_block:
@@ -202,7 +202,7 @@ class _Block:
 
 
 def _widen(toolkit: Toolkit, x: Array) -> Array:
-    """In the accumulator type. A finite float64 stays finite, so that it hides no key."""
+    """`x` in the accumulator type. A finite float64 stays finite, so that it hides no key."""
     operations = toolkit.operations
     if x.itemsize == 8 and operations.real == "float32":
         x = operations.xp.where(abs(x) == math.inf, x, x.clip(-FLOAT32_MAX, FLOAT32_MAX))

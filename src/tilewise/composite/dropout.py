@@ -27,7 +27,7 @@ def _wrapping(function: Callable[[Any, Any], Any]) -> Callable[["_Word", Any], "
 
 
 class _Word:
-    """uint32, for which torch has no arithmetic, held in int64. Each factor is below 2^31."""
+    """A uint32 held in int64, since torch has no uint32 arithmetic. Factors are below 2^31."""
 
     def __init__(self, value: Array) -> None:
         self.value = value % WORD

@@ -24,13 +24,7 @@ def run(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
     While a graph is being traced, the arrays have no contents to check. A wrong index then gives a
     wrong result, and nothing is read out of bounds.
     """
-    indices: Arrays = {name: toolkit.contents(x) for name, x in call.indices.items()}
-    sequences = None
-    if not toolkit.one_block and all(x is not None for x in indices.values()):
-        indices = {name: host_index(name, x) for name, x in indices.items()}
-        call, sequences = call._replace(indices=indices), check_sequences(problem, indices)
-        if "block_table" in indices:
-            check_pages(problem, sequences, indices["block_table"])
+    call, sequences = check_indices(toolkit, problem, call)
     if "key_indices" in call.inputs:
         check_entries(toolkit, problem, call)
     checks = call.options.check_finite and toolkit.contents(call.inputs["q"][..., :0]) is not None
@@ -38,7 +32,10 @@ def run(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
         finite.check_inputs(call)
     if "k_new" in call.inputs:
         if sequences is None:
-            raise ValueError("the composite back end cannot append while a graph is being traced")
+            raise ValueError(
+                "the composite back end cannot append while a graph is being traced, as for ONNX; "
+                "write k_new and v_new into the caches before the call"
+            )
         _append(toolkit, problem, call, sequences)
     outputs = attend(toolkit, problem, call)
     if checks:
@@ -48,6 +45,18 @@ def run(toolkit: Toolkit, problem: Problem, call: Call) -> Arrays:
 
         finite.check_scores(call, outputs["out"], lse_of)
     return outputs
+
+
+def check_indices(toolkit: Toolkit, problem: Problem, call: Call) -> tuple[Call, Sequences | None]:
+    """If the indices' values are known: the call with them read and checked, and its sequences."""
+    indices: Arrays = {name: toolkit.contents(x) for name, x in call.indices.items()}
+    if toolkit.one_block or any(x is None for x in indices.values()):
+        return call, None
+    indices = {name: host_index(name, x) for name, x in indices.items()}
+    sequences = check_sequences(problem, indices)
+    if "block_table" in indices:
+        check_pages(problem, sequences, indices["block_table"])
+    return call._replace(indices=indices), sequences
 
 
 def _append(toolkit: Toolkit, problem: Problem, call: Call, sequences: Sequences) -> None:

@@ -9,7 +9,7 @@ from tilewise.problem.shapes import MAX_LENGTH, Problem
 
 
 def with_heads(toolkit: Toolkit, x: Array, axes: str) -> Array:
-    """An array whose last axes have the roles `axes`, with "hsd" for them."""
+    """`x` as `(..., heads, rows, columns)`. `axes` names the roles of its last axes."""
     if "d" not in axes:  # scales
         x, axes = x[..., None], axes + "d"
     if axes == "hd":
@@ -26,7 +26,7 @@ def gather(x: Array, *indices: Array) -> Array:
 
 
 class Rows:
-    """The keys of a packed call lie end to end, as do those of a cache that packed queries read."""
+    """q, k and v of a call. If the queries are packed, the sequences' keys lie end to end too."""
 
     def __init__(self, toolkit: Toolkit, problem: Problem, inputs: Arrays, indices: Arrays) -> None:
         self._toolkit, self._problem, self._inputs = toolkit, problem, inputs
@@ -44,7 +44,7 @@ class Rows:
             self.v = self._stored("v") if "v" in inputs else self.k[..., :0]
 
     def locate(self, start: Any, stop: Any) -> tuple[Array, Array, Sequences]:
-        """For these queries: (their sequences' numbers, their rows in those, those sequences).
+        """For each of these queries: its sequence's number, its row there, and that sequence.
 
         Each broadcasts to `(..., 1, queries, 1)`.
         """

@@ -12,9 +12,9 @@ from tilewise.rules.evaluate import Operations
 class Toolkit(NamedTuple):
     operations: Operations
     arange: Callable[[Any, Any], Array]
-    swap: Callable[[Array, int, int], Array]  # two axes
+    swap: Callable[[Array, int, int], Array]  # exchanges two axes
     matmul: Callable[[Array, Array], Array]  # at the full precision of the operands
-    adopt: Callable[[Any], Array]  # an index, as integers on the device of q
+    adopt: Callable[[Any], Array]  # turns an index into integers on the device of q
     # The contents of an array, or None while a graph is being traced.
     contents: Callable[[Array], np.ndarray[Any, Any] | None]
-    one_block: bool = False  # the sizes may be symbols, so the queries cannot be cut by them
+    one_block: bool = False  # set if the sizes may be symbolic, which rules out a loop over blocks

@@ -26,7 +26,7 @@ class Jax(Framework):
 
     def adopt(self, x: np.ndarray[Any, Any], like: Array) -> Array:
         if x.dtype == np.float64 and jnp.result_type(x) == np.float32:
-            largest = np.finfo(np.float32).max  # a finite bias must not become one that hides
+            largest = np.finfo(np.float32).max  # a finite bias must not become -inf
             x = np.where(np.isinf(x), x, x.clip(-largest, largest))
         return jnp.asarray(x)
 
@@ -37,7 +37,7 @@ class Jax(Framework):
         return x.astype(dtype)
 
     def seed(self, seed: Any, like: Array) -> Array:
-        """The int64 as two uint32, low half first, since JAX has no wider type by default."""
+        """The seed as two uint32, low half first, since JAX has no int64 by default."""
         if seed is None:
             raise ValueError("with JAX arrays, dropout needs seed: an int or a PRNG key")
         if not self.owns(seed):

@@ -64,7 +64,8 @@ def derive(call: Call, derivative: Derivative) -> Arrays:
         for name in inputs.keys() & set(derivative.wanted).union(*directions):
             # A half type is widened, so that its gradient is summed in the accumulator type.
             inputs[name] = inputs[name].to(torch.promote_types(dtypes[name], wide)).requires_grad_()
-        blocks = attention.blocks(toolkit, problem, call._replace(inputs=inputs))
+        call, _ = route.check_indices(toolkit, problem, call._replace(inputs=inputs))
+        blocks = attention.blocks(toolkit, problem, call)
         if derivative.cotangent is None:
             results = _tangents(problem, blocks, inputs, directions)
         else:
@@ -184,7 +185,7 @@ def _index(name: str, x: Any, traced: bool) -> Any:
 
 
 def _contents(x: Any) -> np.ndarray[Any, Any] | None:
-    """None for a tensor that has none, or that has one value for each example of a `vmap`."""
+    """The values of `x`, or None if it has none or they differ between `vmap`'s examples."""
     if not isinstance(x, Tensor):
         return np.asarray(x)
     plain = torch.func.debug_unwrap(x)

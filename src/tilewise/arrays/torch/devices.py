@@ -34,7 +34,7 @@ def _why_gpu_unserved(device: torch.device) -> str | None:
     return _probe_gpu(device)
 
 
-# This is all that `torch.compiler.assume_constant_result` does, after seconds of imports.
+# `torch.compiler.assume_constant_result` would set the same mark, but takes seconds to import.
 _why_gpu_unserved._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
@@ -51,6 +51,6 @@ def _probe_gpu(device: torch.device) -> str | None:
         if not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
             return f"Triton needs a C compiler, and cannot find {' or '.join(compilers)}"
         triton.runtime.driver.active.get_current_target()  # builds Triton's own C module
-    except Exception as error:  # whatever keeps Triton from starting, torch can still answer
+    except Exception as error:  # if Triton cannot start, torch's own operations still work
         return f"tilewise cannot run on {device}: {error}"
     return None

@@ -31,7 +31,7 @@ _OWN_ARGUMENTS: dict[Any, int] = {}
 
 
 def _define(name: str, own: Sequence[str], returns: int | None, written: Sequence[str] = ()) -> Any:
-    """An operator that returns so many tensors, or a list of them."""
+    """Define an operator that returns `returns` tensors, or a list of them if that is None."""
     results = "Tensor[]" if returns is None else f"({', '.join(['Tensor'] * returns)})"
     text = f"{name}({schema.signature(own, written)}) -> {results}"
     LIBRARY.define(text, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
@@ -240,7 +240,7 @@ def _lower_storage_offsets() -> None:
 
 
 def _count_flops(operator: Any, *arguments: Any, out_val: Any) -> int:
-    """As torch counts its fused kernels: every pair of a query and a key, hidden or not."""
+    """Count every pair of a query and a key, hidden or not, as torch does for its own kernels."""
     call, _ = unflatten(operator, arguments)
     problem = describe(TENSORS, call, known)
     keys, lists = problem.k_len, problem.specs.get("key_indices")
@@ -264,7 +264,7 @@ def _count_flops(operator: Any, *arguments: Any, out_val: Any) -> int:
 
 
 def _teach_flop_counters() -> None:
-    """A counter copies torch's table of formulas when it is made, perhaps before tilewise loads."""
+    """Add the operators to each active counter, which may have copied torch's table too early."""
     for counter in flop_counters():
         formulas = {x.overloadpacket: functools.partial(_count_flops, x) for x in OPERATORS}
         counter.flop_registry = formulas | counter.flop_registry

@@ -36,8 +36,9 @@ _LATER: dict[str, Any] = {
     "SymInt[] integers=[]": [],
     "float[] floats=[]": [],
     "Tensor[]? captured=None": None,
-    # The dispatcher does not look into an optional list, and no other list can have a default. So
-    # this tensor, which is never read, is mapped by `vmap` whenever a captured one is.
+    # The dispatcher ignores the tensors of an optional list, and only such a list can have a
+    # default. This tensor is never read. It is mapped by `vmap` whenever a captured one is, so that
+    # the dispatcher still calls the rule for `vmap`.
     "Tensor? witness=None": None,
     "Tensor? key_indices=None": None,
     "int key_block=1": 1,
@@ -47,14 +48,14 @@ _LISTS = [*_LATER].index("Tensor? key_indices=None")
 
 
 def signature(own: Sequence[str], written: Sequence[str] = ()) -> str:
-    """The arguments of an operator that takes a call and its `own`, and writes to some inputs."""
+    """The schema text for a call and an operator's `own` arguments. It writes to `written`."""
     arrays = (f"Tensor({x}!)? {x}" if x in written else f"Tensor? {x}" for x in INPUTS + _INDICES)
     scalars = (f"SymInt? same_{x}" for x in _SCALARS)
     return ", ".join([*arrays, *scalars, *_OPTIONS, *own, *_LATER])
 
 
 def flatten(call: Call, *own: Any) -> tuple[Any, ...]:
-    """An index that is an int stays one, so that it can be symbolic."""
+    """An operator's arguments. An int index stays an int, so that it can be symbolic."""
     options, inputs, tensors, scalars = call.options, call.inputs, {}, {}
     for name, x in call.indices.items():
         if name in _SCALARS and (type(x) is int or isinstance(x, torch.SymInt)):
@@ -121,6 +122,6 @@ def _index_tensor(name: str, x: Any) -> Tensor:
     if isinstance(x, (list, tuple)) and any(isinstance(entry, torch.SymInt) for entry in x):
         return torch.tensor(x, device="cpu")  # `torch.export` keeps such entries symbolic
     if isinstance(x, (list, tuple)) and jit_tracing() and any(map(torch.is_tensor, x)):
-        # There a size is a tensor, and reading it would make it a constant of the trace.
+        # Under `torch.jit.trace` a size is a tensor, and reading it would make it a constant.
         return torch.stack([n if torch.is_tensor(n) else torch.full((), n) for n in x])
     return torch.as_tensor(host_index(name, x), device="cpu")

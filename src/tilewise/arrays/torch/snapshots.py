@@ -6,14 +6,14 @@ from torch import Tensor
 from tilewise.arrays.torch.operators import LIBRARY
 from tilewise.arrays.torch.watchers import exporting, jit_tracing, watched
 
-# A compiler drops a `clone`, or puts it off until the backward pass. It cannot do so with this.
+# A compiler may drop a `clone`, or delay it until the backward pass. It must run an operator.
 LIBRARY.define("snapshot(Tensor x) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
 SNAPSHOT = torch.ops.tilewise.snapshot.default
 
 
 def snapshot(x: Tensor) -> Tensor:
-    """A differentiable copy of `x`. A broadcast mask stays as small as it is."""
-    # A saved program gets no further operator, and may be given inputs with other strides.
+    """A differentiable copy of `x`. A broadcast axis takes no memory in the copy either."""
+    # A saved program uses a plain `clone`, since its inputs may have other strides when it runs.
     if jit_tracing() or exporting():
         return x.clone()
     if watched((x,)):

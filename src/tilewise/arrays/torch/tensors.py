@@ -1,4 +1,4 @@
-"""torch tensors as memory: all that a back end needs of them."""
+"""How a back end allocates torch tensors and finds their memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ class Tensors(Eager):
         if x.ndim == 0 and name not in _FOREIGN:  # a fill needs no copy from the host
             return like.new_full((), x.item(), dtype=getattr(torch, name))
         bits = x.view(_FOREIGN[name]) if name in _FOREIGN else x
-        # A broadcast mask or bias stays one.
+        # Copy only the distinct elements of a broadcast mask or bias.
         distinct = bits[(*(slice(None if stride else 1) for stride in x.strides), ...)]
         tensor = torch.from_numpy(distinct.copy()).view(getattr(torch, name)).to(like.device)
         return tensor if distinct.shape == x.shape else tensor.expand(x.shape)
@@ -44,7 +44,7 @@ class Tensors(Eager):
         if seed is None:
             return torch.randint(2**63 - 1, (), device=like.device)
         if self.owns(seed) and seed.ndim == 0 and seed.dtype in (torch.int32, torch.int64):
-            return seed.to(like.device, torch.int64, copy=True)  # unread, so vmap can map it
+            return seed.to(like.device, torch.int64, copy=True)  # not read, so vmap can map it
         return torch.full((), seed_bits(seed), dtype=torch.int64, device=like.device)
 
     def detach(self, x: Array) -> Array:
@@ -67,13 +67,13 @@ class Tensors(Eager):
         return x.clone()
 
     def numpy(self, x: Array) -> np.ndarray[Any, Any]:
-        """Not by `Tensor.numpy`, after which a tensor can never be resized."""
+        """A view through DLPack. After `Tensor.numpy`, a tensor could never be resized."""
         if type(x) is np.ndarray:
             return x
         name, x = _dtype_name(x.dtype), x.detach() if x.requires_grad else x
         if name not in _FOREIGN:
             return np.from_dlpack(x)
-        import ml_dtypes  # here, because loading it takes as long as compiling a kernel
+        import ml_dtypes  # imported late, since it takes as long as compiling a kernel
 
         bits = np.from_dlpack(x.view(getattr(torch, _FOREIGN[name])))
         return np.asarray(bits.view(getattr(ml_dtypes, name)))

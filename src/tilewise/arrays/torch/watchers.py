@@ -1,4 +1,7 @@
-"""Whether anything stands between a call and its tensors' memory."""
+"""Tests for what is active around a call: a compiler, a transform, a mode or forward-mode autodiff.
+
+A call may read its tensors' memory directly only if none of them is.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -14,7 +17,7 @@ from torch.nn import Parameter
 from torch.overrides import has_torch_function_unary
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-# Bound once, since these checks are a tenth of a small call.
+# These are looked up once, because the checks take a tenth of a small call's time.
 _dispatch_modes = _C._len_torch_dispatch_stack
 _transforms = _C._are_functorch_transforms_active
 jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
@@ -36,12 +39,12 @@ def eager_when_reached(function: _F) -> _F:
 
 
 def watched(arrays: Iterable[Any]) -> bool:
-    """Whether a compiler, a transform, a mode or a tensor needs work to go through an operator."""
+    """Whether a compiler, a transform, a mode or one of `arrays` requires the operators."""
     return (
         is_dynamo_compiling()
         or _transforms()
         or _dispatch_modes() > 0
-        or has_torch_function_unary(None)  # of any object, while a function mode is on
+        or has_torch_function_unary(None)  # true of any object while a function mode is on
         or jit_tracing()
         or forward_ad._current_level >= 0
         or opaque(arrays)
@@ -104,7 +107,7 @@ def will_be_used(ctx: Any) -> list[bool]:
 
 
 def exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting` is also true under `torch.compile`."""
+    """Whether `torch.export` is tracing. In torch 2.11, `is_exporting` is true in `compile` too."""
     return torch.compiler._is_exporting_flag
 
 
@@ -131,7 +134,7 @@ def known(condition: Any) -> bool:
         return condition
     if isinstance(condition, Tensor):  # `torch.jit.trace` turns sizes into tensors
         return False
-    # Here, because this import loads SymPy.
+    # Imported late, because it loads SymPy.
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
@@ -142,7 +145,7 @@ def opaque(arrays: Iterable[Any]) -> bool:
     try:
         for x in arrays:
             if type(x) in PLAIN_TYPES:
-                # A view of freed storage has its offset, in bytes, for an address.
+                # If a view's storage has been freed, its address is just its offset in bytes.
                 if x.is_neg() or x.is_nested or x.data_ptr() <= 8 * x.storage_offset():
                     return True
             elif isinstance(x, Tensor):
