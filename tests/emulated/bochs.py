@@ -10,6 +10,7 @@ from unittest import mock
 from tests.emulated.emulator import HERE, PAGE, Emulator
 from tilewise.cpu.simd import casts
 from tilewise.cpu.simd.lanes import join, section
+from tilewise.cpu.simd.values import compute
 
 HIGH, ROOT, MAILBOX = 0xFFFF800000000000, 0x1000, 0x3000  # as in x86.s
 FREE = 2**21  # the first physical address that the ROM leaves alone
@@ -41,18 +42,23 @@ class Bochs(Emulator):
     def object_code(self, body, target):
         """Bochs 3.0 gets a few instructions wrong, so those are spelled in another way.
 
-        Its `vcvtne2ps2bf16` converts one source twice, it refuses a gather whose indices lie in one
-        of the upper 16 registers, and it decodes `sttilecfg` only with VEX.W set.
+        Its `vcvtne2ps2bf16` converts one source twice, and its `vdpbf16ps` misreads the offset of a
+        vector in memory. It refuses a gather whose indices lie in one of the upper 16 registers,
+        and it decodes `sttilecfg` only with VEX.W set.
         """
         features = (*target.features, "prefer-no-gather", "prefer-no-scatter")
-        convert = casts._to_bfloat
+        convert, multiply = casts._to_bfloat, casts.bfloat_intrinsic
 
         def in_halves(x):
             if x.type.lanes != 32:
                 return convert(x)
             return join(convert(section(x, 0, 16)), convert(section(x, 16, 16)))
 
-        with mock.patch.object(casts, "_to_bfloat", in_halves):
+        def from_registers(name, total, *operands):
+            pinned = (compute(x.type, f'call {x.type} asm "", "=v,0"({x})') for x in operands)
+            return multiply(name, total, *pinned)
+
+        with mock.patch.multiple(casts, _to_bfloat=in_halves, bfloat_intrinsic=from_registers):
             code = super().object_code(body, replace(target, features=features))
         return code.replace(bytes.fromhex("c4e27949"), bytes.fromhex("c4e2f949"))
 
