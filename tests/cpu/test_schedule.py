@@ -234,3 +234,8 @@ def test_a_long_call_returns_to_python_often(kernel):
     planned = one_sequence(30_000, 30_000, threads=2, causal=True, gradients="qkv")[kernel]
     slices = np.add.reduceat(planned.items.cost, [0, *planned.stops[:-1]])
     assert slices.max() <= 3 * SLICE_COST * planned.threads
+
+
+def test_one_latent_decoding_step_has_work_for_two_threads():
+    (launch,) = one_sequence(1, 2048, group=128, size=576, threads=2).values()
+    assert len(items(launch)) >= 2

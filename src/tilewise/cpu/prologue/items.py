@@ -22,6 +22,7 @@ from tilewise.cpu.kernels.records import (
     words,
     write,
 )
+from tilewise.cpu.kernels.structure import LATENT_WIDTH
 from tilewise.cpu.prologue.sequences import Totals
 from tilewise.cpu.prologue.workspace import Workspace
 from tilewise.cpu.simd.control import Variable, loop, when
@@ -128,7 +129,9 @@ class Items:
         tasks = where(threads == 1, 1, threads * TASKS_PER_THREAD)
         tasks = where(self.backward, 4 * maximum(threads, FEW_THREADS), tasks)
         total = self.totals.queries * workspace.sizes.q_heads
-        starved = (threads > FEW_THREADS) & (total < 4 * MIN_PANEL * threads)
+        # The 128 heads of one latent decoding step are work enough for two threads.
+        wide = ~self.backward & (settings.columns >= 4 * LATENT_WIDTH)
+        starved = ((threads > FEW_THREADS) | wide) & (total < 4 * MIN_PANEL * threads)
         rows = maximum(total // tasks, where(starved, MIN_PANEL // 2, MIN_PANEL))
         keys = minimum(self.totals.most_keys, settings.left + settings.right + 1)
         keys = maximum(minimum(keys, self._listed), 1)
