@@ -1,9 +1,11 @@
 import itertools
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
 from tilewise.cpu.simd.jit import assembly
+from tilewise.cpu.simd.memory import zeros
 from tilewise.cpu.simd.targets import TARGETS
 from tilewise.cpu.simd.values import F32, constant, where
 
@@ -87,3 +89,31 @@ def test_a_subroutine_keeps_its_tracers_name_in_the_assembly():
             x[0] += 1
 
     assert "\ncount_up." in assembly(count_up, TARGETS["portable"], "x86_64-unknown-linux-gnu")
+
+
+def test_kernels_share_a_subroutine_only_if_its_code_is_the_same(host, monkeypatch):
+    def subtract(x, first, second, factor):
+        values = [x[i] for i in range(first + 2)]  # which shift the numbers of the registers
+        a, b = values[first], values[first + 1]
+        with subroutine():
+            x[0] = (a + b) * factor - (b if second else a)
+
+    texts, parse = [], llvm.parse_assembly
+    monkeypatch.setattr(llvm, "parse_assembly", lambda *x: texts.append(x[0]) or parse(*x))
+    found = []
+    for options in (0, False, 10), (2, False, 10), (0, True, 10), (0, False, 100):
+        host.run(lambda x, options=options: subtract(x, *options), x := np.array([1, 2, 3, 4]))
+        found.append(x[0])
+    assert found == [29, 67, 28, 299]
+    assert [text.count("define ") for text in texts] == [2, 1, 2, 2]
+
+
+def test_a_shared_subroutine_has_the_same_zeros_as_each_kernel(host):
+    def body(addresses):
+        with subroutine():
+            addresses[0] = zeros(8).address
+        addresses[1] = zeros(8).address
+
+    for _ in range(2):
+        host.run(body, addresses := np.zeros(2, np.int64))
+        assert addresses[0] == addresses[1] != 0

@@ -1,13 +1,14 @@
 """From a traced Python function to machine code."""
 
 import ctypes
-from collections.abc import Callable
+import mmap
+from collections.abc import Callable, Container
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from tilewise.cpu.simd.memory import Pointer
-from tilewise.cpu.simd.program import Program
+from tilewise.cpu.simd.program import ZERO_BYTES, ZEROS, Program
 from tilewise.cpu.simd.targets import Target
 from tilewise.cpu.simd.values import I64
 
@@ -16,28 +17,38 @@ Body = Callable[..., None]  # traces a function of pointers
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
+# Kernels have most of their subroutines in common, so each of those is compiled only once.
+_subroutines: set[str] = set()
+_engines: list[Any] = []  # which own the code
+_zeros = mmap.mmap(-1, ZERO_BYTES)
+llvm.add_symbol(ZEROS, ctypes.addressof(ctypes.c_char.from_buffer(_zeros)))
+
 
 def compile_kernel(body: Body, target: Target, parameters: int = 1) -> Any:
     """A foreign function of so many addresses. It releases the GIL while it runs."""
     machine = _machine(target, llvm.get_process_triple())
-    engine = llvm.create_mcjit_compiler(_module(body, target, machine, parameters), machine)
+    program = _trace(body, target, machine, parameters)
+    known = _subroutines.intersection(program.subroutines)
+    engine = llvm.create_mcjit_compiler(_module(program, machine, {ZEROS, *known}), machine)
     engine.finalize_object()
+    _engines.append(engine)
+    for name in program.subroutines.keys() - known:
+        llvm.add_symbol(name, engine.get_function_address(name))
+        _subroutines.add(name)
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * parameters)
-    function: Any = prototype(engine.get_function_address("kernel"))
-    function.engine = engine  # owns the code
-    return function
+    return prototype(engine.get_function_address("kernel"))
 
 
 def assembly(body: Body, target: Target, triple: str) -> str:
     """The code for any machine, to read or to test."""
     machine = _machine(target, triple)
-    return str(machine.emit_assembly(_module(body, target, machine)))
+    return str(machine.emit_assembly(_module(_trace(body, target, machine), machine)))
 
 
 def object_code(body: Body, target: Target, triple: str) -> bytes:
     """The code for any machine, as an object file for an emulator."""
     machine = _machine(target, triple)
-    return bytes(machine.emit_object(_module(body, target, machine)))
+    return bytes(machine.emit_object(_module(_trace(body, target, machine), machine)))
 
 
 def _machine(target: Target, triple: str) -> Any:
@@ -45,11 +56,15 @@ def _machine(target: Target, triple: str) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=2, jit=True)
 
 
-def _module(body: Body, target: Target, machine: Any, parameters: int = 1) -> Any:
+def _trace(body: Body, target: Target, machine: Any, parameters: int = 1) -> Program:
     program = Program(target, machine.triple)
     with program.entry("kernel", parameters) as arguments:
         body(*(Pointer(argument, I64) for argument in arguments))
-    module = llvm.parse_assembly(program.text(), llvm.create_context())
+    return program
+
+
+def _module(program: Program, machine: Any, compiled: Container[str] = ()) -> Any:
+    module = llvm.parse_assembly(program.text(compiled), llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # The trace is already vectorised and unrolled as it should be, so only tidy it up.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewise.cpu.simd.control import call, repeat_while
 from tilewise.cpu.simd.lanes import lane_numbers, resize, with_lane
-from tilewise.cpu.simd.program import program
+from tilewise.cpu.simd.program import ZERO_BYTES, ZEROS, program
 from tilewise.cpu.simd.values import (
     I32,
     I64,
@@ -127,8 +127,8 @@ def scatter(addresses: Value, x: Value, count: Index | None = None) -> None:
 
 def zeros(size: int) -> Pointer:
     """`size` read-only bytes of zeros."""
-    program().declare(f"@zeros{size} = internal constant [{size} x i8] zeroinitializer, align 64")
-    return Pointer(f"@zeros{size}", Type("uint", 8))
+    assert size <= ZERO_BYTES
+    return Pointer(f"@{ZEROS}", Type("uint", 8))
 
 
 def _places(addresses: Value, count: Index | None) -> str:

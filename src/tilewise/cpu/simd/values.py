@@ -1,5 +1,6 @@
 """Traced scalars and vectors. A Python number or a scalar beside a vector is spread over it."""
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -12,11 +13,13 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 0  # 0 for a scalar
 
+    @functools.cache  # noqa: B019 (there are few types)
     def __str__(self) -> str:
         floats = {16: "half", 32: "float", 64: "double"}
         element = floats[self.bits] if self.kind == "float" else f"i{self.bits}"
         return f"<{self.lanes} x {element}>" if self.lanes else element
 
+    @functools.cache  # noqa: B019
     def times(self, lanes: int) -> "Type":
         return Type(self.kind, self.bits, lanes)
 
@@ -144,8 +147,12 @@ def constant(type: Type, number: Number) -> Value:
 
 
 def vector(element: Type, numbers: Sequence[int]) -> Value:
-    text = ", ".join(str(constant(element, number)) for number in numbers)
-    return Value(element.times(len(numbers)), f"<{text}>")
+    return Value(element.times(len(numbers)), _vector_text(element, *numbers))
+
+
+@functools.cache
+def _vector_text(element: Type, *numbers: int) -> str:
+    return f"<{', '.join(str(constant(element, number)) for number in numbers)}>"
 
 
 def unify(*numbers: Number, lanes: int = 0) -> list[Value]:
