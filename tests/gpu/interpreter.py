@@ -1,7 +1,9 @@
 """Runs Triton kernels on CPU tensors, with the interpreter's faults mended."""
 
 import dataclasses
+import operator
 import os
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +15,8 @@ def install():
 
     _mend_bfloat16(interpreter)
     _mend_indexing(interpreter)
-    _hasten(interpreter)
+    _patch_once_a_launch(interpreter)
+    _remember_types(interpreter)
 
 
 def _mend_bfloat16(interpreter):
@@ -48,7 +51,7 @@ def _mend_indexing(interpreter):
     interpreter._patch_lang_tensor = mended
 
 
-def _hasten(interpreter):
+def _patch_once_a_launch(interpreter):
     """Most of the time would go on patching the language again for each call within a kernel."""
     from triton.language import standard
 
@@ -66,3 +69,33 @@ def _hasten(interpreter):
     function.run = quiet_run
     function.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _remember_types(interpreter):
+    """Half of the rest would go on deriving the same few types again for each operation."""
+    import triton.language as tl
+
+    def attributes(cls, *args, build):
+        build(instance := object.__new__(cls), *args)
+        return vars(instance)
+
+    def block_key(element, shape):
+        return element.name, *[(type(n), getattr(n, "value", n)) for n in shape]
+
+    name = operator.attrgetter("name")
+    block = _cached(partial(attributes, tl.block_type, build=tl.block_type.__init__), block_key)
+    tensor = _cached(partial(attributes, tl.tensor, None, build=tl.tensor.__init__), name)
+    tl.block_type.__init__ = lambda self, *args: vars(self).update(block(*args))
+    tl.tensor.__init__ = lambda self, handle, type: vars(self).update(tensor(type), handle=handle)
+    interpreter._get_np_dtype = _cached(interpreter._get_np_dtype, name)
+
+
+def _cached(function, key):
+    results = {}
+
+    def cached(*args):
+        if (known := key(*args)) not in results:
+            results[known] = function(*args)
+        return results[known]
+
+    return cached
