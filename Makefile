@@ -12,16 +12,21 @@ endif
 TILEWISE := $(PYTHON) -m tilewise.cli
 WORKERS := 2
 # A worker takes whole files, whose tests share their compiled kernels. WORKERS= needs no xdist.
-# OpenMP workers that spin would take the cores from the other test processes.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest $(if $(WORKERS),-n $(WORKERS) --dist loadfile)
+# The threads of OpenMP and of NumPy's BLAS spin when idle, which takes the cores from the other tests.
+NO_SPINNING := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
+PYTEST := $(NO_SPINNING) $(PYTHON) -m pytest $(if $(WORKERS),-n $(WORKERS) --dist loadfile)
 
-.PHONY: demo test lint gpu recipes torch-versions emulated emulated-arm emulated-x86 emulated-windows
+.PHONY: demo test pytest lint gpu recipes torch-versions emulated emulated-arm emulated-x86 emulated-windows
 
 demo: $(BENCH_TOOLS)
 	$(TILEWISE) check
 	$(TILEWISE) bench --quick
 
-test: lint
+# mypy uses one core, so it runs beside the tests.
+test: $(DEV_TOOLS)
+	$(MAKE) --jobs=2 lint pytest
+
+pytest: $(DEV_TOOLS)
 	$(PYTEST)
 
 lint: $(DEV_TOOLS)

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,12 @@ if torch.cuda.is_available():
     hopper.LEAST_WORK = 0  # so that the tests' small calls reach the Hopper kernels too
 else:
     interpreter.install()  # Triton reads its mode when a kernel is defined, so this comes first
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the million objects of the imports, and let it run less often."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
