@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.behaviour.accuracy import check_forward, check_gradients
+from tests.behaviour.backend import DEPTH, Backend
 from tests.behaviour.draw import (
     FEATURES,
     Sizes,
@@ -24,6 +25,20 @@ from tilewise.reference import dense
 
 PLAIN = Structure(torch.bfloat16, 40, 24)
 FEATURED = Structure(torch.float64, 19, 7, FEATURES)
+
+
+@pytest.fixture(autouse=True)
+def few_layouts(monkeypatch):
+    """Each order of the axes may compile more kernels, so a quick run strides only the lists."""
+
+    def place(backend, x, rng, strided=Backend.place):
+        plain = x.is_floating_point() or x.dtype == torch.bool
+        if not plain:
+            return strided(backend, x, rng)
+        return x.to(backend.device).clone(memory_format=torch.contiguous_format)
+
+    if DEPTH == 1:
+        monkeypatch.setattr(Backend, "place", place)
 
 
 def few_queries(draw, rng, structure, backend):

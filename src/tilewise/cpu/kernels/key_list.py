@@ -114,8 +114,8 @@ def _sort(task: Task, numbers: Pointer, spare: Pointer, count: Value, bits: Valu
         )
 
         def digit(i: Value, source: Pointer = source, shift: Value = step * width) -> Value:
-            shifted: Value = source[i].to(I64) >> shift
-            return shifted & digits - 1
+            bits: Value = source[i].to(I64) >> shift & digits - 1
+            return bits
 
         for d in loop(0, digits, 1 << DIGIT_BITS[0]):
             places[d] = constant(I32.times(1 << DIGIT_BITS[0]), 0)
