@@ -184,6 +184,13 @@ def test_dense_calls_a_rule_in_the_framework_of_q(put):
     assert_allclose(found[0], expected[0], atol=1e-13)
 
 
+def test_dense_reads_one_entry_of_a_table_for_each_pair():
+    """A row of this table for each pair would take terabytes."""
+    q, table = torch.randn(600, 2), torch.randn(2, 1, 2**20, dtype=torch.float64)
+    found = dense(q, q, q, score_mod=lambda s, b, h, i, j: s + table[i % 2, 0, j])
+    assert_allclose(found[0], dense(q, q, q, bias=table[:, 0, :600].repeat(300, 1))[0], atol=1e-13)
+
+
 def test_dense_gives_the_largest_visible_score_without_the_sink():
     options = {"scale": 1.0, "sinks": 9.0, "lse_base": 2, "return_max": True}
     q, k = [[1.0], [2.0], [3.0]], [[1.0], [4.0]]

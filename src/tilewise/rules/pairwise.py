@@ -39,15 +39,17 @@ def call_on_tensors(rule: Rule, arguments: Sequence[Any]) -> Any:
             if func is not torch.Tensor.__getitem__:
                 return func(*args, **(kwargs or {}))
             x, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
-            axis = 0
+            # The tensors index together. One at a time, they would copy a slice for every pair.
+            by_axis: list[Any] = []
             for number, index in enumerate(indices):
                 if torch.is_tensor(index):
-                    x = torch.ops.aten.index(x, [None] * axis + [index.long()])
+                    by_axis.append(index.long())
                 elif index is Ellipsis:
-                    axis = x.ndim - (len(indices) - number - 1)
+                    by_axis += [None] * (x.ndim - len(by_axis) - (len(indices) - number - 1))
                 else:
-                    x, axis = x[(slice(None),) * axis + (index,)], axis + (type(index) is not int)
-            return x
+                    x = x[(slice(None),) * len(by_axis) + (index,)]
+                    by_axis += [None] * (type(index) is not int)
+            return torch.ops.aten.index(x, by_axis) if any(map(torch.is_tensor, by_axis)) else x
 
     def of_one_pair(*scalars: Any) -> Any:
         with Scalars():
