@@ -37,6 +37,10 @@ from tilewise.problem.signature import Signature
 PER_HEAD = ("sinks", "alibi_slopes")  # the kernel gives each row's share of their gradients
 WRITTEN_IN_PLACE = {"q", "k", "v", "bias"}  # the host sums the other gradients from their shares
 
+# The kernel that summarises a mask takes the first two arrays, and so suits any structure. The
+# arrays that most calls have come next, so that the subroutines which read them can be shared.
+_PLACES = {name: i for i, name in enumerate(("mask", "summary", *OUTPUTS, "q", "k", "v"))}
+
 _nbytes = operator.attrgetter("nbytes")
 
 
@@ -138,12 +142,12 @@ class CpuBackend:
 
     def _structure(self, call: Call, entries: dict[str, Entry], record: Record) -> Structure:
         first = self._signature.first
-        # The kernel that summarises a mask takes the first two arrays, and so suits any structure.
-        names: list[str] = [name for name in ("mask", "summary") if name in entries]
-        names += sorted(entries.keys() - {*names, *INDICES, *OUTPUTS})
-        arrays = [storage(first, name, entries[name], record) for name in names]
+        arrays = [
+            storage(first, x, entries[x], record) for x in entries.keys() - {*INDICES, *OUTPUTS}
+        ]
         # One kernel serves whichever of the outputs a call wants.
         arrays += [Storage(x, first.dtype if x == "out" else self._wide, True) for x in OUTPUTS]
+        arrays.sort(key=lambda x: (_PLACES.get(x.name, len(_PLACES)), x.name))
         sizes = first.head_size, first.value_size
         features = call.options.softcap is not None, first.page_size is not None
         return Structure(

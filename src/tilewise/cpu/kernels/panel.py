@@ -72,6 +72,8 @@ class Panel:
         if self.structure.selects:
             self.keys = Range.upto(list_keys(task))
         self.query, self.head, self.first, self.last = (PerRow(task, I32) for _ in range(4))
+        # Room for two numbers for each row of a strip, while its results are joined and written.
+        self.factors = task.worker.allocate(self.structure.real, 2 * self.structure.lanes)
 
         group, start, sequence = task.worker.constants.group, task.item.row_start, task.sequence
         first_query, skipped, inverse = start // group, start % group, 1.0 / group.to(F64)

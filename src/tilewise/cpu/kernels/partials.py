@@ -62,8 +62,7 @@ def deliver(panel: Panel, fill: Step, finish: Step) -> None:
 def _join(
     panel: Panel, strip: Value, total: Partial, part: Callable[[Value, Value], Pointer]
 ) -> None:
-    structure, lanes = panel.structure, panel.structure.lanes
-    factors = panel.task.worker.allocate(structure.real, 2 * lanes)
+    structure, lanes, factors = panel.structure, panel.structure.lanes, panel.factors
     total.row_max.store(constant(structure.vector, -math.inf))
     total.row_sum.store(constant(structure.vector, 0.0))
     for i in loop(0, panel.task.item.parts):

@@ -88,9 +88,9 @@ class WeightRows:
         panel = self._panel
         for lane in loop(0, panel.rows_of(strip)):
             result.row_sum[lane] = self._exponentiate(strip + lane, result.row_max[lane])
-        factors = write_outputs(panel, strip, result)
+        write_outputs(panel, strip, result)
         for lane in loop(0, panel.rows_of(strip)):
-            self._normalise(strip + lane, factors[lane])
+            self._normalise(strip + lane, panel.factors[lane])
 
     def _scatter(self, row: Value, column: Matrix, keys: Range) -> None:
         """Store the scores of one row for these keys of its list."""
