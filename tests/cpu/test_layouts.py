@@ -24,8 +24,9 @@ def test_transposed_arrays_give_the_same_bits(choose_target, target, dtype):
         mask = np.arange(keys) % 100 != 3
         k[:, :, ~mask] = v[:, :, ~mask] = np.nan
         expected = tilewise.attention(q, k, v, mask=mask)
-        actual = tilewise.attention(*map(transposed, (q, k, v)), mask=mask)
-        assert np.isfinite(expected).all() and actual.tobytes() == expected.tobytes()
+        for stored in transposed, np.asfortranarray:
+            actual = tilewise.attention(*map(stored, (q, k, v)), mask=mask)
+            assert np.isfinite(expected).all() and actual.tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e4m3fn])

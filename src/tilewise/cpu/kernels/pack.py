@@ -13,10 +13,20 @@ from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.sweep import Chunk, Tile
 from tilewise.cpu.kernels.unseen import hide_unseen
 from tilewise.cpu.simd.casts import interleave, narrow, round_to_pairs
-from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine
+from tilewise.cpu.simd.control import Variable, loop, repeat_while, subroutine, when
 from tilewise.cpu.simd.lanes import transpose
 from tilewise.cpu.simd.memory import Index
-from tilewise.cpu.simd.values import U16, U32, Value, ceil_div, constant, minimum, round_up, where
+from tilewise.cpu.simd.values import (
+    U16,
+    U32,
+    Value,
+    ceil_div,
+    constant,
+    maximum,
+    minimum,
+    round_up,
+    where,
+)
 
 Source = Callable[[Value], Row]
 
@@ -33,9 +43,9 @@ def pack_along(structure: Structure, to: Matrix, source: Source, rows: Range, si
     span = structure.lanes * structure.per_word
 
     def by_rows(rows: Range) -> None:
-        for i in loop(*rows):
+        for i, vectors in _walk(source, rows, size, span):
             row, start = source(i), to.at(i)
-            for column, count in columns(size, span):
+            for column, count in vectors:
                 words = row_words(structure, row, column, count)
                 (start + column // structure.per_word).store(words)
 
@@ -56,9 +66,9 @@ def pack_across(structure: Structure, to: Matrix, source: Source, rows: Range, s
         return
 
     def by_rows(rows: Range) -> None:
-        for i in loop(*rows, 2):
+        for i, vectors in _walk(source, rows, size, structure.lanes, step=2):
             pair = source(i), source(i + 1)
-            for column, count in columns(size, structure.lanes):
+            for column, count in vectors:
                 words = interleave(*(row.bfloat16(column, count) for row in pair))
                 to.at(i // 2, column).store(words)
 
@@ -73,9 +83,9 @@ def copy_rows(structure: Structure, to: Matrix, source: Source, rows: Range, siz
     """As they are stored, but contiguous."""
 
     def by_rows(rows: Range) -> None:
-        for i in loop(*rows):
+        for i, vectors in _walk(source, rows, size, structure.lanes):
             row, start = source(i), to.at(i)
-            for column, count in columns(size, structure.lanes, unroll=1):
+            for column, count in vectors:
                 (start + column).store(row.stored(column, count))
 
     with subroutine():
@@ -188,6 +198,27 @@ class TransposedRows:
             transpose_matrix(structure, self[strip], staging, structure.lanes, self.depth)
 
 
+def _walk(
+    source: Source, rows: Range, size: int, span: int, step: int = 1
+) -> Iterator[tuple[Value, Iterator[tuple[Index, int]]]]:
+    """(row, some of its `columns`), in an order that follows the array's shorter stride."""
+    array, whole = source(rows.start).array, size // span * span
+    if array.contiguous:
+        yield from ((i, columns(size, span)) for i in loop(*rows, step))
+        return
+
+    def between(start: Value, stop: Value) -> Iterator[tuple[Index, int]]:
+        yield from ((column, span) for column in loop(start, minimum(stop, whole), span))
+        if whole < size:
+            with when(stop > whole):
+                yield whole, size - whole
+
+    row, column = (maximum(x, -x) for x in (array.strides.row, array.strides.column))
+    width = where(row < column, span, size)
+    for start in loop(0, size, width):
+        yield from ((i, between(start, start + width)) for i in loop(*rows, step))
+
+
 def _squares(
     structure: Structure, source: Source, rows: Range, size: int, by_rows: Callable[[Range], None]
 ) -> Iterator[tuple[Value, Index, list[Value]]]:
@@ -208,7 +239,9 @@ def _squares(
                 square = first.squares(column, count - offset)
                 for i in loop(*run, lanes):
                     yield i, column, square(i - run.start)
-        start.value = where(run.some, run.stop, minimum(run.start + lanes, rows.stop))
+        may_resume = first.array.strides.row == first.array.element.bits // 8
+        rest = where(may_resume, minimum(run.start + lanes, rows.stop), rows.stop)
+        start.value = where(run.some, run.stop, rest)
         by_rows(Range(run.stop, start.value))
 
 
