@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from tilewise.cpu.kernels.matmul import SLACK, Matrix, word
-from tilewise.cpu.kernels.panel import Panel, Range
+from tilewise.cpu.kernels.panel import Panel
 from tilewise.cpu.kernels.structure import Structure
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.simd.casts import narrow, round_to_pairs
 from tilewise.cpu.simd.control import loop
 from tilewise.cpu.simd.memory import Index
-from tilewise.cpu.simd.values import U16, Value, round_up, where
+from tilewise.cpu.simd.values import U16, Value, round_up
 
 
 class Factors:
@@ -46,15 +46,14 @@ class Factors:
 
 
 def word_ranks(
-    structure: Structure, tile: Tile, skip: Range | None = None
+    structure: Structure, tile: Tile, start: Index = 0, stop: Value | None = None
 ) -> Iterator[list[Value]]:
-    """A loop over the ranks of the tile's keys but those to `skip`, a word's at a time.
+    """A loop over the ranks of the tile's keys, or of a part of them, a word's at a time.
 
     It runs on to the end of a register tile, and the factors of those further keys must be zeros.
     """
-    skip, stop = skip or Range.upto(0), round_up(tile.keys.count, structure.unit.height)
-    for n in loop(0, stop - skip.count, structure.per_word):
-        rank = where(n < skip.start, n, n + skip.count)
+    stop = round_up(tile.keys.count, structure.unit.height) if stop is None else stop
+    for rank in loop(start, stop, structure.per_word):
         yield [rank + i for i in range(structure.per_word)]
 
 

@@ -14,7 +14,7 @@ from tilewise.cpu.kernels.saved_softmax import SavedSoftmax, dot_rows
 from tilewise.cpu.kernels.sweep import Tile
 from tilewise.cpu.kernels.weight_rows import dot_weights
 from tilewise.cpu.simd.control import loop, subroutine
-from tilewise.cpu.simd.values import Value
+from tilewise.cpu.simd.values import Value, round_up, where
 from tilewise.rules.graph import SCORE
 
 
@@ -54,17 +54,23 @@ class SoftmaxGradient:
                             d_products.store(ranks[0], lane, [d_score for _, d_score in results])
         return weights, d_products
 
-    def _loops(self, strip: Value, tile: Tile) -> list[tuple[bool, Iterator[list[Value]]]]:
+    def _loops(self, strip: Value, tile: Tile) -> Iterator[tuple[bool, Iterator[list[Value]]]]:
         """(whether they are `SavedSoftmax.interior`, a loop over ranks), to cover the tile's keys.
 
+        The ranks must rise, because pairs of bfloat16 are stored over the rows of earlier keys.
         Beside a rule or a tangent, the tests cost too little to repay compiling a second loop.
         """
-        structure, size = self._panel.structure, self._panel.structure.per_word
+        structure = self._panel.structure
+        ranks = partial(word_ranks, structure, tile)
         if structure.composed.final(masked=False) is not SCORE or structure.has_tangents:
-            return [(False, word_ranks(structure, tile))]
+            yield False, ranks()
+            return
         interior = self._softmax.interior(strip, tile)
-        words = ([rank + i for i in range(size)] for rank in loop(*interior, size))
-        return [(True, words), (False, word_ranks(structure, tile, skip=interior))]
+        start, stop = (where(interior.some, rank, 0) for rank in interior)
+        end = round_up(tile.keys.count, structure.unit.height)
+        for edge in loop(0, 2):  # so that both edges share their code
+            yield False, ranks(where(edge == 0, 0, stop), where(edge == 0, start, end))
+            yield True, ranks(start, where(edge == 0, stop, start))
 
     def _of_strip(
         self, products: DualTile, d_weights: DualTile, strip: Value, tile: Tile, interior: bool
