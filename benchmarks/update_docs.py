@@ -17,7 +17,7 @@ from statistics import geometric_mean
 from tilewise.cli.bench import chart, report
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-SCRIPTS = ("call_costs", "rule_costs", "weight_costs", "list_costs", "models")
+SCRIPTS = ("call_costs", "rule_costs", "weight_costs", "list_costs", "layouts", "models")
 
 # The jobs in the README's table, each with the patterns of the workloads that stand for it.
 JOBS = {
