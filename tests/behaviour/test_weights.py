@@ -185,6 +185,14 @@ def test_a_nan_spoils_only_the_visible_weights_of_its_row(name):
         tilewise.key_mass(q, k, check_finite=True, backend=name)
 
 
+def test_a_nan_in_a_query_stays_out_of_the_mass_of_other_heads(backend, monkeypatch):
+    monkeypatch.setattr("tilewise.arrays.mass.FEW_QUERIES", -1)
+    case = plain_case(np.random.default_rng(0), PLAIN, Sizes(2, 1, 2, 20, 30))
+    expected = run(tilewise.key_mass, case, backend)
+    case.q[0, 1, 11, 3] = expected[0, 1] = math.nan
+    assert_close(run(tilewise.key_mass, case, backend), expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("name", ["cpu", "composite"])
 @pytest.mark.parametrize(
     ("q_shape", "k_shape", "expected"),

@@ -23,7 +23,7 @@ def key_mass(framework: Eager, call: Call, outputs: Arrays | None) -> Arrays:
     on_cpu = call.options.backend != "triton" and framework.device(call.inputs["q"]) == "cpu"
     mass = _from_weights(framework, call) if on_cpu and "key_indices" not in call.inputs else None
     if mass is None:
-        mass = _from_gradient(framework, call, 1 if on_cpu else GPU_COLUMNS)
+        mass = _from_gradient(framework, call, on_cpu)
     if outputs is None:
         return {"out": mass}
     outputs["out"][...] = mass
@@ -44,26 +44,32 @@ def _from_weights(framework: Eager, call: Call) -> Array:
     return weights.sum(-2)
 
 
-def _from_gradient(framework: Eager, call: Call, multiple: int) -> Array:
-    """The columns of v are rounded up to a `multiple`."""
-    problem, q = describe(framework, call), call.inputs["q"]
+def _from_gradient(framework: Eager, call: Call, on_cpu: bool) -> Array:
+    problem, q, xp = describe(framework, call), call.inputs["q"], framework.namespace
     batch, heads, group = problem.batch, problem.kv_heads, problem.group
     mass = framework.allocator(problem.out_dtype, q)((*batch, heads, group, problem.k_len))
-    columns = -(-group // multiple) * multiple
+    columns = group if on_cpu else -(-group // GPU_COLUMNS) * GPU_COLUMNS
     identity = framework.allocator(problem.dtype, q)((heads, group * columns))
     identity[...] = 0
     identity[:, :: columns + 1] = 1
     identity = identity.reshape((heads * group, 1, columns))
 
-    options, broadcast_to = call.options._replace(kind="dense"), framework.namespace.broadcast_to
+    options, leaks = call.options._replace(kind="dense"), False
     for first in range(0, group, MAX_COLUMNS):
         ones = identity[..., first : first + MAX_COLUMNS]
         # The gradient of v does not depend on v, so any finite values will do.
-        v = broadcast_to(ones[0], (*batch, heads, problem.k_len, ones.shape[-1]))
+        v = xp.broadcast_to(ones[0], (*batch, heads, problem.k_len, ones.shape[-1]))
         dense = Call(options, call.inputs | {"v": v}, call.indices)
         upstream = passes.forward(framework, dense, "saved")
         out = upstream.pop("out")
-        upstream = {"unrounded": out, **upstream, "d_out": broadcast_to(ones, out.shape)}
+        # A row of NaN weights would spoil every head's column, since 0 * NaN is NaN. A GPU does not
+        # wait to learn whether there is one.
+        spoiled = xp.isnan(upstream["row_sum"])
+        if leaks := group > 1 and (not on_cpu or spoiled.any()):
+            dense.inputs["q"] = xp.where(spoiled[..., None], 0, q)
+            upstream["row_max"][spoiled], upstream["row_sum"][spoiled] = math.inf, 0
+        upstream = {"unrounded": out, **upstream, "d_out": xp.broadcast_to(ones, out.shape)}
         d_v = passes.backward(framework, dense, upstream, ("v",), rounded=False)["v"]
         mass[..., first : first + MAX_COLUMNS, :] = d_v[..., : group - first].swapaxes(-1, -2)
-    return mass.reshape(problem.out_shape)
+    mass = mass.reshape(problem.out_shape)
+    return xp.where(spoiled.any(-1)[..., None], math.nan, mass) if leaks else mass
