@@ -48,6 +48,17 @@ def test_a_row_that_sees_nothing(backend, tokens, heads):
     assert_rows(v.grad, [heads / 2, heads / 2])
 
 
+def test_a_bad_query_that_a_rule_ignores_is_no_empty_row_beside_a_sink(backend, tokens):
+    def flat(score, b, h, q_idx, kv_idx):
+        return torch.zeros_like(score)
+
+    q, k, v = tokens([0, math.nan, 0]), tokens([0, 0, 0]), tokens([1, 2, 5])
+    out = backend.attention(q, k, v, sinks=0.0, score_mod=flat)
+    assert_rows(out, [2, 2, 2])
+    out.backward(torch.ones_like(out))
+    assert_rows(v.grad, [0.75, 0.75, 0.75])
+
+
 def test_hidden_first_tiles_leave_no_stand_in_as_the_maximum(backend, tokens, heads):
     """The second query sees every key, so that no tile can be skipped."""
     keys = 140 if backend.interpreted else 700

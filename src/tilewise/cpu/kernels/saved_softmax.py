@@ -108,15 +108,13 @@ class SavedSoftmax:
         self._factor[strip], _ = softmax.normalise(row_max, row_sum, where, log)
         empty = row_sum == 0.0
         if structure.has("sinks") and structure.hides_pairs:
-            # Here the sum does not show an empty row. But a bad query that saw a key spoils it,
-            # and a bad tangent of a query spoils t_lse, unless the rules ignore the query.
-            witnesses = {"q": row_sum}
-            moves = structure.has("t_q") and "score" in structure.composed.score.inputs
-            if moves and (t_lse := self._t_lse(strip)) is not None:
-                witnesses["t_q"] = t_lse
-            for name, witness in witnesses.items():
-                probe = dot_rows(panel, strip, name, None)
-                empty |= (probe != probe) & (witness == witness)
+            # Here an empty row looks like one whose keys weigh next to nothing beside the sink.
+            # It matters only if the query or its tangent is not finite, and has left no trace.
+            sink_alone = (row_sum == 1.0) & (row_max == panel.gather("sinks", strip))
+            probe = dot_rows(panel, strip, "q", None)
+            if structure.has("t_q") and (t_lse := self._t_lse(strip)) is not None:
+                probe += where(t_lse == t_lse, dot_rows(panel, strip, "t_q", None), 0.0)
+            empty |= sink_alone & (probe != probe)
         spare = lane_numbers(I32, structure.lanes) >= panel.rows_of(strip).to(I32)
         overflowed = row_max == math.inf  # its output was NaN, and so must its derivatives be
         self._base[strip] = where(empty | spare, math.inf, where(overflowed, math.nan, row_max))
