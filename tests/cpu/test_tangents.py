@@ -134,7 +134,8 @@ def test_lists_of_keys(cpu):
     rng = np.random.default_rng(0)
     case = plain_case(rng, WIDE, Sizes(2, 2, 3, 9, 400))
     mask = torch.from_numpy(rng.random((2, 1, 9, 400)) < rng.random((9, 1)))
-    check_tangents(cpu, SelectedCase(case.q, case.k, case.v, {"mask": mask, "causal": True}), rng)
+    options = {"mask": mask, "causal": True, "bias": normal(rng, 9, 400)}
+    check_tangents(cpu, SelectedCase(case.q, case.k, case.v, options), rng)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0), (20, 9)])

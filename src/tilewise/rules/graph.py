@@ -262,10 +262,15 @@ def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
     return fold([root], lambda node, *args: with_args(node, args), replacements)[root]
 
 
+def is_broadcast(name: str) -> bool:
+    """Whether this is an array of `BROADCAST`, or the gradient or the tangent of one."""
+    return name.removeprefix("d_").removeprefix("t_") in BROADCAST
+
+
 def can_fail(node: Node) -> bool:
     """Whether this operation itself, whatever its operands do, fails for some values."""
     if node.op == "read":
-        return bool(node.args) and node.key.removeprefix("t_") not in BROADCAST
+        return bool(node.args) and not is_broadcast(node.key)
     if node.op in ("floordiv", "mod"):
         return node.args[1].op != "constant" or node.args[1].key == 0
     return False

@@ -187,7 +187,7 @@ class _Evaluation:
         array, values = self._renderer.arrays[node.key], [self._values[x] for x in node.args]
         vectors = [isinstance(x, Value) and x.type.lanes > 0 for x in values]
         # The extent of a mask or a bias is not known here, so its offsets may pass int32.
-        narrow = self._narrow and any(vectors) and node.key not in graph.BROADCAST
+        narrow = self._narrow and any(vectors) and not graph.is_broadcast(node.key)
         if narrow:
             self.doubts.append(array.outgrows_int32())
         indices: list[Value | Ramp] = []

@@ -55,7 +55,7 @@ class RuleArray:
         self._operand = operand = task[name]
         self._worker = task.worker
         self._start, self._bytes = operand.address() + offset, operand.element.bits // 8
-        if name.removeprefix("d_").removeprefix("t_") in graph.BROADCAST:  # it starts at a sequence
+        if graph.is_broadcast(name):  # it starts at a sequence
             strides = constant(I64, 0), operand.strides.head, operand.strides.row
             self._axes = [_Axis(None, stride) for stride in strides]
             self._axes.append(_Axis(task.sequence.k_len, operand.strides.column))
