@@ -39,7 +39,10 @@ class Derivative(NamedTuple):
 
     @property
     def cotangent(self) -> Arrays | None:
-        return next(filter(_are_outputs, self.vectors), None)
+        for vector in self.vectors:
+            if _are_outputs(vector):
+                return vector
+        return None
 
     @property
     def directions(self) -> list[Arrays]:

@@ -84,7 +84,7 @@ def _sdpa_kernel(*arguments: Any, **keywords: Any) -> Any:
         if type(arguments[0]) in sdpa.TRACING_TENSORS or transformed():
             _check_trace(arguments[0])
         # A graph that Dynamo runs as it is can be in forward mode without `transformed` knowing.
-        elif "torch._dynamo" in sys.modules and has_tangents(arguments[:4]):
+        elif _has_compiled() and has_tangents(arguments[:4]):
             raise ValueError("a compiled graph has entered forward mode outside torch.func")
         dropout = arguments[4] if len(arguments) > 4 else 0.0
         checkpoint.match_replays(patch, _patches.values(), dropout)
@@ -109,6 +109,11 @@ _KERNELS = (
     Kernel(_SDPA, _SDPA_KEYS, _sdpa_kernel),
     Kernel(_MULTIHEAD, ["BackendSelect"], _multihead_kernel, with_keyset=True),
 )
+
+
+def _has_compiled() -> bool:
+    """Whether Dynamo has made a graph. Until then, calls are spared the test for tangents."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
 
 
 def _check_wanted() -> None:

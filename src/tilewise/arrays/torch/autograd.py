@@ -40,8 +40,8 @@ class Attention(_Node):
     def forward(ctx: Any, run: RunForward, call: Call, keep: Keep, *inputs: Tensor) -> Any:
         outputs = run(call, "saved" if keep == "out" else "all")
         unrounded = outputs.get("unrounded", outputs["out"])
-        saved = {"row_max": outputs["row_max"], "row_sum": outputs["row_sum"]}
-        _save(ctx, call, saved | {"unrounded": unrounded})
+        row_max, row_sum = outputs["row_max"], outputs["row_sum"]
+        _save(ctx, call, {"row_max": row_max, "row_sum": row_sum, "unrounded": unrounded})
         if keep == "out" and not call.options.return_max:
             ctx.results = ("out",)
             return (outputs["out"],)
@@ -54,7 +54,9 @@ class Attention(_Node):
         call, saved = _restore(ctx, ctx.saved_tensors)
         if d_out is None:
             d_out = call.inputs["q"].new_zeros(()).expand(saved["unrounded"].shape)
-        cotangent = present(out=d_out, lse=d_lse if "lse" in ctx.results else None)
+        cotangent = {"out": d_out}
+        if d_lse is not None and "lse" in ctx.results:
+            cotangent["lse"] = d_lse
         wanted = tuple(compress(call.inputs, ctx.needs_input_grad[3:]))
         gradients = derive(call, Derivative((cotangent,), wanted, saved))
         return None, None, None, *map(gradients.get, call.inputs)
@@ -103,10 +105,10 @@ def _save(ctx: Any, call: Call, arrays: Arrays) -> None:
     """Keep `call` and `arrays`. Every tensor goes through torch's checks and hooks."""
     options, inputs, indices = call
     index_tensors: Arrays = {}
-    if indices:
-        index_tensors = {name: x for name, x in indices.items() if isinstance(x, Tensor)}
-        indices = {name: x for name, x in indices.items() if name not in index_tensors}
-    ctx.call = options, indices, [*inputs], [*index_tensors], [*arrays]
+    on_host: Arrays = {}
+    for name, x in indices.items():
+        (index_tensors if isinstance(x, Tensor) else on_host)[name] = x
+    ctx.call = options, on_host, [*inputs], [*index_tensors], [*arrays]
     tensors = *inputs.values(), *index_tensors.values(), *arrays.values()
     ctx.save_for_backward(*tensors)
     ctx.saved_for_forward = tensors  # `save_for_forward` would check each one again
@@ -114,10 +116,11 @@ def _save(ctx: Any, call: Call, arrays: Arrays) -> None:
 
 
 def _restore(ctx: Any, tensors: Iterable[Tensor]) -> tuple[Call, Arrays]:
-    options, on_host, *names = ctx.call
-    rest = iter(tensors)
-    inputs, indices, arrays = [dict(zip(each, rest, strict=False)) for each in names]
-    return Call(options, inputs, indices | on_host), arrays
+    (options, on_host, input_names, index_names, names), rest = ctx.call, iter(tensors)
+    # Each `zip` stops at the end of its names, and leaves the other tensors to the next.
+    inputs = dict(zip(input_names, rest))  # noqa: B905
+    indices = dict(zip(index_names, rest), **on_host)  # noqa: B905
+    return Call(options, inputs, indices), dict(zip(names, rest))  # noqa: B905
 
 
 def _results(ctx: Any, results: Arrays, constant: list[str]) -> tuple[Tensor, ...]:
@@ -237,8 +240,8 @@ def _safe_to_save(call: Call) -> Call:
     if not (indices or options.rules or any(map(Tensor.is_inference, inputs.values()))):
         return call
     tensors, on_host = for_backward(call)
-    indices = {name: on_host[name] if name in on_host else tensors[name] for name in indices}
-    return Call(options, {name: tensors[name] for name in inputs}, indices)
+    inputs = {name: tensors.pop(name) for name in inputs}
+    return Call(options, inputs, tensors | on_host)
 
 
 def _with_own_indices(call: Call) -> Call:

@@ -84,10 +84,11 @@ def run_forward(call: Call, keep: Keep) -> Arrays:
 
 def run_derivative(call: Call, derivative: Derivative) -> Arrays:
     """A derivative on plain tensors, by a kernel if there is one."""
-    kernel = derivatives.has_kernel(derivative, has_tangent_kernels(call))
+    (vectors, wanted, saved), cotangent = derivative, derivative.cotangent
+    gradient = cotangent is not None and len(vectors) == 1  # tested first, since it is the quickest
+    kernel = gradient or derivatives.has_kernel(derivative, has_tangent_kernels(call))
     if not kernel or composite.why_needed(call):
         return composite.derive(call, derivative)
-    (vectors, wanted, saved), cotangent = derivative, derivative.cotangent
     if not all(map(Tensor.is_contiguous, (*saved.values(), *(cotangent or {}).values()))):
         vectors = tuple(_readable(x, "out") if x is cotangent else x for x in vectors)
         derivative = Derivative(vectors, wanted, _readable(saved))
