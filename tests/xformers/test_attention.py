@@ -83,6 +83,34 @@ def test_every_layout_has_the_formulas_result_and_gradients(heads, causal):
         assert_near(ours, theirs, 1e-4)
 
 
+def test_each_head_of_expanded_keys_gets_its_own_gradient():
+    q, k = draw(1, 7, 2, 3, 16), draw(1, 12, 2, 1, 16).expand(-1, -1, -1, 3, -1)
+    assert_near(memory_efficient_attention(q, k, k), formula(q, k, k))
+    k.requires_grad_()
+    (ours,), (exact,) = (
+        torch.autograd.grad(function(q, k, k).square().sum(), k)
+        for function in (memory_efficient_attention, formula)
+    )
+    assert_near(ours, exact, 1e-4)
+
+
+def test_a_padded_mask_describes_the_filled_slots_and_follows_their_growth():
+    mask = masks.BlockDiagonalPaddedKeysMask.from_seqlens([3, 4], 6, [2, 5], None)
+    keys = mask.k_seqinfo
+    assert ([*keys.intervals()], keys.max_seqlen, keys.padding) == ([(0, 2), (6, 11)], 5, 6)
+    keys.seqlen.add_(1)
+    q, k = draw(1, 7, 2, 16), draw(1, 12, 2, 16)
+    bias = dense(lambda *_: True, [3, 4], [3, 6], 6)
+    assert_near(memory_efficient_attention(q, k, k, mask), formula(q, k, k, bias))
+
+
+def test_lists_that_would_pair_the_wrong_sequences_are_refused():
+    short, long, two = draw(1, 2, 16), draw(1, 4, 16), draw(2, 2, 16)
+    for lists in ([short, long], [short, long], [long, short]), ([two, short], [short, two]):
+        with pytest.raises(ValueError, match="same batch sizes"):
+            masks.BlockDiagonalMask.from_tensor_lists_qkv(*lists)
+
+
 def test_the_heads_of_a_group_may_have_keys_of_their_own():
     q, k, v = draw(3, 1, 7, 2, 3, 16)
     out = memory_efficient_attention(q, k, v, output_dtype=torch.float64)

@@ -89,9 +89,10 @@ def _packed(
         return varlen_attention(q, k, v, offsets, mask.k_seqinfo.seqstart, **options)
     if options["dropout"]:
         raise ValueError(f"padded keys are for inference, so p must be 0, got {options['dropout']}")
-    k, v = (x.reshape(len(mask.kv_seqlen), -1, *x.shape[1:]) for x in (k, v))
+    lengths = mask.k_seqinfo.seqlen
+    k, v = (x.reshape(len(lengths), -1, *x.shape[1:]) for x in (k, v))
     options = {"window": mask.window, "scale": options["scale"], "cu_seqlens_q": offsets}
-    return cached_attention(q, k, v, mask.kv_seqlen, causal=False, layout="bshd", **options)
+    return cached_attention(q, k, v, lengths, causal=False, layout="bshd", **options)
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -107,8 +108,12 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
 
 
 def _one_per_group(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """Undoes the `expand` with which xformers spells grouped heads, so that nothing is copied."""
-    if key.ndim == 5 and key.stride(3) == value.stride(3) == 0:
+    """Undoes the `expand` with which xformers spells grouped heads, so that nothing is copied.
+
+    Training keeps the heads apart, or the first of each group would get the whole group's gradient.
+    """
+    trains = torch.is_grad_enabled() and (key.requires_grad or value.requires_grad)
+    if key.ndim == 5 and key.stride(3) == value.stride(3) == 0 and not trains:
         return key[:, :, :, :1], value[:, :, :, :1]
     return key, value
 

@@ -170,6 +170,32 @@ class _SeqLenInfo:
 
 
 @dataclass
+class _PaddedSeqLenInfo(_SeqLenInfo):
+    """Sequences that each have `padding` slots, and have filled the first `seqlen` of them."""
+
+    seqlen: Tensor
+    seqlen_py: list[int]
+    padding: int
+
+    @classmethod
+    def from_seqlens_padded(
+        cls, seqlens: Sequence[int], padding: int, *, device: Device = None
+    ) -> Self:
+        filled = [int(length) for length in seqlens]
+        slots = _SeqLenInfo.from_seqlens([padding] * len(filled), device=device)
+        tensor = torch.tensor(filled, dtype=torch.int32, device=device)
+        extremes = max(filled, default=0), min(filled, default=0)
+        return cls(slots.seqstart, *extremes, slots.seqstart_py, tensor, filled, padding)
+
+    def to(self, device: Device) -> Self:
+        return replace(super().to(device), seqlen=self.seqlen.to(device))
+
+    def intervals(self) -> Iterator[tuple[int, int]]:
+        filled = zip(self.seqstart_py, self.seqlen.tolist(), strict=False)
+        return ((start, start + length) for start, length in filled)
+
+
+@dataclass
 class _Packed(BandMask):
     q_seqinfo: _SeqLenInfo
     k_seqinfo: _SeqLenInfo
@@ -222,6 +248,15 @@ class BlockDiagonalMask(_Packed):
         tensors_v: Sequence[Tensor] | None = None,
     ) -> tuple[Self, Tensor, Tensor, Tensor | None]:
         """`from_tensor_list` for keys and values whose lengths differ from the queries'."""
+        q, k, v = (
+            [tuple(x.shape[:2]) for x in side]
+            for side in (tensors_q, tensors_k, tensors_k if tensors_v is None else tensors_v)
+        )
+        if k != v or [batch for batch, _ in q] != [batch for batch, _ in k]:
+            raise ValueError(
+                "the lists must have the same batch sizes, and keys and values the same lengths; "
+                f"their (batch size, length) are {q}, {k} and {v}"
+            )
         values = None if tensors_v is None else _pack(tensors_v)
         return cls._from_batches(tensors_q, tensors_k), _pack(tensors_q), _pack(tensors_k), values
 
@@ -290,7 +325,7 @@ class BlockDiagonalCausalLocalAttentionFromBottomRightMask(
 class BlockDiagonalPaddedKeysMask(_Packed):
     """Packed queries attend to a KV cache, in which every sequence has the same number of slots."""
 
-    kv_seqlen: Tensor  # the slots that each sequence has filled
+    k_seqinfo: _PaddedSeqLenInfo
 
     @classmethod
     def from_seqlens(
@@ -298,19 +333,13 @@ class BlockDiagonalPaddedKeysMask(_Packed):
         q_seqlen: Sequence[int],
         kv_padding: int,
         kv_seqlen: Sequence[int],
+        causal_diagonal: object = None,  # xformers ignores it too
         *,
         device: Device = None,
     ) -> Self:
         """The mask for sequences that have filled `kv_seqlen` of their `kv_padding` slots."""
-        lengths = torch.as_tensor(kv_seqlen, dtype=torch.int32, device=device)
-        return cls(*_offsets(q_seqlen, [kv_padding] * len(lengths), device), lengths)
-
-    def to(self, device: Device) -> Self:
-        return replace(super().to(device), kv_seqlen=self.kv_seqlen.to(device))
-
-    def _blocks(self, bias: Tensor) -> Iterator[Tensor]:
-        blocks = zip(super()._blocks(bias), self.kv_seqlen.tolist(), strict=True)
-        return (block[:, :length] for block, length in blocks)
+        keys = _PaddedSeqLenInfo.from_seqlens_padded(kv_seqlen, kv_padding, device=device)
+        return cls(_offsets(q_seqlen, keys.seqlen_py, device)[0], keys)
 
 
 class BlockDiagonalCausalWithOffsetPaddedKeysMask(BlockDiagonalPaddedKeysMask):
