@@ -127,6 +127,11 @@ def test_an_nnx_layer_keeps_its_dropout_and_sows_the_weights_from_before_it():
     np.testing.assert_allclose(layer.attention_weights.get_value()[0].sum(-1), 1, rtol=1e-5)
 
 
+def test_the_rate_may_be_an_array():
+    rates, key = (0.5, jnp.float32(0.5)), jax.random.key(0)
+    assert_close(*(dot_product_attention(Q, K, V, dropout_rate=x, dropout_rng=key) for x in rates))
+
+
 def test_a_row_that_sees_no_key_gives_zeros():
     assert not dot_product_attention(Q, K, V, mask=jnp.arange(5.0)[:, None])[:, 0].any()
 

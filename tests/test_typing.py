@@ -17,6 +17,8 @@ from torch import Tensor
 
 import tilewise
 from tilewise.cache.step import Step
+from tilewise.flex_attention import AuxOutput, AuxRequest, flex_attention
+from tilewise.jax import dot_product_attention
 
 
 def typed_program(x: Tensor, y: jax.Array, z: NDArray[Any], step: Step, flag: bool) -> None:
@@ -35,6 +37,12 @@ def typed_program(x: Tensor, y: jax.Array, z: NDArray[Any], step: Step, flag: bo
     assert_type(tilewise.distributed.attention(x, x, x, causal=True), Tensor)
     assert_type(tilewise.torch.patch().served, int)
     assert_type(tilewise.xformers.memory_efficient_attention(x, x, x), Tensor)
+    assert_type(tilewise.flash_attn.flash_attn_func(x, x, x, 0.0, None, True), Tensor | Any)
+    assert_type(flex_attention(x, x, x), Tensor)
+    assert_type(flex_attention(x, x, x, return_lse=True), tuple[Tensor, Tensor])
+    assert_type(flex_attention(x, x, x, return_aux=AuxRequest()), tuple[Tensor, AuxOutput])
+    assert_type(dot_product_attention(y, y, y, is_causal=True), jax.Array)
+    assert_type(dot_product_attention(y, y, y, return_residual=True), tuple[jax.Array, jax.Array])
 
     tilewise.attention(x, x, x, layout="bsdh")  # type: ignore[call-overload]
     tilewise.attention(x, x, x, backend="cuda")  # type: ignore[call-overload]
@@ -48,16 +56,19 @@ def typed_program(x: Tensor, y: jax.Array, z: NDArray[Any], step: Step, flag: bo
     [
         *(tilewise.attention, tilewise.varlen_attention, tilewise.cached_attention, Step.attend),
         *(tilewise.distributed.attention, tilewise.distributed.cached_attention),
+        *(dot_product_attention, flex_attention),
     ],
     ids=lambda function: f"{function.__module__}.{function.__name__}",
 )
 def test_each_overload_has_exactly_the_functions_arguments(function: Callable[..., Any]) -> None:
     arguments = inspect.signature(function).parameters.keys() - {"unsupported"}
-    assert len(get_overloads(function)) == 4
+    assert len(get_overloads(function)) == (3 if function is dot_product_attention else 4)
     for overload in get_overloads(function):
         named = dict(inspect.signature(overload).parameters)
-        (options,) = named.pop("options").annotation.__args__
-        assert named.keys() | options.__annotations__.keys() == arguments
+        if "options" in named:
+            (options,) = named.pop("options").annotation.__args__
+            named |= options.__annotations__
+        assert named.keys() == arguments
 
 
 def test_the_submodules_that_an_editor_sees_are_those_that_load_on_first_use() -> None:

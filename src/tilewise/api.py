@@ -102,7 +102,7 @@ def attention(
         scale: multiplies `q . k`; by default `1 / sqrt(D)`.
         softcap: turns a score s into `softcap * tanh(s / softcap)`.
         alibi_slopes: broadcasts to `(..., Hq)`; a score loses `slope * |p - t|`.
-        bias: broadcasts to `(..., Hq, Sq, Sk)` and is added last; -inf hides a key.
+        bias: broadcasts to `(..., Hq, Sq, Sk)` and is added to the scores; -inf hides a key.
         sinks: broadcasts to `(..., Hq)`; a score that joins the softmax and has no value.
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)` says whether a key is visible, from the batch
             entry, the query head, and the positions p and t. It is traced into the kernel.

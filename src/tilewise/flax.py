@@ -38,7 +38,7 @@ def dot_product_attention(
     """Flax's `dot_product_attention`, without the score matrix.
 
     Its results differ in two ways. A row that sees no key gives zeros, where Flax gives the mean of
-    the values. And a key draws another dropout pattern than in Flax, of the same distribution.
+    the values. And dropout has Flax's rate, but drops different weights for the same PRNG key.
 
     Args:
         query: `(..., Sq, Hq, D)`.
@@ -46,7 +46,7 @@ def dot_product_attention(
         bias: broadcasts to `(..., Hq, Sq, Sk)`, and is added to the scores.
         mask: broadcasts likewise. It may have any dtype; a 0 or False hides the key.
         broadcast_dropout: use one dropout pattern for the whole batch and all heads.
-        dropout_rng, dropout_rate, deterministic: dropout's key, its rate, and its off switch.
+        dropout_rng, dropout_rate, deterministic: dropout's PRNG key, rate and off switch.
         dtype: that of the result; by default the inputs' common one.
         precision: has no effect, since the products are always taken at full precision.
         module: if given, it sows the weights, before dropout, as "attention_weights".

@@ -6,7 +6,7 @@ freely between the two. No `torch.compile` is needed, and a CPU can train.
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from tilewise.problem.call import within
 from tilewise.requirements import require
 from tilewise.rules.tile_counts import Mask
 from tilewise.rules.trace import trace
+from tilewise.typing import Off, On
 
 require("torch")
 
@@ -49,6 +50,34 @@ Rule = Callable[..., Any]
 _PARTIAL, _FULL = 1, 2  # the kinds of block; 0 is hidden
 
 
+@overload
+def flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Rule | None = ...,
+    block_mask: BlockMask | None = ..., scale: float | None = ..., enable_gqa: bool = ...,
+    return_lse: Off = ..., kernel_options: FlexKernelOptions | None = ...,
+    *, return_aux: None = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Rule | None = ...,
+    block_mask: BlockMask | None = ..., scale: float | None = ..., enable_gqa: bool = ...,
+    return_lse: On = ..., kernel_options: FlexKernelOptions | None = ...,
+    *, return_aux: None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Rule | None = ...,
+    block_mask: BlockMask | None = ..., scale: float | None = ..., enable_gqa: bool = ...,
+    return_lse: Off = ..., kernel_options: FlexKernelOptions | None = ...,
+    *, return_aux: AuxRequest,
+) -> tuple[Tensor, AuxOutput]: ...  # fmt: skip
+@overload
+def flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, score_mod: Rule | None = ...,
+    block_mask: BlockMask | None = ..., scale: float | None = ..., enable_gqa: bool = ...,
+    return_lse: bool = ..., kernel_options: FlexKernelOptions | None = ...,
+    *, return_aux: AuxRequest | None = ...,
+) -> Tensor | tuple[Tensor, Tensor | AuxOutput]: ...  # fmt: skip
 def flex_attention(
     query: Tensor,
     key: Tensor,

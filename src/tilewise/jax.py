@@ -1,6 +1,6 @@
 """A stand-in for `jax.nn.dot_product_attention`."""
 
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,41 @@ from jax.typing import ArrayLike
 
 import tilewise
 from tilewise.requirements import require
+from tilewise.typing import Off, On
 
 require("jax")
 
 __all__ = ["dot_product_attention"]
 
 
+class _Options(TypedDict, total=False):
+    scale: Any
+    is_causal: bool
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    local_window_size: int | tuple[int, int] | None
+    implementation: str | None
+    broadcast_dropout: bool
+    dropout_rng: Any
+    dropout_rate: float
+    deterministic: bool
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = ...,
+    mask: ArrayLike | None = ..., *, return_residual: Off = ..., **options: Unpack[_Options],
+) -> jax.Array: ...  # fmt: skip
+@overload
+def dot_product_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = ...,
+    mask: ArrayLike | None = ..., *, return_residual: On, **options: Unpack[_Options],
+) -> tuple[jax.Array, jax.Array]: ...  # fmt: skip
+@overload
+def dot_product_attention(
+    query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None = ...,
+    mask: ArrayLike | None = ..., *, return_residual: bool, **options: Unpack[_Options],
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...  # fmt: skip
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -33,7 +62,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     deterministic: bool = False,
 ) -> Any:
-    """`jax.nn.dot_product_attention` on the CPU, without the score matrix.
+    """`jax.nn.dot_product_attention`, without the score matrix.
 
     Its results differ in one case: a row that sees no key gives zeros and a residual of -inf, where
     JAX gives the mean of the values.
@@ -76,7 +105,7 @@ def dot_product_attention(
     if window is not None and not isinstance(window, (tuple, list)):
         window = (window, window)
 
-    results = tilewise.attention(
+    results: Any = tilewise.attention(
         q,
         k,
         v,
@@ -113,7 +142,7 @@ def dropout_options(rate: float, rng: Any, broadcast: bool, deterministic: bool)
         return {}
     if rng is None:
         raise ValueError(f"dropout_rate={rate} needs dropout_rng, or deterministic=True")
-    return {"dropout": rate, "seed": rng, "broadcast_dropout": broadcast}
+    return {"dropout": float(rate), "seed": rng, "broadcast_dropout": broadcast}
 
 
 def _batched(name: str, x: ArrayLike) -> jax.Array:

@@ -145,6 +145,7 @@ def test_a_key_of_either_style_fixes_the_pattern():
         return tilewise.attention(*inputs, dropout=0.3, seed=key)
 
     assert_same(dropped(jax.random.key(1)), dropped(jax.random.PRNGKey(1)), 0)
+    assert_same(dropped(jax.random.key(1)), dropped(jax.device_get(jax.random.PRNGKey(1))), 0)
     keys = jax.random.split(jax.random.key(1), 3)
     outs = jax.vmap(dropped)(keys)
     assert_same(outs, looped(dropped, (0,), [keys]), 0)
@@ -169,9 +170,9 @@ def test_a_cache_is_read_but_neither_appended_to_nor_differentiated(x64, stage):
 
 def test_wrong_contents_raise_at_once_or_when_the_program_runs():
     q, offsets = jnp.ones((6, D)), jnp.array([0, 5, 3])
-    with pytest.raises(ValueError, match="must not fall"):
+    with pytest.raises(ValueError, match="must not decrease"):
         tilewise.varlen_attention(q, q, q, offsets)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="must not fall"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="must not decrease"):
         jax.jit(tilewise.varlen_attention)(q, q, q, offsets).block_until_ready()
     with pytest.raises(ValueError, match="same head size"):
         jax.jit(tilewise.attention)(q, q[:, :3], q)

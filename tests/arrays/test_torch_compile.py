@@ -143,7 +143,7 @@ def test_contents_are_checked_when_the_graph_runs():
     compiled = one_graph(tilewise.varlen_attention)
     q = randn(6, D)
     compiled(q, q, q, torch.tensor([0, 2, 6]), check_finite=True)
-    with pytest.raises(ValueError, match="must not fall"):
+    with pytest.raises(ValueError, match="must not decrease"):
         compiled(q, q, q, torch.tensor([0, 5, 3]), check_finite=True)
     with pytest.raises(ValueError, match="check_finite"):
         compiled(*[q / 0] * 3, torch.tensor([0, 2, 6]), check_finite=True)

@@ -122,7 +122,7 @@ def test_higher_derivatives_work_under_saved_tensor_hooks(hooks, backend):
 
 def test_forward_mode_still_checks_the_indices():
     x = randn(4, 1, D)
-    with forward_ad.dual_level(), pytest.raises(ValueError, match="cu_seqlens_q must not fall"):
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="cu_seqlens_q must not decrease"):
         tilewise.varlen_attention(forward_ad.make_dual(x, x), x, x, torch.tensor([0, 3, 2]))
 
 

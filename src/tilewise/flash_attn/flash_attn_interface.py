@@ -14,6 +14,9 @@ from tilewise.flash_attn.layers.rotary import apply_rotary_emb
 from tilewise.flash_attn.tracing import is_recording
 
 Sides = tuple[int, int]
+# A tensor, or a tuple if a flag asks for more. With `Any` for the tuple, an editor completes a
+# tensor's methods and still lets a caller unpack, without overloads of seven long signatures.
+Result = Tensor | Any
 
 
 def flash_attn_func(
@@ -28,7 +31,7 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Result:
     """Attention over a batch. Causal masks and windows are aligned at the bottom right.
 
     Args:
@@ -65,7 +68,7 @@ def flash_attn_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Result:
     """`flash_attn_func` with k and v as one `(B, Sk, 2, Hkv, D)`.
 
     >>> flash_attn_kvpacked_func(torch.ones(1, 3, 2, 8), torch.ones(1, 5, 2, 1, 8)).shape
@@ -86,7 +89,7 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Result:
     """`flash_attn_func` with q, k and v as one `(B, S, 3, H, D)`.
 
     >>> flash_attn_qkvpacked_func(torch.ones(1, 5, 3, 2, 8)).shape
@@ -114,7 +117,7 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Any:
+) -> Result:
     """`flash_attn_func` for B sequences that are packed end to end.
 
     Args:
@@ -168,7 +171,7 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Result:
     """`flash_attn_varlen_func` with k and v as one `(total_k, 2, Hkv, D)`.
 
     >>> q, kv, offsets = torch.ones(5, 2, 8), torch.ones(5, 2, 1, 8), torch.tensor([0, 2, 5])
@@ -194,7 +197,7 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Any:
+) -> Result:
     """`flash_attn_varlen_func` with q, k and v as one `(total, 3, H, D)`.
 
     >>> flash_attn_varlen_qkvpacked_func(torch.ones(5, 3, 2, 8), torch.tensor([0, 2, 5]), 3).shape
@@ -227,7 +230,7 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
-) -> Any:
+) -> Result:
     """Append `k` and `v` to a cache in place, then attend to it. There is no gradient.
 
     Args:

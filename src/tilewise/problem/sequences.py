@@ -163,7 +163,10 @@ def check_offsets(name: str, offsets: Integers, array: str, rows: int) -> None:
         raise ValueError(f"{name} must start at 0, got {offsets[0]}")
     if (lengths < 0).any():
         i = (lengths < 0).argmax()
-        raise ValueError(f"{name} must not fall, got {offsets[i]} and then {offsets[i + 1]}")
+        raise ValueError(
+            f"{name} must not decrease, since it holds running totals of the lengths; "
+            f"got {offsets[i]} and then {offsets[i + 1]}"
+        )
     if offsets[-1] > rows:
         raise ValueError(f"{name} ends at {offsets[-1]}, but {array} has {rows} rows")
 

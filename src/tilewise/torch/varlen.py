@@ -1,7 +1,5 @@
 """torch's `varlen_attn`, which has the conventions of `flash_attn_varlen_func`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import AuxRequest
@@ -61,7 +59,7 @@ def varlen_attn(
         cu_seq_q, cu_seq_k = _skip_unused(*map(torch.as_tensor, (cu_seq_q, cu_seq_k, seqused_k)))
     return_lse = return_aux is not None and return_aux.lse
     try:
-        result: Any = flash_attn_varlen_func(
+        result = flash_attn_varlen_func(
             *(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k),
             softmax_scale=scale,
             window_size=window_size,
@@ -72,7 +70,7 @@ def varlen_attn(
         if seqused_k is not None and ("cu_seqlens_k" in str(error) or "cache_lens" in str(error)):
             error.add_note("seqused_k must be from 0 to the keys that each sequence has room for")
         raise
-    return result[:2] if return_lse else result  # type: ignore[no-any-return]
+    return result[:2] if return_lse else result
 
 
 def _skip_unused(cu_seq_q: Tensor, cu_seq_k: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:

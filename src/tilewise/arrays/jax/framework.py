@@ -40,6 +40,8 @@ class Jax(Framework):
         """The seed as two uint32, low half first, since JAX has no int64 by default."""
         if seed is None:
             raise ValueError("with JAX arrays, dropout needs seed: an int or a PRNG key")
+        if isinstance(seed, np.ndarray) and seed.ndim:
+            seed = jnp.asarray(seed)  # a key of the old style, as a checkpoint restores it
         if not self.owns(seed):
             return jnp.asarray(np.array([seed_bits(seed)], "<i8").view("<u4"))
         if jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
