@@ -12,6 +12,8 @@ from tests.behaviour.backend import Backend
 from tests.behaviour.cases import Case
 from tests.behaviour.draw import Sizes, Structure, dense_case, normal, packed_case, plain_case
 from tilewise.gpu import hopper
+from tilewise.gpu.kernels import schedule
+from tilewise.gpu.kernels.arguments import Outputs
 
 HALF = Structure(torch.bfloat16, 64, 64)
 STRUCTURES = [
@@ -231,3 +233,31 @@ def test_a_float16_score_gradient_beyond_65504_leaves_dq_and_dk_finite(aligned, 
     exact = (q.double() @ k.double().T / 8).softmax(-1) @ v.double()
     expected = torch.autograd.grad(exact, (q, k), v[[0] * queries].double())
     assert_close(found, expected, rtol=4e-3, atol=0)
+
+
+def test_behind_a_hopper_kernel_only_the_flagged_heads_are_computed(aligned, monkeypatch):
+    """The stand-in for that kernel writes zeros, and flags the last of the four KV heads."""
+
+    def stand_in(sources, *arrays):
+        *_, results, signals = arrays
+        for x in results[:1] if isinstance(results, Outputs) else results[:3]:
+            if x is not None:
+                x.zero_()
+        signals[0] = signals[1 + schedule.COUNTERS.value + 3] = 1
+
+    q, k, v, d_out = (
+        aligned.tensor(torch.randn(2, heads, 70, 16), torch.bfloat16) for heads in (4, 2, 2, 4)
+    )
+
+    def results():
+        monkeypatch.setattr("tilewise.arrays.plans._plans", {})
+        leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+        out = aligned.attention(*leaves, causal=True)
+        return [x.view(4, -1) for x in (out, *torch.autograd.grad(out, leaves, d_out))]
+
+    whole = results()
+    monkeypatch.setattr(hopper, "applies", lambda *_: True)
+    monkeypatch.setattr(hopper, "choose", lambda *_: stand_in)
+    for found, expected in zip(results(), whole, strict=True):
+        assert_close(found[3], expected[3], rtol=0.02, atol=0.02)
+        assert not found[:3].any()
