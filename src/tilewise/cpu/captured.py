@@ -11,7 +11,7 @@ from tilewise.problem.call import Call
 COPY_BYTES = 2**22  # of all copies together, unless the threads could not work with so few
 COPIES_PER_THREAD = 4  # then a task seldom has to wait for the one that had its copy before
 FEWEST_COPIES = 4  # where tasks cannot share one
-SMALL = 2**16  # elements; so few may each sum millions of terms, and are summed in float64
+SMALL = 2**16  # elements; a smaller array sums in float64, as each may get millions of terms
 
 
 def allocate_copies(call: Call, name: str, gradient: np.ndarray[Any, Any]) -> Any:

@@ -73,7 +73,7 @@ def storage(problem: Problem, name: str, entry: Entry, record: Record) -> Storag
     assert entry.dtype is not None
     primal = name.removeprefix("t_")
     axes, shape = problem.axes.get(LIKE.get(primal, primal), ""), record[entry.sizes]
-    if primal in ALONG_KEYS:  # here a last axis of size 1 is broadcast, and else it is just short
+    if primal in ALONG_KEYS:  # a last axis of size 1 is broadcast, unless there is only one key
         is_last = axes[-1] in ("s" if name.endswith("_scale") else "d")
         along = is_last and entry.unit_stride and shape[-1] > 1
         return Storage(name, entry.dtype, along or problem.k_len <= 1)

@@ -99,7 +99,7 @@ def _team(chosen: int | None, torch_threads: int | None) -> Team:
 def _run_on_pool(size: int, function: Any, argument: int, threads: int) -> None:
     helpers = []
     try:
-        with contextlib.suppress(RuntimeError):  # no thread is to be had, as during shutdown
+        with contextlib.suppress(RuntimeError):  # no thread can be started, as during shutdown
             for _ in range(threads - 1):
                 helpers.append(_pool(size - 1).submit(function, argument))
         function(argument)
@@ -108,7 +108,7 @@ def _run_on_pool(size: int, function: Any, argument: int, threads: int) -> None:
 
 
 def _wait(helpers: list[Any]) -> None:
-    """Outlast a signal's exception: the helpers write to memory that the caller will let go."""
+    """Wait even through Ctrl-C, since the helpers write to memory that the caller will free."""
     try:
         for helper in helpers:
             if not helper.cancel():

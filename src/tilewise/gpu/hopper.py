@@ -117,7 +117,7 @@ def _config(config: Config, chosen: Tiles, stages: int, in_registers: bool) -> C
 
 
 def applies(geometry: Geometry, sources: Sources) -> bool:
-    """Not to a cache, whose unused slots would arrive with the last tile and force a redo."""
+    """Whether a Hopper kernel may run. Never on a cache, whose unused slots would force a redo."""
     problem = geometry.problem
     keys = problem.k_len // max(geometry.count, 1) if problem.packed else problem.k_len
     return (

@@ -22,7 +22,7 @@ def sorted_lists(problem: Problem, key_indices: torch.Tensor) -> Lists:
     blocks, entries = selection.entry_count(problem.k_len, block), key_indices
     if entries.dtype not in (torch.int32, torch.int64):
         entries = entries.long()
-    if key_indices.dtype == torch.uint64:  # a huge one has wrapped
+    if key_indices.dtype == torch.uint64:  # a huge entry has wrapped round to a negative one
         entries = torch.where(entries < 0, blocks, entries)
     entries = entries.clamp(-1, blocks).int().contiguous().sort(-1).values
     entries[..., :-1].masked_fill_(~selection.counts(entries[..., :-1], entries[..., 1:]), -1)

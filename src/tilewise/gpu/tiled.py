@@ -1,4 +1,4 @@
-"""A general kernel with the largest tiles that fit, behind its Hopper kernel if it has one."""
+"""A general kernel with the largest tiles that fit, run after its Hopper kernel if it has one."""
 
 import functools
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class TiledKernel:
         for chosen in tiles.shrinking(first):
             function, grid, (*fixed, config), _, aligned = spec(chosen)
             # Its few programs nearly always find nothing to redo. Their number is odd, so that the
-            # jobs of one head, which lie an even number apart, fall to different programs.
+            # jobs of one head, which lie an even number apart, go to different programs.
             if behind:
                 grid = min(grid[0], 2 * geometry.chip.processors - 1), 1, 1
             config = _with_tiles(config, kernel, chosen, behind)

@@ -109,7 +109,7 @@ def choose_hopper(kernel: Kernel, width: int, cost: ScoreCost) -> Tiles | None:
 
 
 def choose_redo(kernel: Kernel, width: int) -> Tiles:
-    """For a general kernel behind a Hopper kernel. It seldom runs, so it should compile fast."""
+    """For a general kernel after a Hopper kernel. It seldom runs, so it should compile fast."""
     return Tiles(16, 64, 4, 1) if kernel == "dkv" else Tiles(64 if width <= 128 else 32, 32, 4, 1)
 
 

@@ -69,7 +69,7 @@ class Inputs:
         return x.reshape(shape)
 
     def with_new_lists(self) -> "Inputs":
-        """The same arrays. One entry is drawn from each of equal ranges, and they are shuffled."""
+        """The same arrays with new `key_indices`, which are spread evenly and then shuffled."""
         w, inputs = self.workload, copy.copy(self)
         count, blocks = (n // (w.key_block or 1) for n in (w.listed, w.keys - w.rows))
         bounds = np.arange(count + 1) * blocks // count

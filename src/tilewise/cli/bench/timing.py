@@ -14,7 +14,7 @@ from tilewise.cli.bench.contenders.contender import Contender, release_inputs
 from tilewise.cli.bench.workload import Workload
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
-PATIENCE = 4.0  # seconds of timed calls that are spent on reaching the fewest rounds
+PATIENCE = 4.0  # seconds of timed calls after which even `FEWEST_ROUNDS` is given up
 LONG_CALL = 0.2  # seconds; one such call warms a contender, and timer noise is small beside it
 SLOWER = 2.5  # a form that takes this many times as long as another of its column is dropped
 

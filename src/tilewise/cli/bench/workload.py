@@ -48,7 +48,7 @@ class Workload:
     window: int | None = None  # keys on each side, the query's own included
     mask: Literal["keys", "documents"] | None = None  # passed as a boolean array
     rule: str | None = None  # one of `NAMED_RULES`, passed as `mask_mod` and `score_mod`
-    listed: int = 0  # if any, each query of a KV head lists so many keys from before the queries
+    listed: int = 0  # the keys that each query lists in `key_indices`, all before the first query
     key_block: int = 0  # of those lists; 0 is single keys
     bias: bool = False  # shared by the batch
     sinks: bool = False

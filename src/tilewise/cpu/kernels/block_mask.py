@@ -115,7 +115,7 @@ class BlockMask:
         words = self._rows.at(block.start // structure.block, slot)
         words = (words.view(U8) + lane // 8).view(self._word)  # so that the strip's bits come first
         bits = constant(U32, 1) << lane_numbers(U32, structure.lanes) + (lane % 8).to(U32)
-        if isinstance(masked, Value):  # every lane passes a test for no bit
+        if isinstance(masked, Value):  # with no bit to test, every lane is visible
             bits = where(masked, bits, 0)
         return lambda rank: (words + rank).view(U32).load() & bits == bits
 
@@ -160,7 +160,7 @@ class BlockMask:
     ) -> Range:
         """`keys` less the ends that the mask hides.
 
-        Clears the bit in `every` of each of the chunk's granules in which it hides a pair between.
+        If it also hides a pair between those ends, that granule's bit in `every` is cleared.
         """
         start, stop = Variable(keys.start), Variable(keys.stop)
         with when(keys.some & needed):

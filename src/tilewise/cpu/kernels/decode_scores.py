@@ -36,7 +36,7 @@ class RowRules:
         self._seen = Buffer(panel, self._visible, stream.tile)  # by any row
 
     def may_see(self, keys: Range) -> Value | bool:
-        """False only if `mask_mod` hides all of these keys. It takes no time for each key."""
+        """False only if `mask_mod` hides all of these keys. Its cost does not grow with them."""
         return True if self._search is None else self._search.may_see(keys)
 
     def any_visible(self, keys: Range) -> Value | bool:

@@ -43,9 +43,9 @@ def summarise(worker: Worker) -> None:
 
 
 def scan(panel: Panel, rows: Range, keys: Range) -> tuple[Range, Value]:
-    """(`keys` less the ends that the mask hides from all `rows`, where it hides a pair).
+    """Returns `keys` without the ends that the mask hides from all `rows`, and a set of bits.
 
-    The latter has a bit for each granule, from the one that has the first of the `keys`.
+    A bit is set for each granule in which the mask hides a pair. Bit 0 is the first key's granule.
     """
     task, width = panel.task, panel.structure.target.vector_bytes
     summary, group = task["summary"], task.worker.constants.group

@@ -24,7 +24,8 @@ from tilewise.rules import graph
 from tilewise.rules.graph import Node
 
 Known = Mapping[Node, Value | Ramp]
-_FEWEST_BITS = 24  # a long chain of sums is checked along the way, or its terms would get fewer
+# Values keep at least this many bits: a long chain of sums is checked along the way instead.
+_FEWEST_BITS = 24
 
 OPERATIONS: dict[str, Callable[..., Value]] = {
     **{op: getattr(functions, op, None) or getattr(elementary, op) for op in graph.FUNCTIONS},

@@ -183,7 +183,7 @@ class Stream:
         return [[total.value for total in totals] for totals in sums]
 
     def _pad(self, rows: KeyRows, located: Value) -> None:
-        """Blank the rest of the last tile. Past it, which is only prefetched, put the next head."""
+        """Fill up the last tile with zeros. The next head's rows follow, only to be prefetched."""
         lanes, end = self._structure.lanes, round_up(located, self.tile)
         for slot in loop(located, end, lanes):
             rows.addresses[slot] = blank().spread(lanes)

@@ -15,7 +15,7 @@ from tilewise.rules.rules import Rules
 Count = TypeVar("Count", int, Value)
 
 TILE_BYTES = 24 * 1024  # a tile's scores, in L1 beside a block's queries or outputs
-WIDE_TILE_BYTES = 33 * 1024  # where those do not fit, fewer passes over them count for more
+WIDE_TILE_BYTES = 33 * 1024  # for heads too wide for that, where fewer passes matter more
 MAX_CHUNK = 256  # words of keys; prefetching further ahead than this loses lines again
 CHUNK_BYTES = 256 * 1024  # a chunk's packed keys and values, in an L2 of 1 MiB ...
 PANEL_BYTES = 512 * 1024  # ... beside a panel's queries and outputs
@@ -31,7 +31,7 @@ class Unit(NamedTuple):
 
     height: int  # the rows of a full register tile
     step: int  # a tile's keys are a multiple of this, except at the end of a run
-    trip: int  # vector multiply-adds, or their equal, in which it can prefetch a cache line
+    trip: int  # it can prefetch one cache line in the time of this many vector multiply-adds
 
 
 VECTOR = Unit(height=6, step=6, trip=24)  # 6 x 4 sums + 4 + 1 operands fit 32 registers
@@ -109,7 +109,7 @@ class Structure:
 
     @property
     def _decodes_latent(self) -> bool:
-        """Whether this looks like inference on a latent cache, on the target that was timed."""
+        """Whether this looks like inference on a latent cache. Only AVX2 is tuned for that."""
         shaped = self.has("v") and self.head_size > self.value_size >= LATENT_WIDTH
         plain = not (self.has("d_out") or self.has_tangents or self.hides_pairs)
         return shaped and plain and self.target.name == "avx2"

@@ -39,8 +39,9 @@ class Worker:
         self.tables = Pointer.at(self.launch.constants, I64)
         self.constants = read(records.Constants, self.tables)
         self.scratch_bytes = 0
-        self._counter, thread = argument, (argument + records.NEXT_THREAD).increment()
-        return_if(thread >= self.launch.threads)  # torch's team comes whole, needed or not
+        self._counter = argument + records.NEXT_TASK
+        thread = (argument + records.NEXT_THREAD).increment()
+        return_if(thread >= self.launch.threads)  # torch starts all its threads, needed or not
         start = self.constants.scratch_end - (thread + 1) * self.constants.scratch_bytes
         self._scratch = Pointer.at(start, U8)
         self._spent, self._finished = Variable(0), Variable(0)

@@ -1,7 +1,7 @@
 """A kernel's work as items: panels of rows against ranges of keys.
 
 Which kernel serves a sequence, and where its keys are split, depend on that sequence alone. That is
-why its bits depend on neither its batch mates nor the number of threads.
+why its bits depend on neither the rest of the batch nor the number of threads.
 
 Costs are in FMA instructions, of which a core runs 4 to 8 in a nanosecond.
 """
@@ -34,17 +34,17 @@ from tilewise.problem.shapes import MAX_LENGTH
 
 TASKS_PER_THREAD = 16  # then the wait for the last task is 3% of the call
 MIN_PANEL = 128  # rows; with fewer, packing the keys costs more than the balance gains
-SPARSE_PANEL = 512  # rows that a mask_mod may have however long the call is, as few keys may show
+SPARSE_PANEL = 512  # rows; with a mask_mod even a long call allows these, as few keys may show
 FEW_THREADS = 8  # with more than these, panels may shrink further to give each thread 4 tasks
 MAX_COST = 2**50  # sums stop here, well before they could overflow
 
-# A sequence with far more keys than rows has its keys split, at fixed positions. Each part:
-SPLIT_KEYS = 1024  # has a multiple of so many keys, and so of any chunk;
-KEYS_PER_ROW = 16  # has at least so many, to keep the partial results far smaller than the keys;
-MAX_PARTS = 256  # is long enough for there to be no more parts than this;
-LONG_KEYS = 2**15  # but for that last rule has no more keys than this, which would hold up a Ctrl-C
+# A sequence with far more keys than rows has its keys split into parts, at fixed positions.
+SPLIT_KEYS = 1024  # a part's length is a multiple of this, and so of any chunk
+KEYS_PER_ROW = 16  # at least, to keep the partial results far smaller than the keys
+MAX_PARTS = 256  # of one sequence, unless a part would then pass `LONG_KEYS`
+LONG_KEYS = 2**15  # in a part, unless its rows need more; a longer one would delay Ctrl-C
 
-LIST_SPLIT = 2  # times sooner a list is split, since a few thousand keys are all that it has
+LIST_SPLIT = 2  # divides `KEYS_PER_ROW` for a list, which has only a few thousand keys
 LIST_PARTS = 16  # at most, since each part of a list in `key_indices` reads all of its entries
 
 APPEND_TOKENS = 256  # of an item of the append

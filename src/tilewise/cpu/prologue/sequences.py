@@ -1,6 +1,6 @@
 """From a call's indices to its table of sequences, with every index checked.
 
-`problem.sequences` does the same in NumPy, and words the error when one is refused here.
+`problem.sequences` does the same in NumPy, and writes the error when one is refused here.
 """
 
 from typing import NamedTuple

@@ -129,7 +129,7 @@ class Workspace:
         return (pointer.address - self._start.address) >> 3
 
     def refuse_if(self, bad: Value) -> None:
-        """End the prologue. The host then finds the index that is wrong, and words the error."""
+        """End the prologue. The host then finds the index that is wrong, and raises the error."""
         return_if(bad, records.BAD_INDEX)
 
     def _check_room(self) -> None:

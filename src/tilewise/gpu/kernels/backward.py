@@ -205,7 +205,7 @@ def _key_step(
 def _using_queries(
     own: OwnKeys, start: tl.tuple, ctx: Context, C: tl.constexpr
 ) -> tuple[Queries, Pairs]:
-    """A row is there for one entry. Beside other keys it is the query -1, outside every band."""
+    """Each row comes from one entry of a list. For other keys it is query -1, which sees none."""
     head, i, valid, entries = lists.using_rows(ctx, own.entry, own.uses, start, C.queries)
     queries = _queries_at(ctx, own.upstream, own.entry, (head, i, valid), 0, C)
     pairs = pairs_of(queries, own.keys, True)

@@ -103,7 +103,7 @@ def _scatter(sums: Sums, elements: tl.tensor, terms: tl.tensor) -> tl.tensor:
         tl.max(tl.where(counting, elements, -1)),
     )
     count = tl.cast(0, tl.int64)
-    if first == last:  # as far from the diagonal of a relative bias
+    if first == last:  # as in a relative bias, for a tile far from the diagonal
         _add(sums, first, tl.sum(terms))
         count += 1
     elif first < last:

@@ -116,7 +116,7 @@ def _clamp(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
 def _unpack(
     offsets: tl.tensor, step: tl.tensor, rows: tl.tensor, bounds: Bounds
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """(first row, length, bad). An offset that falls is raised, so no two sequences share a row."""
+    """(first row, length, bad). A decreasing offset is clamped, so no row has two sequences."""
     n = tl.program_id(0)
     highest = tl.zeros((BLOCK,), tl.int64)
     for start in range(1, n + 1, BLOCK):

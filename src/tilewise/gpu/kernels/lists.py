@@ -34,7 +34,7 @@ class OwnUses(NamedTuple):
 
 @triton.jit
 def rows_per_query(ctx: Context, plain: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """`plain` without lists. With them, those of a KV head, with whole tiles for each list."""
+    """A query's rows in a KV head: `plain`, or under `key_indices` whole tiles for each list."""
     if ctx.sources.lists is not None:
         heads = ctx.sources.lists.heads
         plain = ctx.params.group // heads * tl.cdiv(heads, C.queries) * C.queries

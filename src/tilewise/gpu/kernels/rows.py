@@ -255,7 +255,7 @@ def only(pieces: tl.tuple, kept: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def has_nan(pieces: tl.tuple) -> tl.tensor:
-    """For each row. Infinities of both signs count too."""
+    """Whether each row holds a NaN, or infinities of both signs."""
     total = tl.sum(pieces[0], 1)
     if len(pieces) > 1:
         total += tl.sum(pieces[1], 1)

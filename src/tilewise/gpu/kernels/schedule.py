@@ -100,7 +100,7 @@ def run_jobs(
 ) -> None:
     """Call `work` for this program's job. `jobs` holds two factors of their number.
 
-    Behind a Hopper kernel, a few programs share all the jobs, and only if that kernel set `redo`.
+    After a Hopper kernel, a few programs share all the jobs, and only if that kernel set `redo`.
     """
     if redo is None:
         work(tl.program_id(0), own, ctx, C)
@@ -119,7 +119,7 @@ def head_flag(params: Params, entry: Entry, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_due(redo: tl.tensor, params: Params, entry: Entry, head: tl.tensor) -> tl.tensor:
-    """Behind a Hopper kernel, a head is computed only if that kernel asked for it."""
+    """After a Hopper kernel, a head is computed only if that kernel asked for it."""
     return True if redo is None else tl.load(redo + head_flag(params, entry, head)) != 0
 
 

@@ -16,7 +16,7 @@ COLUMN = "FlexAttention"
 
 
 def contenders(w: Workload) -> Iterator[Contender]:
-    """On a CPU it cannot train. It compiles for seconds, so it runs only where SDPA needs help."""
+    """It cannot train on a CPU. It compiles slowly, so it runs only where SDPA needs a mask."""
     needs_a_rule = w.window or w.shortest or w.mask or w.bias or w.rule
     if needs_a_rule and not (w.train or w.cached) and w.dtype != "float64":
         yield SingleCall(COLUMN, "compiled", w.eased(), build, framework=Torch(), compiles=True)

@@ -17,7 +17,7 @@ COLUMN = "gather and SDPA"
 
 
 def contenders(w: Workload) -> Iterator[Contender]:
-    """The keys of a few queries stay in a cache. But each gather's gradient is as large as k."""
+    """Small gathers stay in the CPU's cache, but each one has a gradient as large as k."""
     for queries in sorted({min(n, w.rows) for n in ((8, w.rows) if w.train else (2, 8))}):
         form = f"{queries} queries at a time"
         yield SingleCall(COLUMN, form, w, partial(build, queries), framework=Torch())

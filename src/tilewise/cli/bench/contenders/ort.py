@@ -131,7 +131,7 @@ def _bind(node: Node, out: Array, threads: int) -> Attend:
     for bind, arrays in ((binding.bind_input, feeds), (binding.bind_output, results)):
         for name, x in arrays.items():
             bind(name, "cpu", 0, x.dtype, x.shape, x.ctypes.data)
-    binding.arrays = feeds, results  # it holds only their addresses
+    binding.arrays = feeds, results  # the binding holds only their addresses
     return partial(session.run_with_iobinding, binding)
 
 

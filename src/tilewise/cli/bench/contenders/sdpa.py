@@ -129,7 +129,7 @@ def _additive_mask(inputs: Inputs, put: Put) -> Array:
     if inputs.slopes is not None:
         positions = np.stack([w.positions(b) for b in sequences])[:, None, :, None]
         distance = abs(positions - np.arange(w.keys))
-        # Behind padding all keys are far away, and half precision would round their terms alike.
+        # Padding makes all distances large, and half precision would round their terms alike.
         dtype = np.promote_types(dtype, np.float32) if w.shortest and not w.cached else dtype
         terms.append(put((-inputs.slopes[:, None, None] * distance).astype(dtype)))
     return sum(terms[1:], terms[0]) if terms else None
