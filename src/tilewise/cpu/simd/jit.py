@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from tilewise.cpu.simd.memory import Pointer
 from tilewise.cpu.simd.program import ZERO_BYTES, ZEROS, Program
@@ -20,8 +21,8 @@ llvm.initialize_all_asmprinters()
 # Kernels have most of their subroutines in common, so each of those is compiled only once.
 _subroutines: set[str] = set()
 _engines: list[Any] = []  # which own the code
-_zeros = mmap.mmap(-1, ZERO_BYTES)
-llvm.add_symbol(ZEROS, ctypes.addressof(ctypes.c_char.from_buffer(_zeros)))
+_zeros = np.frombuffer(mmap.mmap(-1, ZERO_BYTES, access=mmap.ACCESS_READ), np.uint8)
+llvm.add_symbol(ZEROS, _zeros.ctypes.data)
 
 
 def compile_kernel(body: Body, target: Target, parameters: int = 1) -> Any:
