@@ -129,6 +129,25 @@ def test_an_image_encoder_keeps_out_of_the_cache():
     assert_same(got, eager(ids[None], pixel_values=pixels).logits[0, 6:])
 
 
+def test_an_image_with_positions_of_its_own_must_be_given_them():
+    rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    text = GROUPED | {"rope_parameters": rotary, "hidden_size": 64, "num_attention_heads": 4}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
+    settings = {"text_config": text | {"head_dim": 16}, "vision_config": vision}
+    ours, eager = pair_of(
+        hf.AutoModelForImageTextToText, "qwen2_vl", settings | {"image_token_id": 63}
+    )
+    ids, cache = torch.tensor([5, 63, 63, 63, 63, 6]), started(ours)
+    grid = {"image_grid_thw": torch.tensor([[1, 4, 4]]), "mm_token_type_ids": ids[None] // 63}
+    image = grid | {"pixel_values": torch.randn(16, 24)}
+    with pytest.raises(ValueError, match="get_rope_index"), cache.step({0: 6}) as step:
+        call(ours, step, ids, **image)
+    with cache.step({0: 6}) as step:
+        rows = step.positions[None, None], ours.model.get_rope_index(ids[None], **grid)[0]
+        got = call(ours, step, ids, position_ids=torch.cat(rows), **image)
+    assert_same(got, eager(ids[None], **image).logits[0])
+
+
 def test_a_mask_that_joins_the_tokens_of_an_image_is_refused_and_not_dropped():
     settings = {"text_config": HYBRID, "vision_config": BASE | {"image_size": 8, "patch_size": 4}}
     ours, _ = pair_of(
@@ -197,6 +216,7 @@ def test_cache_for_checks_its_arguments_and_leaves_the_model_in_its_mode():
         ({"position_ids": None}, "position_ids must be the positions of cache_step"),
         ({"attention_mask": torch.tensor([[0, 1]])}, "attention_mask hides tokens"),
         ({"attention_mask": torch.zeros(1, 1, 2, 2)}, "4-D attention_mask"),
+        ({"cu_seq_lens_q": torch.tensor([0, 1, 2])}, "cannot apply cu_seq_lens_q"),
         ({"output_attentions": True}, "cannot apply output_attentions"),
         ({"cache_step": "step"}, "cache_step must be the step"),
     ],
@@ -208,6 +228,12 @@ def test_an_error_names_the_argument_and_adds_no_token(changes, message):
     with pytest.raises((TypeError, ValueError), match=message), cache.step({0: 2}) as step:
         call(model, step, IDS[0, 3:5], **changes)
     assert cache.length(0) == 3
+
+
+def test_position_ids_are_missed_in_a_model_that_hides_them_from_its_layers():
+    model = pair("llama4_text")[0]
+    with pytest.raises(ValueError, match="position_ids must"), started(model).step({0: 2}) as step:
+        model(IDS[:1, :2], use_cache=False, cache_step=step)
 
 
 def test_a_step_that_does_not_match_the_call_is_refused():

@@ -60,3 +60,16 @@ def test_a_padded_batch_compiles_to_one_graph(name):
         given["attention_mask"] > 0,
     )
     assert_same(compiled(**given).logits[real], eager(**given).logits[real])
+
+
+@torch.no_grad()
+def test_a_packed_batch_is_eagers_or_is_refused(name):
+    (ours, eager), ids = pair(name), torch.arange(3, 17)[None]
+    documents = [{"input_ids": x.tolist()} for x in ids[0].split([5, 9])]
+    given = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+    given["use_cache"] = False
+    if "index_block_size" in MODELS[name] and ours.config._attn_implementation == "tilewise":
+        with pytest.raises(ValueError, match="selects blocks from the whole row"):
+            ours(**given)
+    else:
+        assert_same(ours(**given).logits, eager(**given).logits)

@@ -18,6 +18,7 @@ from tilewise.transformers.pattern import pattern_of
 from tilewise.transformers.structure import for_every_head
 
 _CALL = "model(ids[None], position_ids=step.positions[None], use_cache=False, cache_step=step)"
+_WRONG_POSITIONS = f"position_ids must be the positions of cache_step: call {_CALL}"
 
 
 class Reach(NamedTuple):
@@ -34,6 +35,7 @@ class _Progress:
         self.stored: list[tuple[weakref.ref[Tensor], weakref.ref[Tensor]]] = []  # for each layer
         self.reaches: dict[Callable[..., Any], Reach] = {}  # by mask function
         self.position_ids: Tensor | None = None  # the latest that were checked
+        self.encoded = False  # whether an image or audio encoder has run
 
     def layer_of(self, key: Tensor, value: Tensor) -> int:
         """The layer that has stored these very tensors, as in Gemma 3n, or else the next one."""
@@ -44,6 +46,21 @@ class _Progress:
 
 
 _PROGRESS: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
+
+
+def _progress_of(step: Any) -> _Progress:
+    if not hasattr(step, "attend"):
+        raise TypeError(
+            "cache_step must be the step of `with cache.step(tokens) as step`, "
+            f"got {type(step).__name__}"
+        )
+    return _PROGRESS.get(step) or _PROGRESS.setdefault(step, _Progress())
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def note_encoder(step: Any) -> None:
+    """Remembers that some of the step's tokens stand for an image or a sound."""
+    _progress_of(step).encoded = True
 
 
 def check_servable(
@@ -74,13 +91,9 @@ def attend_on_step(
         qkv: `(1, heads, tokens, size)` each.
         options: `scale`, `softcap` and `sinks`, and the layer's own `window` if it has no mask.
     """
-    if not hasattr(step, "attend"):
-        raise TypeError(
-            "cache_step must be the step of `with cache.step(tokens) as step`, "
-            f"got {type(step).__name__}"
-        )
-    progress = _PROGRESS.get(step) or _PROGRESS.setdefault(step, _Progress())
-    query, key, value = qkv
+    progress, (query, key, value) = _progress_of(step), qkv
+    if position_ids is None:
+        _check_unseen_positions(step, progress, module)
     _check_inputs(step, progress, qkv, position_ids)
     layer = progress.layer_of(key, value)
     if layer >= len(step.windows):
@@ -112,6 +125,20 @@ def _refusal(module: torch.nn.Module, reason: str) -> ValueError:
     return ValueError(f"{type(module).__name__} cannot run on cache_step: {reason}")
 
 
+def _check_unseen_positions(step: Any, progress: _Progress, module: torch.nn.Module) -> None:
+    """For a model that keeps `position_ids` from its attention function, as Llama 4 does."""
+    if "positions" not in vars(step):  # a cached property, so nobody has read it
+        raise ValueError(_WRONG_POSITIONS)
+    # Such a model shows its layers the first of four rows, and nothing if it has fewer rows.
+    rotary = getattr(getattr(module, "config", None), "rope_parameters", None) or ()
+    if progress.encoded and "mrope_section" in rotary:
+        raise _refusal(
+            module,
+            "the tokens of its images have rotary positions of their own, so position_ids must be "
+            "(4, 1, tokens): step.positions, and then the three rows of the model's get_rope_index",
+        )
+
+
 def _check_inputs(
     step: Any, progress: _Progress, qkv: tuple[Tensor, Tensor, Tensor], position_ids: Any
 ) -> None:
@@ -131,7 +158,7 @@ def _check_inputs(
     if isinstance(position_ids, Tensor) and position_ids is not progress.position_ids:
         given = position_ids.flatten()
         if position_ids.ndim <= 2 and given.tolist() != step.positions.tolist():
-            raise ValueError(f"position_ids must be the positions of cache_step: call {_CALL}")
+            raise ValueError(_WRONG_POSITIONS)
         progress.position_ids = position_ids
 
 

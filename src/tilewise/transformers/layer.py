@@ -9,7 +9,7 @@ import tilewise
 from tilewise.arrays.torch.devices import why_unserved
 from tilewise.arrays.torch.snapshots import snapshot
 from tilewise.problem.shapes import MAX_HEAD_SIZE
-from tilewise.transformers.cache_step import attend_on_step, check_servable
+from tilewise.transformers.cache_step import attend_on_step, check_servable, note_encoder
 from tilewise.transformers.fallback import Visibility, fall_back
 from tilewise.transformers.keywords import (
     UNRELATED_KEYWORDS,
@@ -94,9 +94,12 @@ def attention_forward(
     unserved = [name for name in unserved if name not in UNRELATED_KEYWORDS]
 
     # A vision tower gets the model's keywords too, but its keys are not kept.
-    if cache_step is not None and not is_tower(module):
-        arrays = ("position_bias", position_bias), ("indices", indices)
-        unserved += [x for x, y in (*arrays, ("block_indices", block_indices)) if y is not None]
+    if cache_step is not None and is_tower(module):
+        note_encoder(cache_step)
+    elif cache_step is not None:
+        arrays = {"position_bias": position_bias, "cu_seq_lens_q": cu_seq_lens_q}
+        arrays |= {"indices": indices, "block_indices": block_indices}
+        unserved += [name for name, x in arrays.items() if x is not None]
         unserved += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(output_attentions)
         causal = attention_mask is not None or _band(module, is_causal, None)["causal"]
         check_servable(module, causal, unserved, sinks)
@@ -124,6 +127,11 @@ def attention_forward(
     elif not cu_seq_lens_q is cu_seq_lens_k is None:
         offsets = cu_seq_lens_q, cu_seq_lens_k
         packing = packing_of(module, query, key, attention_mask, offsets, code.has_offsets)
+        if packing is not None and block_indices is not None and len(packing[0]) > batch + 1:
+            raise ValueError(
+                f"{type(module).__name__} cannot keep the sequences of cu_seq_lens_q apart, since "
+                "its indexer selects blocks from the whole row; pad the batch instead of packing it"
+            )
 
     if reason := _why_fall_back(code, unserved, query, head_size, value_size):
         keywords = {x: y for x, y in others.items() if x not in UNRELATED_KEYWORDS}
