@@ -89,6 +89,29 @@ def _remember_types(interpreter):
     tl.tensor.__init__ = lambda self, handle, type: vars(self).update(tensor(type), handle=handle)
     interpreter._get_np_dtype = _cached(interpreter._get_np_dtype, name)
 
+    block_type, semantic = tl.block_type, interpreter.TritonSemantic
+    block_type.with_element_ty = _cached(block_type.with_element_ty, lambda a, b: (a.name, b.name))
+    block_type.to_ir = _cached(block_type.to_ir, lambda self, _: self.name)
+    for method in "binary_op_type_checking_impl", "broadcast_impl_value":
+        setattr(semantic, method, _skipped_if_idle(getattr(semantic, method), tl.tensor))
+
+
+def _skipped_if_idle(convert, tensor):
+    """Once `convert` has returned two tensors as they were, it is not asked about their types."""
+    idle = set()
+
+    def converted(self, a, b, *options, **named):
+        if named or type(a) is not tensor or type(b) is not tensor:
+            return convert(self, a, b, *options, **named)
+        if (key := (a.type.name, b.type.name, options)) in idle:
+            return a, b
+        results = convert(self, a, b, *options)
+        if results[0] is a and results[1] is b:
+            idle.add(key)
+        return results
+
+    return converted
+
 
 def _cached(function, key):
     results = {}
