@@ -1,5 +1,6 @@
 """Forks, threads, signals and limits. This file imports torch only where a test asks for it."""
 
+import ctypes
 import multiprocessing
 import os
 import resource
@@ -18,6 +19,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tilewise
 from tests.cpu.fresh import in_fresh_process, status
 from tilewise.cpu import threads
+from tilewise.cpu.simd import jit
+from tilewise.cpu.simd.memory import Pointer, zeros
+from tilewise.cpu.simd.targets import TARGETS
+from tilewise.cpu.simd.values import I64
 from tilewise.reference import dense
 
 X = np.random.default_rng(0).standard_normal((4, 400, 64), np.float32)
@@ -303,3 +308,13 @@ def test_every_thread_takes_on_the_callers_denormal_mode():
         for _ in range(3):
             zeros = tilewise.attention(q, q, v).view(torch.int32) == 0
             assert (zeros == flushes).all()
+
+
+@linux_only
+@in_fresh_process
+def test_a_kernel_outlives_the_interpreter_as_it_may_on_a_daemon_thread():
+    def read_zeros(null):
+        Pointer.at(zeros(8).address + null.address, I64).peek()
+
+    kernel = jit.compile_kernel(read_zeros, TARGETS["portable"])
+    ctypes.CDLL(None)["__cxa_atexit"](kernel, None, None)

@@ -23,6 +23,8 @@ _subroutines: set[str] = set()
 _engines: list[Any] = []  # which own the code
 _zeros = np.frombuffer(mmap.mmap(-1, ZERO_BYTES, access=mmap.ACCESS_READ), np.uint8)
 llvm.add_symbol(ZEROS, _zeros.ctypes.data)
+# They are never freed, since a daemon thread may still be in a kernel while Python shuts down.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_zeros))
 
 
 def compile_kernel(body: Body, target: Target, parameters: int = 1) -> Any:
