@@ -25,7 +25,7 @@ def innermost(stack: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     folders = tuple(
         sys.modules[name].__path__[0] + os.sep
         for name in (prefix.partition(".")[0] for prefix in LIBRARIES)
-        if name in sys.modules
+        if sys.modules.get(name)
     )
     return next((line for line in stack if not line[0].startswith(folders)), None)
 

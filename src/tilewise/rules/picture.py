@@ -89,7 +89,7 @@ def picture(
     tile, cells = within("tile", tile, 1, 1024), within("cells", cells, 1, 1024)
     q_offset = keys - queries if q_offset is None else integer("q_offset", q_offset)
     if like is None:  # tracing for torch also follows NumPy's functions and arrays
-        like = sys.modules.get("torch", np).zeros(0)
+        like = (sys.modules.get("torch") or np).zeros(0)
     traced = trace(mask_mod, None, like)
     mask = Mask(traced, (queries, keys), q_offset, flag("causal", causal))
 

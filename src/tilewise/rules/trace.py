@@ -65,7 +65,7 @@ def lookup(array: Array, *indices: Any) -> Array:
 
 def is_a(module: str, name: str, x: Any) -> bool:
     """`isinstance` for a class of a framework that need not be loaded."""
-    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name))
+    return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
 def _recorder(like: Array) -> Recorder:
