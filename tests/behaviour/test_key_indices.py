@@ -63,6 +63,15 @@ def test_any_lists_over_any_cache(backend):
         check_forward(backend, few_queries(cached_case, rng, PLAIN, backend), rng)
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (3, 1), (1, 2, 1)], ids=str)
+def test_packed_queries_may_share_a_list(backend, shape):
+    rng = np.random.default_rng(0)
+    q, v = backend.tensor(normal(rng, 3, 4, 16)), backend.tensor(normal(rng, 2, 2, 9, 16))
+    lists = {"cu_seqlens_q": [0, 2, 3], "key_indices": np.full(shape, 5)}
+    out = backend.cached_attention(q, v, v, 9, **lists)
+    assert_close(out, v[[0, 0, 1], :, 5].repeat_interleave(2, 1))
+
+
 def test_rules_see_the_positions_of_listed_keys(backend):
     rules = random_rules(np.random.default_rng(1))
     for rng in backend.generators(3, "ruled lists"):

@@ -348,7 +348,7 @@ class _Checker:
     def _list_axes(self, batch: Shape, q: _Rows, k: _Rows) -> str:
         """Check `key_indices`, and return its axes."""
         shape, packed = self.specs["key_indices"].shape, "cu_seqlens_q" in self.specs
-        axes = "hsd" if not packed else "sd" if len(shape) == 2 else "shd"
+        axes = "hsd" if not packed else "sd" if len(shape) <= 2 else "shd"
         sizes = _named_sizes(shape, axes)
         if (
             not shape
