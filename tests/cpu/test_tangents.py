@@ -190,6 +190,30 @@ def test_a_key_that_has_all_the_weight_passes_on_only_the_tangent_of_its_value()
     assert not found["v"].any()
 
 
+def test_an_offset_that_the_tangents_of_a_row_s_scores_share_costs_no_accuracy():
+    q, k, v, t_k = normal(np.random.default_rng(0), 4, 300, 64, dtype=torch.float32)
+
+    def tangent(attend, dtype):
+        at = [x.to(dtype) for x in (q, k, v + 3, t_k + 100)]
+        return torch.func.jvp(lambda k: attend(at[0], k, at[2]), (at[1],), (at[3],))[1]
+
+    def formula(q, k, v):
+        return (q @ k.T / 8).softmax(-1) @ v
+
+    exact = tangent(formula, torch.float64)
+    ours, theirs = (tangent(f, torch.float32) - exact for f in (tilewise.attention, formula))
+    assert ours.abs().max() < theirs.abs().max()
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 2500), (30, 21)], ids=["split", "empty rows"])
+def test_a_second_run_around_the_first_t_lse_gives_the_same_tangents(
+    cpu, monkeypatch, queries, keys
+):
+    monkeypatch.setattr(passes, "MAX_CANCELLATION", 0)
+    rng = np.random.default_rng(0)
+    check_tangents(cpu, learned_case(rng, Sizes(2, 1, 2, queries, keys)), rng)
+
+
 def test_rows_past_the_last_offset_have_zero_tangents():
     inputs = draw_qkv(40, 64)
     found = run_passes(inputs, inputs, inputs["q"], offsets=[0, 9, 30])

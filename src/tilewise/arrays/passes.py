@@ -18,6 +18,7 @@ from tilewise.problem.record import Record
 from tilewise.problem.shapes import Problem, Shape, Spec
 
 QKV = ("q", "k", "v")
+MAX_CANCELLATION = 8  # three bits
 _SAVED = ("row_max", "row_sum")
 _KEPT = {"out": (), "lse": ("lse",), "saved": _SAVED, "all": ("lse", *_SAVED)}
 
@@ -109,7 +110,27 @@ def forward_tangent(framework: Eager, call: Call, saved: Arrays, tangents: Array
     given = {name: saved[name] for name in (*_SAVED, "unrounded")}
     given |= _name_tangents(tangents, call.inputs)
     backend.forward_tangent(call, record, given, _name_tangents(results, results))
+    if "unrounded" not in results and _has_cancelled(framework, saved["unrounded"], results):
+        given["t_row_max"], results["lse"] = results["lse"], plan.empty_wide(shape[:-1])
+        backend.forward_tangent(call, record, given, _name_tangents(results, results))
     return {"unrounded": results["out"]} | results
+
+
+def _has_cancelled(framework: Eager, out: Array, tangents: Arrays) -> bool:
+    """Whether subtracting `t_lse * out` has cost the tangent of `out` too many digits.
+
+    That happens where the tangents of a row's scores share a large offset. A second run subtracts
+    the offset first. A half type's own rounding is larger than this loss.
+    """
+    if 0 in out.shape:
+        return False
+    xp = framework.namespace
+
+    def largest(x: Array, *axis: int) -> Array:  # `abs` would take a copy
+        return xp.maximum(xp.amax(x, *axis), -xp.amin(x, *axis))
+
+    subtracted = largest(largest(out, -1) * tangents["lse"])
+    return float(subtracted) > MAX_CANCELLATION * float(largest(tangents["out"]))
 
 
 def backward_tangent(

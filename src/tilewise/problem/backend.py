@@ -38,5 +38,6 @@ class TangentBackend(Backend, Protocol):
     def forward_tangent(self, call: Call, record: Record, given: Arrays, results: Arrays) -> None:
         """Fill `results`: "t_out", "t_lse" and perhaps "t_unrounded", which are contiguous.
 
-        `given` has "row_max", "row_sum", "unrounded" and the tangents of some inputs.
+        `given` has "row_max", "row_sum", "unrounded" and the tangents of some inputs. It may also
+        have "t_row_max", an estimate of "t_lse" that makes "t_out" more accurate.
         """

@@ -1,7 +1,8 @@
 """The tangent of the forward pass, from the rows' statistics that the forward pass has saved.
 
 With tS for the tangent of the scores, that of the lse is the row sum of P * tS, and that of the
-output is (P * tS) V + P tV - t_lse * O.
+output is (P * tS) V + P tV - t_lse * O. Subtracting a number from all of a row's tS changes only
+the rounding of that, and "t_row_max" may give such a number.
 """
 
 from tilewise.cpu.kernels import sweep

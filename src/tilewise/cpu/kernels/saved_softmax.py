@@ -33,12 +33,15 @@ class Pairs(NamedTuple):
 
 class SavedSoftmax:
     def __init__(self, panel: Panel, rules: DualRules, dropout: Dropout) -> None:
-        """A weight's tangent is P (tS - t_lse). The kernel that is to find t_lse gets P tS."""
+        """A weight's tangent is P (tS - t_lse).
+
+        The kernel that is to find t_lse gets P tS, or P (tS - t_row_max) if it has that estimate.
+        """
         self._panel, self._rules, self._dropout = panel, rules, dropout
         task, structure = panel.task, panel.structure
         # A row that saw nothing, or a lane that is no row, is marked by a base of +inf.
         self._base, self._factor = (PerRow(task, structure.real) for _ in range(2))
-        self._knows_t_lse = structure.has("t_lse") and structure.has("d_out")
+        self._centre = "t_lse" if structure.has("d_out") else "t_row_max"
         with subroutine():
             for strip in panel.strips(panel.rows):
                 self._prepare(strip)
@@ -62,7 +65,7 @@ class SavedSoftmax:
         panel, structure = self._panel, self._panel.structure
         score_of = self._rules.duals_of_strip(products, strip, tile)
         drop, gain = self._dropout.of_strip(strip, tile), panel.task.worker.real("dropout_gain")
-        base, factor = Dual(self._base[strip], self._t_lse(strip)), self._factor[strip]
+        base, factor = Dual(self._base[strip], self.centre(strip)), self._factor[strip]
         first, last = panel.first[strip], minimum(panel.last[strip], tile.keys.stop.to(I32))
         last = where(base.primal == math.inf, first, last)
         shown = None
@@ -86,7 +89,7 @@ class SavedSoftmax:
         """`x` times the weight of the sink."""
         panel = self._panel
         sink = Dual.of(panel.structure, "sinks", partial(panel.gather, strip=strip))
-        base = Dual(panel.gather("row_max", strip), self._t_lse(strip))
+        base = Dual(panel.gather("row_max", strip), self.centre(strip))
         weight = dual.exp(sink - base) * self._factor[strip]
         return dual.where(panel.gather("row_sum", strip) != 0.0, weight * x)
 
@@ -99,8 +102,10 @@ class SavedSoftmax:
 
         return Dual.of(self._panel.structure, name, lambda name: partial(source, name))
 
-    def _t_lse(self, strip: Value) -> Value | None:
-        return self._panel.gather("t_lse", strip) if self._knows_t_lse else None
+    def centre(self, strip: Value) -> Value | None:
+        """What is subtracted from the tangents of a strip's scores."""
+        panel = self._panel
+        return panel.gather(self._centre, strip) if panel.structure.has(self._centre) else None
 
     def _prepare(self, strip: Value) -> None:
         panel, structure = self._panel, self._panel.structure
@@ -112,7 +117,7 @@ class SavedSoftmax:
             # It matters only if the query or its tangent is not finite, and has left no trace.
             sink_alone = (row_sum == 1.0) & (row_max == panel.gather("sinks", strip))
             probe = dot_rows(panel, strip, "q", None)
-            if structure.has("t_q") and (t_lse := self._t_lse(strip)) is not None:
+            if structure.has("t_q") and (t_lse := self.centre(strip)) is not None:
                 probe += where(t_lse == t_lse, dot_rows(panel, strip, "t_q", None), 0.0)
             empty |= sink_alone & (probe != probe)
         spare = lane_numbers(I32, structure.lanes) >= panel.rows_of(strip).to(I32)

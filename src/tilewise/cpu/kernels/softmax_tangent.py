@@ -31,7 +31,8 @@ class SoftmaxTangent:
 
     def weigh(self, products: DualTile, tile: Tile) -> DualFactors:
         """P and P * tS after dropout, in the place of the products."""
-        panel, structure, moves = self._panel, self._panel.structure, self._rules.score_has_tangent
+        panel, structure = self._panel, self._panel.structure
+        moves = self._rules.score_has_tangent or structure.has("t_row_max")
         weights = DualFactors(panel, products, self._largest, moves, along_keys=True)
         with subroutine():
             for strip in panel.strips(tile.block):
@@ -63,11 +64,12 @@ class SoftmaxTangent:
         panel, structure, lanes = self._panel, self._panel.structure, self._panel.structure.lanes
         t_lse = partial.row_sum.load(lanes)
         self._t_lse[strip] = t_lse * self._spread[strip]
-        if structure.has("t_sinks"):
+        centre = self._softmax.centre(strip)
+        if structure.has("t_sinks") or (structure.has("sinks") and centre is not None):
             share = self._softmax.weigh_sink(strip, Dual(constant(structure.vector, 1.0)))
             t_lse += dual.result(structure, share)
             self._t_lse[strip] += dual.result(structure, share)
-        panel.scatter("t_lse", strip, t_lse)
+        panel.scatter("t_lse", strip, t_lse if centre is None else t_lse + centre)
         for lane in loop(0, panel.rows_of(strip)):
             out, factor = panel.row("unrounded", strip + lane), -self._t_lse.of(strip + lane)
             rows = [
