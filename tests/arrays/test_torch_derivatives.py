@@ -217,11 +217,18 @@ def test_the_composite_back_end_compiles(grad):
 
 
 class Layer(torch.nn.Module):
+    table = torch.arange(6.0).reshape(2, 3).sin()
+
     def forward(self, x, lengths):
         def rule(b, h, q_idx, kv_idx):
-            return (q_idx - kv_idx) % 3 != 1
+            return (((kv_idx - q_idx) >> 1) + (q_idx << 2)) % 3 != 1
+
+        def relative(score, b, h, q_idx, kv_idx):
+            return torch.exp2(score / 4) + self.table[h, (kv_idx - q_idx) // 2]
 
         options = {"causal": True, "window": 5, "sinks": 0.5, "softcap": 9.0, "mask_mod": rule}
+        options |= {"alibi_slopes": [0.25, 0.5], "score_mod": relative}
+        options["key_indices"] = torch.tensor([[4, 0, -1, 2, 5]])
         return tilewise.attention(x, x[:, :1], x[:, :1], k_range=(0, lengths), **options)
 
 

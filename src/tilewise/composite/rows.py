@@ -65,7 +65,7 @@ class Rows:
         """A sequence's index along each batch axis."""
         indices: list[Array] = []
         for size in reversed(self._problem.batch):
-            size = size if type(size) is not int else max(size, 1)
+            size = self._toolkit.adopt(size).clip(1)  # ONNX takes no remainder by a dynamic size
             indices, number = [number % size, *indices], number // size
         return indices
 

@@ -16,6 +16,7 @@ _PYTHON = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor")},
     **{op: getattr(operator, op) for op in ("lt", "le", "eq", "ne")},
     "div": operator.truediv,
+    "exp2": lambda x: 2.0**x,  # which both of torch's ONNX exporters know
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
@@ -34,6 +35,7 @@ class Operations(NamedTuple):
     detach: Callable[[Array], Array]
     # `scatter(base, columns, x)` is `base` with x at those columns of each row, perhaps in place.
     scatter: Callable[[Array, Array, Array], Array]
+    floor_divide: Callable[[Array, Array], Array] = operator.floordiv
 
 
 def numpy_operations(real: str = "float32") -> Operations:
@@ -59,7 +61,11 @@ def torch_operations(real: str, device: Any) -> Operations:
     def scatter(base: Array, columns: Array, x: Array) -> Array:
         return base.scatter(-1, columns, x)
 
-    return Operations(torch, real, "int64", array, cast, torch.erf, torch.detach, scatter)
+    def divide(x: Array, y: Array) -> Array:
+        """The tracing ONNX exporter would round `x // y` towards zero."""
+        return torch.div(x, y, rounding_mode="floor")
+
+    return Operations(torch, real, "int64", array, cast, torch.erf, torch.detach, scatter, divide)
 
 
 def jax_operations(real: str) -> Operations:
@@ -119,16 +125,22 @@ def evaluate(
 
 def _apply(node: Node, args: Sequence[Array], operations: Operations) -> Array:
     op, xp, x, y = node.op, operations.xp, args[0], args[-1]
-    bits = int(operations.integer.removeprefix("int"))
+    bits, divide = int(operations.integer.removeprefix("int")), operations.floor_divide
     if op in _PYTHON:
         return _PYTHON[op](*args)
     if op in ("floordiv", "mod"):  # -1 is set apart because the least integer over it traps
-        divisor = xp.where((y == 0) | (y == -1), 1, y)
-        return xp.where((y == 0) | (y == -1), x * y, x // divisor) if op != "mod" else x % divisor
+        apart = (y == 0) | (y == -1)
+        divisor = xp.where(apart, 1, y)
+        return x % divisor if op == "mod" else xp.where(apart, x * y, divide(x, divisor))
     if op in ("shl", "shr"):
         inside = (y >= 0) & (y < bits)
         count = xp.where(inside, y, bits - 1)
-        return xp.where(inside, x << count, 0) if op == "shl" else x >> count
+        # ONNX shifts only unsigned integers. The largest power overflows, so it takes two steps.
+        last = operations.cast(count == bits - 1, operations.integer)
+        power, rest = 2 ** (count - last), 1 + last
+        if op == "shl":
+            return xp.where(inside, x * power * rest, 0)
+        return divide(divide(x, power), rest)
     if op == "to_int" and node.args[0].type == "float":
         limit = 2 ** (bits - 1)
         whole = operations.cast(xp.where(abs(x) < float(limit), x, 0.0), operations.integer)
@@ -148,7 +160,8 @@ def _read(array: Array, indices: Sequence[Array], dtype: str, operations: Operat
     for index, length in zip(indices, array.shape, strict=True):
         within = (index >= -length) & (index < length)
         inside = inside & within
-        places.append(xp.where(within, index, 0))
+        # The tracing ONNX exporter joins the indices into one, which a negative one would spoil.
+        places.append(xp.where(within, xp.where(index < 0, index + length, index), 0))
     # Widening first lets a half type's gradient be summed in the wider one, but copies the array.
     source = array if xp is np else operations.cast(array, dtype)
     return xp.where(inside, operations.cast(source[tuple(places)], dtype), zero)

@@ -31,7 +31,9 @@ class Tensors(Eager):
         bits = x.view(_FOREIGN[name]) if name in _FOREIGN else x
         # Copy only the distinct elements of a broadcast mask or bias.
         distinct = bits[(*(slice(None if stride else 1) for stride in x.strides), ...)]
-        tensor = torch.from_numpy(distinct.copy()).view(getattr(torch, name)).to(like.device)
+        tensor = torch.from_numpy(distinct.copy()).to(like.device)
+        if name in _FOREIGN:  # ONNX cannot export such a view, even to the same dtype
+            tensor = tensor.view(getattr(torch, name))
         return tensor if distinct.shape == x.shape else tensor.expand(x.shape)
 
     def spec(self, x: Array) -> Spec:
