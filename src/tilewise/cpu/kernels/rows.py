@@ -146,8 +146,9 @@ class KeyRows:
             return
         steps = lane_numbers(I64, lanes) * self.array.strides.row
         if task.structure.paged and task.structure.has(scales := f"{self.name}_scale"):
-            for _, _, page, row in page_runs(task, start, stop):  # so that their misses overlap
-                Pointer.at(row_address(task, scales, page, row), U8).prefetch(1)
+            for _, count, page, row in page_runs(task, start, stop):  # so that their misses overlap
+                for end in row, row + count - 1:  # a page's scales may straddle two lines
+                    Pointer.at(row_address(task, scales, page, end), U8).prefetch(1)
         for first, count, page, row in page_runs(task, start, stop):
             for i in loop(0, count, lanes):
                 slot = first - origin + i
@@ -172,7 +173,8 @@ class KeyRows:
         array, address = task[name], row_address(task, name, page, row)
         if row.type.lanes:
             return widen(gather(address, array.element), array.dtype, task.structure.real) * unit
-        Pointer.at(address + array.strides.head, U8).prefetch(2)  # for the next task
+        last = address + (count - 1) * array.strides.row
+        Pointer.at(last + array.strides.head, U8).prefetch(2)  # for the next task
         return Row(array, address).load(0, count) * unit
 
 

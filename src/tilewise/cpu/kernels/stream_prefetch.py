@@ -10,6 +10,7 @@ from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
 from tilewise.cpu.simd.values import BOOL, I64, U8, Value, ceil_div, constant, shuffle, where
 
 AHEAD = 2  # tiles whose addresses are needed beyond the current one
+LEAD_BYTES = 2048  # how much further ahead a first request goes, with AVX-512
 
 
 class StreamPrefetcher:
@@ -52,16 +53,22 @@ class StreamPrefetcher:
 
     def _fetch(self, rows: KeyRows, slot: Value, turn: int, twice: bool) -> "RowPrefetcher":
         table = where(self._by_turns, (self._turns + turn).address, (rows.addresses + slot).address)
-        return RowPrefetcher(Pointer.at(table, I64), _row_bytes(rows), self._groups, twice)
+        leads = [0, 0] if twice else [0]
+        if rows.task.structure.target.vector_bytes == CACHE_LINE:
+            leads = [min(ceil_div(LEAD_BYTES, _row_bytes(rows)), self._tile // 2), 0]
+        return RowPrefetcher(Pointer.at(table, I64), _row_bytes(rows), self._groups, leads)
 
 
 class RowPrefetcher:
     """Fetches a tile of rows in order from a decode product, at one pace over all its groups."""
 
-    def __init__(self, addresses: Pointer, row_bytes: int, groups: Value, twice: bool) -> None:
-        """With `twice` it asks for each line again, in case the core has dropped the request."""
+    def __init__(self, addresses: Pointer, row_bytes: int, groups: Value, leads: list[int]) -> None:
+        """It asks for each line once for each of `leads`, so many rows early.
+
+        A second request helps, because a core drops some when many are under way.
+        """
         self._addresses, self._lines = addresses, ceil_div(row_bytes, CACHE_LINE)
-        self._requests = 2 if twice else 1
+        self._leads = leads
         self._position = Variable(0)  # in rows, with `FRACTION` fractional bits
         self._pace = constant(I64, 1 << FRACTION) // groups
 
@@ -80,12 +87,12 @@ class RowPrefetcher:
         position = self._position.value
         halvings = min(max(-math.ceil(math.log2(rows)), 0), self._lines.bit_length() - 1)
         lines = ceil_div(self._lines, 1 << halvings)
-        part = (position >> FRACTION - halvings) % (1 << halvings)
+        offset = (position >> FRACTION - halvings) % (1 << halvings) * (lines * CACHE_LINE)
         addresses = self._addresses + (position >> FRACTION)
         for row in range(math.ceil(rows)):
-            start = Pointer.at(addresses[row], U8) + part * (lines * CACHE_LINE)
+            starts = {x: Pointer.at(addresses[row + x], U8) + offset for x in self._leads}
             for line in range(lines):
-                yield from [start + line * CACHE_LINE] * self._requests
+                yield from (starts[lead] + line * CACHE_LINE for lead in self._leads)
 
 
 def _row_bytes(rows: KeyRows) -> int:
