@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewise.cpu.kernels.prefetch import FRACTION, touch_pages
 from tilewise.cpu.kernels.rows import KeyRows
+from tilewise.cpu.kernels.structure import LATENT_WIDTH
 from tilewise.cpu.simd.control import Variable, loop, when
 from tilewise.cpu.simd.memory import CACHE_LINE, Pointer
 from tilewise.cpu.simd.values import BOOL, I64, U8, Value, ceil_div, constant, shuffle, where
@@ -53,8 +54,10 @@ class StreamPrefetcher:
 
     def _fetch(self, rows: KeyRows, slot: Value, turn: int, twice: bool) -> "RowPrefetcher":
         table = where(self._by_turns, (self._turns + turn).address, (rows.addresses + slot).address)
-        leads = [0, 0] if twice else [0]
-        if rows.task.structure.target.vector_bytes == CACHE_LINE:
+        leads, structure = [0, 0] if twice else [0], rows.task.structure
+        # Lists and latent caches serve so many groups that each line is asked for often enough.
+        many_groups = structure.selects or structure.head_size > LATENT_WIDTH
+        if structure.target.vector_bytes == CACHE_LINE and not many_groups:
             leads = [min(ceil_div(LEAD_BYTES, _row_bytes(rows)), self._tile // 2), 0]
         return RowPrefetcher(Pointer.at(table, I64), _row_bytes(rows), self._groups, leads)
 
