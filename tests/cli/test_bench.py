@@ -325,3 +325,8 @@ def test_the_command_works_without_torch():
 def test_a_bad_option_is_refused_before_anything_is_timed(argv, capsys):
     assert bench.run(parse(*argv)) == 2
     assert argv[0] in capsys.readouterr().err
+
+
+def test_a_penalty_in_float16_matches_the_oracle_at_its_full_length():
+    w = replace(SUITE["gradient-penalty"], dtype="float16", via="torch")
+    assert errors(ours.contender(w)) == [None]

@@ -13,6 +13,7 @@ from tilewise.cli.bench.inputs import Inputs
 ROWS = 16
 STEP = 1e-5  # of the central differences, in float64
 INNER_STEP = 1e-3  # within a second derivative, where rounding is divided by both steps
+PENALTY_SCALE = 16  # of the loss; without it, a penalty's gradients are subnormal in float16
 
 Loss = Callable[[dict[str, Array]], Array]  # of a sample's operands
 
@@ -107,7 +108,8 @@ class Oracle:
         """Zero outside the last sample, so that the gradients depend on its rows alone."""
         grad_out = np.zeros(self.inputs.out_shape, self.inputs.operands["q"].dtype)
         rows = self.last.part("q", grad_out)
-        rows[:] = self.inputs.normal(rows.shape)
+        scale = PENALTY_SCALE if self.inputs.workload.derivative == "penalty" else 1
+        rows[:] = scale * self.inputs.normal(rows.shape)
         return grad_out
 
     def check_output(self, out: Array, get: Get) -> None:
