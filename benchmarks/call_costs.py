@@ -5,7 +5,6 @@
 Every time is a median, in float32.
 """
 
-import ctypes
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from statistics import median
+from unittest import mock
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from tilewise.cli.bench import suites
 from tilewise.cli.bench.contenders import ours
 from tilewise.cli.bench.report import duration
 from tilewise.cli.bench.wall_clock import seconds_of
+from tilewise.cpu.launch import Launcher
 
 ROUNDS = 2000  # for a call of a few microseconds
 FIRST_CALLS = """
@@ -52,23 +53,20 @@ def new_lengths():
 
 @contextmanager
 def timing_native_calls():
-    """Yields a list that gets the seconds of each call through ctypes, which is how kernels run."""
-    seconds, base = [], ctypes.CFUNCTYPE(None).__base__
+    """Yields a list that gets the seconds of each hand-over to the generated code."""
+    seconds = []
 
-    def timed(function, *args):
-        start = time.perf_counter()
-        result = base.__call__(function, *args)
-        seconds.append(time.perf_counter() - start)
-        return result
+    def timed(method):
+        def run(*args):
+            start = time.perf_counter()
+            result = method(*args)
+            seconds.append(time.perf_counter() - start)
+            return result
 
-    kinds = base.__subclasses__()
-    for kind in kinds:
-        kind.__call__ = timed
-    try:
+        return run
+
+    with mock.patch.multiple(Launcher, start=timed(Launcher.start), finish=timed(Launcher.finish)):
         yield seconds
-    finally:
-        for kind in kinds:
-            del kind.__call__
 
 
 def many_sequences(sequences=10_000, layers=12):

@@ -4,7 +4,8 @@
 
 FOLDER holds one machine's files from `--save`: `bench*.json` and `sweep.json` of `tilewise bench`,
 and `SCRIPT*.json` of the other scripts. If a row was measured twice, the file that comes later in
-the alphabet counts. A table that has no file stays as it is.
+the alphabet counts. A table that has no file stays as it is, and so do the means, the fixed
+workloads and the README's column of every other instruction set.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from tilewise.cli.bench import chart, report
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 SCRIPTS = ("call_costs", "rule_costs", "weight_costs", "list_costs", "layouts", "models")
+INSTRUCTION_SETS = {"avx2": "AVX2", "avx512_bf16": "AVX-512"}  # as the README heads its columns
 
 # The jobs in the README's table, each with the patterns of the workloads that stand for it.
 JOBS = {
@@ -70,25 +72,29 @@ def merged(runs):
     return runs[0] | {"results": list(rows.values()), "limits": limits}
 
 
+def target(data):
+    """The instruction set of a run."""
+    return re.search(r", (\w+)\)", data["machine"])[1]
+
+
 def bench_blocks(data):
     groups, run = report.groups(data["results"]), report.describe_run(data)
     suites = {}
     for (suite, dtype), rows in groups.items():
         suites.setdefault(suite, {})[dtype] = rows
-    blocks = {"headline": f"{headline(suites)}\n\n{run}"}
+    blocks = {f"means {target(data)}": headline(suites)}
     if "fixed" in suites:
-        target = re.search(r", (\w+)\)", data["machine"])[1]  # the instruction set
         tables = [
             f"#### {dtype}\n\n{report.table(rows)}" for dtype, rows in suites["fixed"].items()
         ]
-        blocks[target] = "\n\n".join([run, *tables])
+        blocks[target(data)] = "\n\n".join([run, *tables])
     if "changing" in suites:
         blocks["changing"] = side_by_side(suites["changing"])
     if "rules" in suites:
         blocks["rules"] = report.table(suites["rules"]["float32"])
     if "selected" in suites:
         tables = [f"#### {x}\n\n{report.table(rows)}" for x, rows in suites["selected"].items()]
-        blocks["selected"] = "\n\n".join([run, *tables])
+        blocks["selected"] = "\n\n".join(tables)
     if "derivatives" in suites:
         blocks["derivatives"] = side_by_side(suites["derivatives"])
     return blocks
@@ -138,14 +144,18 @@ def script_block(runs):
     return f"{report.aligned(list(rows.values()))}\n\n{runs[0]['run']}"
 
 
-def jobs_block(data):
-    """The least and the greatest speed-up of each job, over its workloads and dtypes."""
-    lines = []
+def jobs_block(data, readme):
+    """The README's table, with this run's least and greatest speed-up for each job."""
+    table = split(readme, readme.read_text(encoding="utf-8"), "jobs")[1].strip().splitlines()
+    heads, _, *cells = ([cell.strip() for cell in line.strip("|").split("|")] for line in table)
+    lines = {job: {"Job": job} for job in JOBS}
+    lines |= {row[0]: dict(zip(heads, row, strict=True)) for row in cells if row[0] in JOBS}
+    column = INSTRUCTION_SETS.get(target(data), target(data))
     for job, patterns in JOBS.items():
         rows = [r for r in data["results"] if any(fnmatchcase(r["name"], p) for p in patterns)]
         if speedups := [row["speedup"] for row in rows if row["speedup"]]:
-            lines.append({"Job": job, "Speed-up": f"{min(speedups):.1f}x to {max(speedups):.1f}x"})
-    return report.aligned(lines)
+            lines[job][column] = f"{min(speedups):.1f}x to {max(speedups):.1f}x"
+    return report.aligned(list(lines.values()))
 
 
 def charted(data):
@@ -158,15 +168,21 @@ def charted(data):
     return data | {"results": sorted(rows, key=lambda row: -row["speedup"])}
 
 
+def split(page, text, name):
+    """The text before, between and after a block's two markers."""
+    before, begin, rest = text.partition(f"<!-- begin {name} -->")
+    block, end, after = rest.partition("<!-- end -->")
+    if not end:
+        raise SystemExit(f"{page} needs the lines <!-- begin {name} --> and <!-- end -->")
+    return before + begin, block, end + after
+
+
 def filled(page, blocks):
     """The text of the page, with each block between its two markers."""
     text = page.read_text(encoding="utf-8")
     for name, block in blocks.items():
-        before, begin, rest = text.partition(f"<!-- begin {name} -->")
-        _, end, after = rest.partition("<!-- end -->")
-        if not end:
-            raise SystemExit(f"{page} needs the lines <!-- begin {name} --> and <!-- end -->")
-        text = f"{before}{begin}\n\n{block}\n\n{end}{after}"
+        before, _, after = split(page, text, name)
+        text = f"{before}\n\n{block}\n\n{after}"
     return text
 
 
@@ -185,8 +201,8 @@ def main():
     if not blocks:
         parser.error(f"{args.folder} holds no results")
 
-    pages = {args.docs / "performance.md": blocks}
-    pages |= {args.docs.parent / "README.md": {"jobs": jobs_block(merged(bench))}} if bench else {}
+    pages, readme = {args.docs / "performance.md": blocks}, args.docs.parent / "README.md"
+    pages |= {readme: {"jobs": jobs_block(merged(bench), readme)}} if bench else {}
     for page, text in [(page, filled(page, blocks)) for page, blocks in pages.items()]:
         page.write_text(text, encoding="utf-8")
     if bench and (chosen := charted(merged(bench)))["results"]:

@@ -42,6 +42,19 @@ def test_the_later_run_of_a_row_replaces_its_table_and_nothing_else(page, tmp_pa
     assert (tmp_path / "README.md").read_text(encoding="utf-8").count("4.1x to 4.1x") == 2
 
 
+def test_a_run_keeps_the_figures_of_the_other_instruction_sets(page, tmp_path):
+    def others():
+        text, readme = (x.read_text(encoding="utf-8") for x in (page, tmp_path / "README.md"))
+        table = update_docs.split(page, readme, "jobs")[1].strip().splitlines()
+        column = [line.split("|")[2].strip(" -") for line in table]
+        return column, [update_docs.split(page, text, x + "avx512_bf16")[1] for x in ("", "means ")]
+
+    before = others()
+    save(tmp_path / "bench.json", 0.1)
+    update_docs.main()
+    assert before[0][0] == "AVX-512" and others() == before
+
+
 def test_the_readme_names_only_workloads_that_exist():
     patterns = [*update_docs.CHARTED, *chain(*update_docs.JOBS.values())]
     assert [p for p in patterns if not fnmatch.filter((w.name for w in suites.CPU), p)] == []
