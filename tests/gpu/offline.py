@@ -138,16 +138,22 @@ def named(name):
     return dense(int(size), getattr(torch, dtype), kind == "train", int(value_size))
 
 
-def kernels(capability, call):
-    """The compiled kernels that `call` would launch."""
-    chip, launched = Chip(0, capability, 100, SHARED_KIB[capability] << 10, 40 << 20), []
+def run(capability, call, launch):
+    """Run `call` for such a chip, with `launch` in the place of each launch."""
+    chip = Chip(0, capability, 100, SHARED_KIB[capability] << 10, 40 << 20)
     with (
         mock.patch("tilewise.gpu.plan.chip_of", return_value=chip),
-        mock.patch.object(Launch, "__call__", lambda self, *_: launched.append(self.compiled)),
+        mock.patch.object(Launch, "__call__", launch),
         mock.patch("tilewise.arrays.plans._plans", {}),
         mock.patch("tilewise.gpu.hopper.LEAST_WORK", 0),
     ):
         call()
+
+
+def kernels(capability, call):
+    """The compiled kernels that `call` would launch."""
+    launched = []
+    run(capability, call, lambda self, *_: launched.append(self.compiled))
     return list(dict.fromkeys(launched))
 
 

@@ -43,6 +43,29 @@ with mock.patch.object(geometry.Geometry, "tiles", lambda *_: tiles.FLOAT32["for
         print(unset())
     print(unset())
 """
+# Each kernel is its own signature here, which a launch compares with that of its arguments.
+SIGNATURES = """
+import json, torch
+from tests.gpu import offline
+from tilewise.gpu import launch
+
+launch._compile, launch.Launch.usable, results = lambda *signature: signature, True, []
+
+def compare(self, *arrays):
+    right = self.compiled == launch._compile_for(self.spec, arrays, self._chip)
+    results.append((self.spec.kernel.__name__, right))
+
+mask, odd = torch.empty(1024, 1024, dtype=torch.bool), torch.empty(1024, 1025)[:, 1:]
+variants = [{"dropout": 0.1, "broadcast_dropout": x} for x in (True, False)]
+variants += [{"mask": x} for x in (mask, mask.T, mask[:1])] + [{"bias": x} for x in (odd, odd.T)]
+variants += [{"scale": 1}, {"scale": -0.5}, {"softcap": 3}, {"window": 1}, {"k_range": (0, [7, 9])}]
+calls = [*offline.CALLS.values(), *(offline.dense(64, train=True, **x) for x in variants)]
+for capability in 80, 90:
+    for call in calls:
+        offline.run(capability, call, compare)
+print(len(results))
+print(json.dumps([name for name, right in results if not right]))
+"""
 
 
 def without_interpreter(*arguments):
@@ -106,3 +129,8 @@ def test_a_miscompiled_kernel_is_found_and_replaced():
     unchecked, checked = without_interpreter("-c", UNGUARDED)
     assert unchecked > 0
     assert checked == 0
+
+
+def test_a_launch_never_gets_a_kernel_that_was_compiled_for_other_arguments():
+    launches, mistaken = without_interpreter("-c", SIGNATURES)
+    assert launches > 300 and mistaken == []

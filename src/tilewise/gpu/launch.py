@@ -122,8 +122,9 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[Hashable, ...]:
             kinds.append(kind)
         elif kind is torch.Tensor:
             kinds.append(x.dtype)
-        elif kind is Params:  # Only its rank and the types of its strides vary, and a row's tells.
-            kinds.append((len(x.batch), *[strides and type(strides.row) for strides in x.strides]))
+        elif kind is Params:  # Within its tuples, only the rank and the strides' types vary.
+            rows = [strides and type(strides.row) for strides in x.strides]
+            kinds.append((len(x.batch), *map(type, x), *rows))
         elif isinstance(x, tuple):
             kinds.append(_kinds(x))
         elif kind is Descriptor:
