@@ -31,11 +31,15 @@ def call_on_tensors(rule: Rule, arguments: Sequence[Any]) -> Any:
     """The same on torch's vectors, with gradients."""
     import torch
 
+    def widened(x: Any) -> Any:
+        """A rule may have captured a tensor on the host."""
+        return x.to(arguments[0].device, torch.float64 if x.is_floating_point() else x.dtype)
+
     class Scalars(torch.overrides.TorchFunctionMode):
         """Widens every float, and rewrites `x[i]`, which `vmap` cannot do with a scalar `i`."""
 
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            args = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
+            args = [widened(x) if torch.is_tensor(x) else x for x in args]
             if func is not torch.Tensor.__getitem__:
                 return func(*args, **(kwargs or {}))
             x, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
