@@ -30,6 +30,7 @@ from tests.cpu.test_footprint import SCRATCH, peak_of, uniform
 from tilewise.arrays import passes
 from tilewise.arrays.numpy import NUMPY
 from tilewise.arrays.torch.framework import Torch
+from tilewise.cpu.backend import CpuBackend
 from tilewise.cpu.simd.targets import TARGETS
 from tilewise.problem.call import Call, check_options
 
@@ -203,6 +204,40 @@ def test_an_offset_that_the_tangents_of_a_row_s_scores_share_costs_no_accuracy()
     exact = tangent(formula, torch.float64)
     ours, theirs = (tangent(f, torch.float32) - exact for f in (tilewise.attention, formula))
     assert ours.abs().max() < theirs.abs().max()
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_the_tangent_of_a_sequence_has_the_same_bits_whatever_else_is_in_the_batch(packed):
+    arrays = normal(np.random.default_rng(0), 4, 4, 50, 2, 64, dtype=torch.float32)
+    arrays[2] += 3
+    t_k = arrays[3]
+    t_k[0] += 100  # only this sequence needs a second run
+    t_k[2] *= 1e4
+    t_k[3, 0, 0, 0] = torch.nan
+
+    def tangents(q, k, v, t_k):
+        def attend(k):
+            if not packed:
+                return tilewise.attention(q, k, v, layout="bshd", return_lse=True)
+            offsets = torch.arange(len(q) + 1).repeat_interleave(2) * 50  # with empty sequences
+            rows = (x.flatten(0, 1) for x in (q, k, v))
+            results = tilewise.varlen_attention(*rows, offsets, return_lse=True)
+            return [x.unflatten(0, (-1, 50)) for x in results]
+
+        return torch.func.jvp(attend, (k,), (t_k,))[1]
+
+    together = tangents(*arrays)
+    for i in range(4):
+        alone = tangents(*arrays[:, i : i + 1])
+        assert_close([x[i : i + 1] for x in together], alone, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_sequence_of_one_token_does_not_ask_for_a_second_run(monkeypatch):
+    runs, run = [], CpuBackend.forward_tangent
+    monkeypatch.setattr(CpuBackend, "forward_tangent", lambda *x: runs.append(run(*x)))
+    inputs = draw_qkv(40, 64)
+    run_passes(inputs, {"q": inputs["v"]}, inputs["q"], offsets=[0, 1, 40])
+    assert len(runs) == 1
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(3, 2500), (30, 21)], ids=["split", "empty rows"])

@@ -6,7 +6,10 @@ has a tangent, and those two give forward mode and every second derivative.
 
 import math
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tilewise.arrays import finite
 from tilewise.arrays.framework import Eager, Keep
@@ -110,27 +113,47 @@ def forward_tangent(framework: Eager, call: Call, saved: Arrays, tangents: Array
     given = {name: saved[name] for name in (*_SAVED, "unrounded")}
     given |= _name_tangents(tangents, call.inputs)
     backend.forward_tangent(call, record, given, _name_tangents(results, results))
-    if "unrounded" not in results and _has_cancelled(framework, saved["unrounded"], results):
-        given["t_row_max"], results["lse"] = results["lse"], plan.empty_wide(shape[:-1])
-        backend.forward_tangent(call, record, given, _name_tangents(results, results))
+    # A half type's own rounding is larger than what cancellation costs.
+    if "unrounded" not in results and 0 not in shape:
+        cancelled = _cancelled_rows(framework, plan, call, saved, results)
+        if cancelled.any():
+            again = {name: plan.empty(tuple(x.shape)) for name, x in results.items()}
+            given["t_row_max"] = results["lse"]
+            backend.forward_tangent(call, record, given, _name_tangents(again, again))
+            # The other sequences keep their bits, which must not depend on the rest of the batch.
+            rows = framework.adopt(cancelled, results["lse"])
+            for name, x in again.items():
+                results[name][rows] = x[rows]
     return {"unrounded": results["out"]} | results
 
 
-def _has_cancelled(framework: Eager, out: Array, tangents: Arrays) -> bool:
-    """Whether subtracting `t_lse * out` has cost the tangent of `out` too many digits.
+def _cancelled_rows(
+    framework: Eager, plan: Plan, call: Call, saved: Arrays, tangents: Arrays
+) -> NDArray[np.bool_]:
+    """The rows of each sequence whose tangent lost too many digits by subtracting `t_lse * out`.
 
     That happens where the tangents of a row's scores share a large offset. A second run subtracts
-    the offset first. A half type's own rounding is larger than this loss.
+    the offset first. What is not finite has no say in this.
     """
-    if 0 in out.shape:
-        return False
-    xp = framework.namespace
+    xp, t_lse = framework.namespace, framework.numpy(tangents["lse"])
+    if plan.signature.first.packed:
+        offsets = call.indices["cu_seqlens_q"]
+        offsets = framework.numpy(offsets) if framework.owns(offsets) else offsets
+        starts = np.unique(offsets[offsets < len(t_lse)]).astype(np.intp) * t_lse[0].size
+    else:
+        starts = np.arange(0, t_lse.size, math.prod(t_lse.shape[len(plan.signature.batch) :]))
 
-    def largest(x: Array, *axis: int) -> Array:  # `abs` would take a copy
-        return xp.maximum(xp.amax(x, *axis), -xp.amin(x, *axis))
+    def of_rows(x: Array) -> NDArray[Any]:  # `abs` would take a copy
+        return framework.numpy(xp.maximum(xp.amax(x, -1), -xp.amin(x, -1)))
 
-    subtracted = largest(largest(out, -1) * tangents["lse"])
-    return float(subtracted) > MAX_CANCELLATION * float(largest(tangents["out"]))
+    def of_sequences(x: NDArray[Any]) -> NDArray[Any]:
+        return np.maximum.reduceat(np.where(np.isfinite(x), x, 0).ravel(), starts)
+
+    with np.errstate(all="ignore"):
+        shared = framework.numpy(saved["row_sum"]) != 1  # or else the kernel subtracts nothing
+        subtracted = of_sequences(of_rows(saved["unrounded"]) * abs(t_lse) * shared)
+        cancelled = subtracted > MAX_CANCELLATION * of_sequences(of_rows(tangents["out"]))
+    return np.repeat(cancelled, np.diff(starts, append=t_lse.size)).reshape(t_lse.shape)
 
 
 def backward_tangent(
