@@ -263,6 +263,23 @@ def test_an_exported_function_has_dynamic_sizes_and_no_callback():
     assert_same(exported.call(x), attend(x), tolerance=1e-5)
 
 
+def test_indices_and_rules_may_use_the_dynamic_sizes_of_an_export():
+    def attend(x, shift):
+        n, rows = x.shape[2], x[0].swapaxes(0, 1)
+
+        def rule(score, b, h, q_idx, kv_idx):
+            return score * x[0, h, -1, 1] + x[b, h, kv_idx - shift, 0] + kv_idx / n
+
+        out = tilewise.attention(x, x, x, q_offset=n - 4, k_range=(0, n - 1), score_mod=rule)
+        return out, tilewise.varlen_attention(rows, rows, rows, [0, 1, n])
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, 2, n, {D}"), jnp.float32)
+    exported = jax.export.export(jax.jit(attend))(spec, 0)
+    (x,) = to_jax([randn(3, 2, 6, D).float()])
+    assert_same(exported.call(x, 6), attend(x, 6), tolerance=1e-5)
+    assert jnp.isnan(exported.call(x, 7)[0]).all()  # a negative index wraps only once
+
+
 def test_shard_map_sums_the_gradient_of_a_shared_input(x64):
     mesh, split = jax.sharding.Mesh(jax.devices("cpu")[:1], "batch"), jax.P("batch")
     specs = {"in_specs": (split, jax.P(), jax.P()), "out_specs": split}

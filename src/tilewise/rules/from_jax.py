@@ -35,6 +35,7 @@ class JaxRecorder(Recorder):
         super().__init__(like)
         self._equations: list[Any] = []  # those being replayed, from the outermost
         self._origins: dict[int, tuple[Any, ...]] = {}  # by place: a primitive and its operands
+        self._sizes: dict[int, tuple[Any, Any]] = {}  # by id: a tracer, and the dynamic size it is
 
     def line(self, depth: int = 1) -> tuple[str, int] | None:
         stacks = (equation.source_info.traceback for equation in self._equations[:1])
@@ -72,8 +73,16 @@ class JaxRecorder(Recorder):
             traced = any(isinstance(x, Symbol | _Slice | list) for x in operands)
             results = self._translate(equation, operands) if traced else _bind(equation, operands)
             self._equations.pop()
+            self._note_size(equation, operands, results)
             values.update(zip(equation.outvars, results, strict=True))
         return [value(var) for var in jaxpr.outvars]
+
+    def _note_size(self, equation: Any, operands: list[Any], results: list[Any]) -> None:
+        name = equation.primitive.name
+        if name == "dim_as_value":
+            self._sizes[id(results[0])] = results[0], equation.params["dim"]
+        elif name == "convert_element_type" and id(operands[0]) in self._sizes:
+            self._sizes[id(results[0])] = results[0], self._sizes[id(operands[0])][1]
 
     def _translate(self, equation: Any, args: list[Any]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
@@ -155,7 +164,7 @@ class JaxRecorder(Recorder):
         for axis, (length, start, size) in enumerate(zip(shape, starts, sizes, strict=True)):
             if indexed[axis]:
                 continue
-            indexed[axis] = size == 1 and (length > 1 or type(start) is Symbol)
+            indexed[axis] = size == 1 and (length != 1 or type(start) is Symbol)
             if not indexed[axis] and size != length:
                 self.refuse(symbol.SLICE)
             indices.append(self._as_written(start, length) if indexed[axis] else slice(None))
@@ -182,8 +191,10 @@ class JaxRecorder(Recorder):
         match origin(index):
             case ("select_n", negative, plain, wrapped):
                 match origin(negative), origin(wrapped):
-                    case ("lt", x, np.integer() as zero), ("add", y, np.integer() as added):
-                        if x is y is plain and zero == 0 and added == length:
+                    case ("lt", x, np.integer() as zero), ("add", y, added):
+                        size = self._sizes.get(id(added), (added, None))[1]
+                        size = added if isinstance(added, np.integer) else size
+                        if x is y is plain and zero == 0 and size == length:
                             return plain
         return index
 
@@ -202,7 +213,8 @@ def _bind(equation: Any, operands: list[Any]) -> list[Any]:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
         return list(results) if primitive.multiple_results else [results]
 
-    if not all(isinstance(x, np.generic) for x in operands):
+    is_size = primitive.name == "dim_as_value"  # in an export, known only when that runs
+    if is_size or not all(isinstance(x, np.generic) for x in operands):
         return compute()
     with jax.ensure_compile_time_eval():
         return [np.asarray(x)[()] if np.ndim(x) == 0 else x for x in compute()]

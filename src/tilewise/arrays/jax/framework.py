@@ -64,6 +64,7 @@ class Jax(Framework):
                 "JAX arrays cannot be written in place, so k_new and v_new cannot be appended; "
                 "update the caches with .at[].set() and count the new tokens in cache_lens"
             )
+        call = call._replace(indices={name: _with_sizes(x) for name, x in call.indices.items()})
         arrays, on_host = {}, {}
         for name, x in (call.inputs | call.indices).items():
             if self.owns(x):
@@ -79,6 +80,13 @@ class Jax(Framework):
         if bridges.traced(arrays):
             return forward.bind(bridges.varying(arrays, arrays))
         return forward.run(arrays)
+
+
+def _with_sizes(index: Any) -> Any:
+    """An index that holds a dynamic size of an export becomes a traced array."""
+    if type(index) is int or not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(index))):
+        return index
+    return jnp.asarray(jax.tree.map(jnp.asarray, index))
 
 
 JAX = Jax()
