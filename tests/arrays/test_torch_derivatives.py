@@ -247,6 +247,34 @@ def test_an_onnx_file_runs_at_other_sizes(dynamo):
     assert_close(torch.from_numpy(out), Layer()(x, lengths))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_rule_with_a_constant_index_is_exported_to_onnx():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return tilewise.attention(x, x, x, score_mod=lambda s, b, h, i, j: s + x[b, 0, j, -1])
+
+    file, axes = io.BytesIO(), {"x": {2: "tokens"}}
+    torch.onnx.export(Model().eval(), (randn(3, 2, 6, D).float(),), file, dynamic_shapes=axes)
+    x = randn(3, 2, 11, D).float()
+    (out,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(out), Model()(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_dynamic_size_in_a_list_of_offsets_stays_dynamic_in_onnx(dynamo):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return tilewise.varlen_attention(x, x, x, [0, 2, x.shape[0]])
+
+    file, axes = io.BytesIO(), {"x": {0: "tokens"}}
+    how = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": [*axes]}
+    torch.onnx.export(Model().eval(), (randn(6, 2, D).float(),), file, dynamo=dynamo, **how)
+    x = randn(11, 2, D).float()
+    (out,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(out), Model()(x))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_nan_stays_out_of_the_composite_gradients_of_other_sequences(compiled):
     def attend(q, k, v, offsets):

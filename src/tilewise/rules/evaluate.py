@@ -164,4 +164,8 @@ def _read(array: Array, indices: Sequence[Array], dtype: str, operations: Operat
         places.append(xp.where(within, xp.where(index < 0, index + length, index), 0))
     # Widening first lets a half type's gradient be summed in the wider one, but copies the array.
     source = array if xp is np else operations.cast(array, dtype)
-    return xp.where(inside, operations.cast(source[tuple(places)], dtype), zero)
+    if any(place.ndim == 0 for place in places):  # torch would ask such an index for its value
+        values = source[tuple(place[..., None] for place in places)][..., 0]
+    else:
+        values = source[tuple(places)]
+    return xp.where(inside, operations.cast(values, dtype), zero)

@@ -22,6 +22,7 @@ from tilewise.problem.shapes import Problem
 from tilewise.rules.evaluate import torch_operations
 
 Blocks = Iterable[tuple[int, Arrays]]  # see `attention.blocks`
+_SIZES = Tensor, torch.SymInt  # a dynamic size in each of the two ONNX exporters
 
 
 def why_needed(call: Call) -> str | None:
@@ -181,6 +182,9 @@ def _prepare(call: Call, traced: bool) -> tuple[Toolkit, Problem, Call]:
 def _index(name: str, x: Any, traced: bool) -> Any:
     if isinstance(x, (Tensor, torch.SymInt)):
         return x
+    if traced and isinstance(x, (list, tuple)) and any(isinstance(n, _SIZES) for n in x):
+        zero = torch.zeros((), dtype=torch.int64)  # `as_tensor` would freeze a dynamic size
+        return torch.stack([zero + n for n in x])
     return torch.as_tensor(x) if traced and type(x) is not int else host_index(name, x)
 
 
