@@ -65,7 +65,8 @@ torch-%:
 # The code for other CPUs and systems, in emulators. It is slow, so CI does not run it.
 emulated: emulated-arm emulated-x86 emulated-windows
 
-# This needs micromamba, and Debian's qemu-user and binutils-aarch64-linux-gnu.
+# This needs micromamba, and Debian 13's qemu-user and binutils-aarch64-linux-gnu. Debian 12's
+# QEMU 7.2 has no Neoverse V1.
 emulated-arm: $(DEV_TOOLS)
 	$(PYTHON) -m pytest tests/emulated/kernels.py -k arm-
 	tests/emulated/arm.sh $(PYTHON) build/arm

@@ -8,18 +8,23 @@ from contextlib import contextmanager
 
 from tests.emulated.emulator import HERE, Emulator
 
+CPU = "neoverse-v1"
+
 
 class Qemu(Emulator):
     triple, binutils = "aarch64-unknown-linux-gnu", "aarch64-linux-gnu-"
 
     def __init__(self, folder):
         super().__init__(folder)
+        # QEMU may end with status 1 after this list.
+        known = subprocess.run(["qemu-aarch64", "-cpu", "help"], capture_output=True, check=False)
+        assert CPU.encode() in known.stdout, f"this QEMU has no {CPU}; Debian 13's has it"
         self.tool("as", "-o", "guest.o", HERE / "arm.s")
         self.tool("ld", "-Ttext=0x7000000000", "-o", "guest", "guest.o")  # far from any heap
 
     @contextmanager
     def running(self, kernel, argument):
-        command = ["qemu-aarch64", "-cpu", "neoverse-v1", self.folder / "guest"]
+        command = ["qemu-aarch64", "-cpu", CPU, self.folder / "guest"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         with (
             tempfile.TemporaryFile(buffering=0) as memory,
