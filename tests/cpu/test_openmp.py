@@ -1,4 +1,4 @@
-"""Kernels run on torch's own threads. `make emulate-windows` runs this file under Wine."""
+"""Kernels run on torch's own threads. `make emulated-windows` runs this file under Wine."""
 
 import ctypes
 import threading
