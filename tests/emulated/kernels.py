@@ -23,11 +23,13 @@ from tilewise.cpu.compiler import Compiled
 from tilewise.cpu.kernels.task import trace_thread
 from tilewise.cpu.simd.targets import TARGETS
 
-# For each target, the dtype in which it differs from the one before.
+# For each target, the dtypes in which it differs from the one before.
 ON_EACH_TARGET = pytest.mark.parametrize(
     ("target", "dtype"),
     [
         pytest.param("neon", "float32", id="arm-neon"),
+        pytest.param("neon", "float16", id="arm-neon-float16"),
+        pytest.param("neon", "bfloat16", id="arm-neon-bfloat16"),
         pytest.param("neon_bf16", "bfloat16", id="arm-neon_bf16"),
         pytest.param("avx512", "float32", id="x86-avx512"),
         pytest.param("avx512_bf16", "bfloat16", id="x86-avx512_bf16"),
