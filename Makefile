@@ -73,7 +73,7 @@ emulated-arm: $(DEV_TOOLS)
 
 # This needs Bochs 3.0: Debian 13's bochs and bochs-term, and binutils-x86-64-linux-gnu.
 emulated-x86: $(DEV_TOOLS)
-	$(PYTHON) -m pytest tests/emulated/kernels.py -k x86-
+	$(PYTHON) -m pytest tests/emulated/tiles.py tests/emulated/kernels.py -k x86-
 
 # This needs micromamba and wine.
 emulated-windows: $(DEV_TOOLS)
