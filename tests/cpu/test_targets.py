@@ -3,6 +3,8 @@
 A target that this machine lacks keeps its shapes, and runs on the instructions at hand.
 """
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -115,6 +117,14 @@ def test_intel_gets_amx_if_the_system_grants_it_and_never_the_slow_dot_product(
     assert targets.current_target().has("amx-tile") == granted
     monkeypatch.setenv("TILEWISE_TARGET", "avx512_bf16")
     assert targets.current_target() == targets.TARGETS["avx512_bf16"]
+
+
+@pytest.mark.parametrize(("name", "asks"), [("", True), ("amx", True), ("avx512", False)])
+def test_amx_is_not_requested_if_the_user_names_another_target(monkeypatch, name, asks):
+    libc = mock.Mock(**{"syscall.return_value": 0})
+    monkeypatch.setenv("TILEWISE_TARGET", name)
+    with mock.patch("sys.platform", "linux"), mock.patch("ctypes.CDLL", return_value=libc):
+        assert host._request_tiles() == libc.syscall.called == asks
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import pathlib
 import re
 import sys
@@ -34,7 +35,10 @@ def arm_features(cpuinfo: str) -> frozenset[str]:
 
 
 def _request_tiles() -> bool:
-    """Linux ends a process that uses AMX without asking. It may refuse, or be too old to know."""
-    if sys.platform != "linux":
+    """Linux ends a process that uses AMX without asking. It may refuse, or be too old to know.
+
+    A grant makes every signal stack larger, so a user who names another target is spared it.
+    """
+    if sys.platform != "linux" or (os.environ.get("TILEWISE_TARGET") or "amx") != "amx":
         return False
     return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES)) == 0)
