@@ -33,6 +33,8 @@ class Stream:
         structure = self._structure = panel.structure
         self.tile = tile_size(task)
         self._avx2 = structure.target.name == "avx2"
+        # With AVX-512, a single row reads the cache faster by four keys at a time than by eight.
+        self._keys_at_once = 4 if structure.target.vector_bytes == CACHE_LINE else structure.lanes
         self.height: int = round_up(structure.decode_rows, GROUP)
         names = "kv" if structure.has("v") else "k"  # without v, the keys stand in for the values
         self._rows = [KeyRows(task, name, CHUNK + 2 * AHEAD * self.tile) for name in names]
@@ -78,7 +80,7 @@ class Stream:
             narrow_loads = self._keys.span * self.keys.array.element.bits < 8 * CACHE_LINE
             prefetcher = self._prefetcher.during_keys(slot, twice=narrow_loads)
             for first, height in self._groups():
-                width = min(self._width(height), self._structure.lanes)
+                width = min(self._width(height), self._keys_at_once)
                 dot = functools.partial(self._dot, prefetcher, first, height, width)
                 batched = height > 1 and self._unrolls(height)
                 score = self._score_in_batches if batched else self._score
@@ -138,7 +140,8 @@ class Stream:
 
     def _score(self, scores: Matrix, dot: Dot, height: int, width: int, count: Value) -> None:
         together = min(self._structure.lanes // width, height)  # rows that share a vector
-        for rank in loop(0, count, width):
+        for step in loop(0, ceil_div(count, width)):  # by ranks, the bound would be on the stack
+            rank = step * width
             sums = dot(rank)
             for m in range(0, height, together):
                 dots = sum_each([total for totals in sums[m : m + together] for total in totals])
