@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewise.arrays import finite
+from tilewise.arrays.accept import host_indices
 from tilewise.arrays.framework import Eager, Keep
 from tilewise.arrays.plans import Plan, find_plan
 from tilewise.problem.backend import TangentBackend
@@ -137,9 +138,8 @@ def _cancelled_rows(
     """
     xp, t_lse = framework.namespace, framework.numpy(tangents["lse"])
     if plan.signature.first.packed:
-        offsets = call.indices["cu_seqlens_q"]
-        offsets = framework.numpy(offsets) if framework.owns(offsets) else offsets
-        starts = np.unique(offsets[offsets < len(t_lse)]).astype(np.intp) * t_lse[0].size
+        offsets = host_indices(framework, call.indices)["cu_seqlens_q"]
+        starts = np.unique(offsets[offsets < len(t_lse)]) * t_lse[0].size
     else:
         starts = np.arange(0, t_lse.size, math.prod(t_lse.shape[len(plan.signature.batch) :]))
 

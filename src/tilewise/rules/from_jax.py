@@ -84,6 +84,12 @@ class JaxRecorder(Recorder):
         elif name == "convert_element_type" and id(operands[0]) in self._sizes:
             self._sizes[id(results[0])] = results[0], self._sizes[id(operands[0])][1]
 
+    def _size(self, x: Any) -> Any:
+        """The fixed or dynamic size that `x` is, or None."""
+        if id(x) in self._sizes:
+            return self._sizes[id(x)][1]
+        return x if isinstance(x, np.integer) else None
+
     def _translate(self, equation: Any, args: list[Any]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
         if name == "custom_jvp_call":  # a user's own derivative must not be dropped
@@ -192,9 +198,7 @@ class JaxRecorder(Recorder):
             case ("select_n", negative, plain, wrapped):
                 match origin(negative), origin(wrapped):
                     case ("lt", x, np.integer() as zero), ("add", y, added):
-                        size = self._sizes.get(id(added), (added, None))[1]
-                        size = added if isinstance(added, np.integer) else size
-                        if x is y is plain and zero == 0 and size == length:
+                        if x is y is plain and zero == 0 and self._size(added) == length:
                             return plain
         return index
 

@@ -180,7 +180,7 @@ def _prepare(call: Call, traced: bool) -> tuple[Toolkit, Problem, Call]:
 
 
 def _index(name: str, x: Any, traced: bool) -> Any:
-    if isinstance(x, (Tensor, torch.SymInt)):
+    if isinstance(x, _SIZES):
         return x
     if traced and isinstance(x, (list, tuple)) and any(isinstance(n, _SIZES) for n in x):
         zero = torch.zeros((), dtype=torch.int64)  # `as_tensor` would freeze a dynamic size
